@@ -1,0 +1,114 @@
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+use super::{Client, ClientError, Result};
+use crate::backoff::Backoff;
+use crate::clock::Clock;
+use crate::ids::{Digest, RunId, RunKey};
+use crate::limits::{MIB, ROW_BYTES};
+use crate::run::{Batch, Bundle, Controls, Run, Spec};
+use crate::store::{self, StoreError, Submitted};
+use crate::{FORMAT, Json, encode, to_json};
+
+const UPLOAD_BYTES: usize = MIB;
+/// How long a write whose answer was lost is repeated before the caller is told.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// With the same content, an id that is taken joins its run. Random if not given.
+    pub id: Option<RunId>,
+    /// What `fanfold runs` calls the workflow.
+    pub name: String,
+    pub jobs: Option<NonZeroU32>,
+    pub priority: i32,
+    pub events: bool,
+}
+
+/// A run whose input is on its way to the store. Nothing runs until it is sealed.
+pub struct Submission {
+    client: Client,
+    key: RunKey,
+    bundle: Json,
+    content: blake3::Hasher,
+    uploaded: usize,
+    pending: Vec<Json>,
+    pending_bytes: usize,
+}
+
+impl Client {
+    pub async fn submit(&self, bundle: &Bundle, input: Json, options: Options) -> Result<Run> {
+        let mut submission = self.begin(bundle);
+        submission.push(input).await?;
+        submission.seal(None, options).await
+    }
+
+    pub fn begin(&self, bundle: &Bundle) -> Submission {
+        // File names are left out, so that a renamed or moved workflow is the same content.
+        let mut content = blake3::Hasher::new();
+        content.update(&encode(&Vec::from_iter(bundle.0.values())));
+        let (client, key, bundle) = (self.clone(), RunKey::random(), to_json(bundle));
+        Submission { client, key, bundle, content, uploaded: 0, pending: Vec::new(), pending_bytes: 0 }
+    }
+}
+
+impl Submission {
+    pub async fn push(&mut self, row: Json) -> Result<()> {
+        if row.get().len() > ROW_BYTES {
+            return Err(ClientError::TooLarge);
+        }
+        if self.pending_bytes >= UPLOAD_BYTES {
+            patiently(|| self.client.store.upload(self.key, self.uploaded, &self.pending)).await?;
+            self.uploaded += self.pending.drain(..).len();
+            self.pending_bytes = 0;
+        }
+        self.content.update(row.get().as_bytes()).update(b"\n");
+        self.pending_bytes += row.get().len();
+        self.pending.push(row);
+        Ok(())
+    }
+
+    /// Starts the run, or returns the one that has its id and content already.
+    pub async fn seal(mut self, batch: Option<Batch>, options: Options) -> Result<Run> {
+        let Options { id, name, jobs, priority, events } = options;
+        let spec = Spec {
+            format: FORMAT,
+            id: id.unwrap_or_else(RunId::random),
+            key: self.key,
+            name,
+            bundle: Digest::of(self.bundle.get().as_bytes()),
+            content: self.content.update(&encode(&batch)).finalize().into(),
+            created_ms: Clock::system().now(),
+            rows: self.uploaded + self.pending.len(),
+            batch,
+        };
+        let controls = Controls { jobs, priority, events, ..Controls::default() };
+        let client = self.client.clone();
+        match patiently(|| client.store.submit(&spec, &controls, &self.bundle, &self.pending)).await {
+            Ok(Submitted::Created) => return Ok(Run::new(spec, controls, None)),
+            Ok(Submitted::IdTaken) => self.abandon().await?,
+            // The run may exist, so its rows must stay. If it does not, they expire.
+            Err(error @ StoreError::Unavailable(_)) => return Err(error.into()),
+            Err(error) => return self.abandon().await.and(Err(error.into())),
+        }
+        match client.run(&spec.id).await? {
+            owner if owner.spec.content != spec.content => Err(ClientError::Conflict(spec.id)),
+            _ if events => client.record_events(&spec.id).await,
+            owner => Ok(owner),
+        }
+    }
+
+    pub async fn abandon(self) -> Result<()> {
+        Ok(self.client.store.discard(self.key).await?)
+    }
+}
+
+async fn patiently<T, F: Future<Output = store::Result<T>>>(mut write: impl FnMut() -> F) -> store::Result<T> {
+    let (mut backoff, began) = (Backoff::default(), tokio::time::Instant::now());
+    loop {
+        match write().await {
+            Err(StoreError::Unavailable(cause)) if began.elapsed() < PATIENCE => backoff.after(cause).await,
+            answer => return answer,
+        }
+    }
+}

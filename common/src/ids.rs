@@ -1,0 +1,174 @@
+//! Identifiers. Those that fence a hand-over are random rather than counted, because Redis can lose its last second
+//! of writes and would then hand out the same count twice.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+macro_rules! hex_id {
+    ($(#[$doc:meta])* $name:ident($int:ident)) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name($int);
+
+        impl $name {
+            pub fn random() -> Self {
+                Self(fastrand::$int(..))
+            }
+
+            pub fn hex(self) -> Hex<{ $int::BITS as usize / 4 }> {
+                Hex::of(&self.0.to_be_bytes())
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                f.write_str(self.hex().as_str())
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = std::num::ParseIntError;
+
+            fn from_str(text: &str) -> Result<Self, Self::Err> {
+                $int::from_str_radix(text, 16).map(Self)
+            }
+        }
+
+        impl Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.serialize_str(self.hex().as_str())
+            }
+        }
+
+        impl<'de> Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                <&str>::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+            }
+        }
+    };
+}
+
+hex_id! {
+    /// Names a run's data. A run that is deleted and submitted again keeps its [`RunId`] but gets a new key.
+    RunKey(u64)
+}
+hex_id! {
+    /// One admission of one item. Only its holder can land the result.
+    Token(u64)
+}
+hex_id! {
+    /// A worker for the length of one lease. A worker whose lease lapses comes back under a new id.
+    WorkerId(u64)
+}
+hex_id! {
+    /// An orchestrator process, over all of its terms as leader.
+    CandidateId(u64)
+}
+hex_id! {
+    /// One term of one leader. Every write of a leader is checked against it.
+    Epoch(u64)
+}
+hex_id! {
+    /// The first 128 bits of a BLAKE3 hash.
+    Digest(u128)
+}
+
+impl Digest {
+    pub fn of(bytes: &[u8]) -> Self {
+        blake3::hash(bytes).into()
+    }
+}
+
+impl From<blake3::Hash> for Digest {
+    fn from(hash: blake3::Hash) -> Self {
+        Self(u128::from_be_bytes(*hash.as_bytes().first_chunk().expect("a hash has 32 bytes")))
+    }
+}
+
+/// An id as text, on the stack: several are written for every item.
+pub struct Hex<const DIGITS: usize>([u8; DIGITS]);
+
+impl<const DIGITS: usize> Hex<DIGITS> {
+    fn of(bytes: &[u8]) -> Self {
+        let mut digits = [0; DIGITS];
+        hex::encode_to_slice(bytes, &mut digits).expect("two digits a byte");
+        Self(digits)
+    }
+
+    pub fn as_str(&self) -> &str {
+        std::str::from_utf8(&self.0).expect("hex digits are ASCII")
+    }
+}
+
+/// The name by which users know a run.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct RunId(Arc<str>);
+
+impl RunId {
+    pub fn random() -> Self {
+        Self(RunKey::random().hex().as_str()[..12].into())
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl FromStr for RunId {
+    type Err = InvalidName;
+
+    fn from_str(text: &str) -> Result<Self, InvalidName> {
+        check_name(text).map(|()| Self(text.into()))
+    }
+}
+
+impl fmt::Display for RunId {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("use 1 to 100 letters, digits, `_`, `-`, `.` or `:`, starting with a letter, a digit or `_`")]
+pub struct InvalidName;
+
+/// Checks a name that becomes part of a file name, a Redis key or a queue name.
+pub fn check_name(name: &str) -> Result<(), InvalidName> {
+    let is_word = |c: char| c.is_ascii_alphanumeric() || c == '_';
+    let valid = name.len() <= 100 && name.starts_with(is_word) && name.chars().all(|c| is_word(c) || "-.:".contains(c));
+    valid.then_some(()).ok_or(InvalidName)
+}
+
+/// A place in a run's plan, such as `answers[1]`, `enrich.summary` or, in a batch, `[17].summary`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Path(Arc<str>);
+
+impl Path {
+    pub fn step(&self, name: &str) -> Self {
+        let dot = if self.0.is_empty() { "" } else { "." };
+        Self([&self.0, dot, name].concat().into())
+    }
+
+    pub fn element(&self, index: usize) -> Self {
+        Self([&self.0, "[", itoa::Buffer::new().format(index), "]"].concat().into())
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl From<&str> for Path {
+    fn from(text: &str) -> Self {
+        Self(text.into())
+    }
+}
+
+impl fmt::Display for Path {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}

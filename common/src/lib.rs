@@ -1,0 +1,44 @@
+//! What the orchestrator, the workers and their clients share: the records they exchange, the [`Store`] that keeps
+//! them, the [`Queue`] that carries items to workers, and the settings.
+
+pub mod action;
+pub mod backoff;
+pub mod client;
+pub mod clock;
+pub mod config;
+pub mod event;
+pub mod failure;
+pub mod ids;
+pub mod limits;
+pub mod message;
+pub mod queue;
+pub mod run;
+pub mod slot;
+pub mod store;
+pub mod telemetry;
+pub mod tls;
+
+pub use client::Client;
+pub use queue::Queue;
+pub use store::Store;
+
+/// JSON text that is carried without being parsed, so that nothing in it changes on the way.
+pub type Json = Box<serde_json::value::RawValue>;
+
+/// The version of stored runs and of messages.
+pub const FORMAT: u32 = 1;
+
+/// Serializes one of our own records, which have only text keys and so cannot fail to.
+pub fn encode(record: &impl serde::Serialize) -> Vec<u8> {
+    serde_json::to_vec(record).expect("records have only text keys")
+}
+
+/// Like [`encode`], for a value that goes inside another record.
+pub fn to_json(value: &impl serde::Serialize) -> Json {
+    serde_json::value::to_raw_value(value).expect("values have only text keys")
+}
+
+/// Reads an optional field so that an explicit `null` stays apart from an absent one.
+pub(crate) fn present<'de, D: serde::Deserializer<'de>>(field: D) -> Result<Option<Json>, D::Error> {
+    serde::Deserialize::deserialize(field).map(Some)
+}

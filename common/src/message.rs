@@ -1,0 +1,33 @@
+use serde::{Deserialize, Serialize};
+
+use crate::Json;
+use crate::clock::Millis;
+use crate::ids::{Digest, Token, WorkerId};
+use crate::slot::{Attempt, Outcome, Slot, SlotAddress};
+
+/// The one AMQP message of one admitted item. Every format keeps these fields, so that a worker which cannot read the
+/// action can still say so.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Message {
+    pub format: u32,
+    pub token: Token,
+    pub slot: SlotAddress,
+    pub attempt: Attempt,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timeout_ms: Option<Millis>,
+    /// Whether the leader wants to hear of the claim, for a `started` event.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub announce: bool,
+    pub action: Json,
+}
+
+impl Message {
+    /// The same for every attempt of an item, and different for any other item or action.
+    pub fn idempotency_key(&self) -> Digest {
+        Digest::of(format!("{} {} {}", self.slot.run, self.slot.path, self.attempt.action).as_bytes())
+    }
+
+    pub fn slot(&self, worker: WorkerId, started_ms: Millis, ended_ms: Millis, outcome: Outcome) -> Slot {
+        Slot { attempt: self.attempt, worker: Some(worker), started_ms, ended_ms, outcome }
+    }
+}

@@ -1,0 +1,203 @@
+//! A run as it is stored. Each part has one writer: the submitter writes the [`Spec`] once, clients write the
+//! [`Controls`], and the leader writes the [`Status`].
+
+use std::num::NonZeroU32;
+use std::ops::{AddAssign, Range};
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+
+use crate::Json;
+use crate::clock::Millis;
+use crate::failure::StepFailure;
+use crate::ids::{Digest, RunId, RunKey};
+
+/// Rows are opened, and their slots are stored, a page at a time. A run that is not a batch has one row.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Page(pub usize);
+
+impl Page {
+    /// Part of the stored format.
+    pub const ROWS: usize = 256;
+
+    pub fn of(row: usize) -> Self {
+        Self(row / Self::ROWS)
+    }
+
+    pub fn rows(self, total: usize) -> Range<usize> {
+        self.0 * Self::ROWS..total.min((self.0 + 1) * Self::ROWS)
+    }
+}
+
+/// A workflow's text, pinned with that of every file it names. The first entry is the workflow itself.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bundle(pub IndexMap<String, String>);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Spec {
+    pub format: u32,
+    pub id: RunId,
+    pub key: RunKey,
+    /// The workflow's `name`, or else its file's.
+    pub name: String,
+    /// The hash of the stored [`Bundle`], so that a leader compiles a workflow once for many runs.
+    pub bundle: Digest,
+    /// The hash of the workflow's and the input's content, which decides whether an id may be joined.
+    pub content: Digest,
+    pub created_ms: Millis,
+    pub rows: usize,
+    pub batch: Option<Batch>,
+}
+
+impl Spec {
+    pub fn pages(&self) -> impl Iterator<Item = Page> + use<> {
+        (0..self.rows.div_ceil(Page::ROWS)).map(Page)
+    }
+}
+
+/// What the rows of a batch have in common.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Batch {
+    /// The rows' own fields, in the order first seen.
+    pub columns: Vec<String>,
+    /// The fields of a row's result, if the workflow names them.
+    pub result_columns: Option<Vec<String>>,
+    /// Whether the fields are cells, which hold only text, rather than JSON values.
+    pub cells: bool,
+    /// An object of the fields supplied to every row.
+    pub shared: Json,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Controls {
+    /// Rises with every change, so that two clients cannot overwrite each other.
+    pub revision: u32,
+    /// Rises with every `resume`. Failures of an earlier generation are run again.
+    pub generation: u32,
+    /// Items that fell back before this generation are run again too.
+    pub redo_fallbacks_before: u32,
+    pub wish: Wish,
+    pub jobs: Option<NonZeroU32>,
+    pub priority: i32,
+    pub events: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Wish {
+    #[default]
+    Run,
+    Pause,
+    Cancel,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum State {
+    #[default]
+    Running,
+    Paused,
+    Succeeded,
+    Partial,
+    Failed,
+    Cancelled,
+    /// Never stored: a local run that is `Running` with no process behind it.
+    Interrupted,
+}
+
+impl State {
+    pub fn has_ended(self) -> bool {
+        matches!(self, Self::Succeeded | Self::Partial | Self::Failed | Self::Cancelled)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Status {
+    pub generation: u32,
+    pub state: State,
+    /// Why the run is paused, or what it is waiting for.
+    pub reason: Option<String>,
+    pub items_waiting: usize,
+    pub items_running: usize,
+    pub tally: Tally,
+    /// Every row before this one has its result.
+    pub rows_in_order: usize,
+    pub paging: Paging,
+    pub ended_ms: Option<Millis>,
+}
+
+impl Status {
+    /// Whether the leader has let go of the run.
+    pub fn is_at_rest(&self) -> bool {
+        self.state != State::Running && self.items_running == 0
+    }
+}
+
+/// Counts of what has ended.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Tally {
+    pub items_succeeded: usize,
+    pub items_failed: usize,
+    pub rows_succeeded: usize,
+    /// Rows with a result, in which some failure was tolerated.
+    pub rows_partial: usize,
+    pub rows_failed: usize,
+}
+
+impl Tally {
+    pub fn rows(&self) -> usize {
+        self.rows_succeeded + self.rows_partial + self.rows_failed
+    }
+}
+
+impl AddAssign for Tally {
+    fn add_assign(&mut self, other: Self) {
+        self.items_succeeded += other.items_succeeded;
+        self.items_failed += other.items_failed;
+        self.rows_succeeded += other.rows_succeeded;
+        self.rows_partial += other.rows_partial;
+        self.rows_failed += other.rows_failed;
+    }
+}
+
+/// Where a new leader picks up: it replays the open pages and never reads the closed ones.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Paging {
+    pub open: Vec<Page>,
+    /// The first row that has not been started.
+    pub next_row: usize,
+    pub closed: Tally,
+}
+
+#[derive(Clone, Debug)]
+pub struct Run {
+    pub spec: Spec,
+    pub controls: Controls,
+    pub status: Status,
+}
+
+impl Run {
+    /// A status from before the latest `resume` no longer says anything, so it is dropped here.
+    pub fn new(spec: Spec, controls: Controls, status: Option<Status>) -> Self {
+        let generation = controls.generation;
+        let status = status.filter(|status| status.generation == generation);
+        Self { spec, controls, status: status.unwrap_or(Status { generation, ..Status::default() }) }
+    }
+
+    /// Whether nothing more will happen until someone asks for it.
+    pub fn is_at_rest(&self) -> bool {
+        self.status.is_at_rest() && (self.controls.wish != Wish::Cancel || self.status.state.has_ended())
+    }
+}
+
+/// What became of one row.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RowResult {
+    /// Absent if the row failed.
+    #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "crate::present")]
+    pub value: Option<Json>,
+    /// Why the row failed or, beside a value, the failures that were tolerated.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub errors: Vec<StepFailure>,
+}

@@ -1,0 +1,65 @@
+use serde::{Deserialize, Serialize};
+
+use crate::Json;
+use crate::clock::Millis;
+use crate::failure::Failure;
+use crate::ids::{Digest, Path, RunKey, WorkerId};
+use crate::run::Page;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SlotAddress {
+    pub run: RunKey,
+    pub page: Page,
+    pub path: Path,
+}
+
+/// The latest attempt of an item. It says all that the leader needs to decide what happens to the item next.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Slot {
+    pub attempt: Attempt,
+    /// Absent when the leader gave the verdict itself, as for a deadline.
+    pub worker: Option<WorkerId>,
+    pub started_ms: Millis,
+    pub ended_ms: Millis,
+    pub outcome: Outcome,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Attempt {
+    /// The hash of the rendered action. A slot answers only the action that it was filled for.
+    pub action: Digest,
+    /// How many times the run had been resumed.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub generation: u32,
+    /// Counts from 1.
+    pub number: u32,
+    /// How many workers were lost while running this item, before this attempt.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub losses: u32,
+}
+
+fn is_zero(count: &u32) -> bool {
+    *count == 0
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Succeeded(Json),
+    /// Another attempt cannot help.
+    Failed(Failure),
+    /// Another attempt may help, if one is left.
+    Retryable { failure: Failure, retry_after_ms: Option<Millis> },
+    /// The service asks everyone to slow down. It costs no attempt.
+    Throttled { failure: Failure, retry_after_ms: Option<Millis> },
+    /// Something is wrong that is not this item's fault, such as a key. The run pauses.
+    Blocked(Failure),
+    /// The worker's lease ran out. It costs no attempt.
+    Lost,
+}
+
+impl Outcome {
+    pub fn retryable(failure: Failure) -> Self {
+        Self::Retryable { failure, retry_after_ms: None }
+    }
+}

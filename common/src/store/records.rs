@@ -1,0 +1,131 @@
+//! What goes into and comes out of a store's operations.
+
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::action::QueueName;
+use crate::ids::{RunId, RunKey, Token, WorkerId};
+use crate::run::{RowResult, Status};
+use crate::slot::{Attempt, Slot, SlotAddress};
+
+#[derive(Debug, PartialEq)]
+pub enum Submitted {
+    Created,
+    IdTaken,
+}
+
+/// An item's place under the caps, from before its message is published until the leader has seen it land.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Admission {
+    pub slot: SlotAddress,
+    pub attempt: Attempt,
+    pub queue: QueueName,
+    /// The steps whose `concurrency` this item counts against.
+    pub gates: Arc<[u32]>,
+}
+
+/// The end of an admission.
+#[derive(Clone, Debug)]
+pub struct Landing {
+    pub token: Token,
+    /// Absent when the item was stopped or never ran, which leaves its slot as it was.
+    pub fill: Option<(SlotAddress, Slot)>,
+}
+
+impl Landing {
+    pub fn empty(token: Token) -> Self {
+        Self { token, fill: None }
+    }
+}
+
+/// What a worker can take from one queue, and the fleet-wide limits that its configuration gives for it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Offer {
+    pub queue: QueueName,
+    pub slots: u32,
+    pub concurrency: Option<NonZeroU32>,
+    pub rpm: Option<NonZeroU32>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Heartbeat {
+    pub worker: WorkerId,
+    pub lease: Duration,
+    /// True until the worker's first heartbeat has been answered.
+    pub joining: bool,
+    pub offers: Vec<Offer>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Pulse {
+    /// The tokens that the store knows this worker to hold.
+    Renewed { running: Vec<Token>, to_stop: Vec<Token> },
+    Lapsed,
+}
+
+#[derive(Debug, Default)]
+pub struct Roster {
+    /// The workers whose leases are live.
+    pub workers: Vec<(WorkerId, Vec<Offer>)>,
+    /// Every token that has not landed, with the worker that claimed it.
+    pub holders: Vec<(Token, Option<WorkerId>)>,
+}
+
+#[derive(Debug, Default)]
+pub struct Recovered {
+    pub admissions: Vec<(Token, Admission)>,
+    pub runs: Vec<RunId>,
+    /// How much longer workers may be running items that the store has forgotten in a restart or failover.
+    pub quiet_for: Duration,
+}
+
+/// A position in the leader's inbox.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Cursor(pub(super) u64, pub(super) u64);
+
+#[derive(Clone, Debug)]
+pub enum Notice {
+    /// It was submitted, steered or erased.
+    RunChanged(RunId),
+    /// A worker came, went, or changed its offers.
+    WorkersChanged,
+    Claimed(WorkerId, Token),
+    Landed(Token, Option<Slot>),
+}
+
+/// Everything that one turn of the leader writes. It is applied whole or not at all.
+#[derive(Clone, Debug, Default)]
+pub struct Commit {
+    /// The notices up to here have been applied, and can go.
+    pub applied: Option<Cursor>,
+    /// Admissions whose landings have been applied.
+    pub closed: Vec<Token>,
+    pub admitted: Vec<(Token, Admission)>,
+    /// Admissions whose holders should stop them.
+    pub to_stop: Vec<Token>,
+    pub runs: Vec<RunUpdate>,
+}
+
+impl Commit {
+    pub fn is_empty(&self) -> bool {
+        self.closed.is_empty() && self.admitted.is_empty() && self.to_stop.is_empty() && self.runs.is_empty()
+    }
+}
+
+/// Dropped if the run has been erased.
+#[derive(Clone, Debug)]
+pub struct RunUpdate {
+    pub id: RunId,
+    pub key: RunKey,
+    pub status: Option<Status>,
+    /// Verdicts that the leader gave itself.
+    pub slots: Vec<(SlotAddress, Slot)>,
+    pub results: Vec<(usize, RowResult)>,
+    /// Whether to drop the events of earlier generations first.
+    pub clear_events: bool,
+    /// JSON lines.
+    pub events: Vec<u8>,
+}

@@ -1,0 +1,16 @@
+-- Reads what earlier leaders left, and notices whether Redis has restarted, failed over or been wiped since.
+-- KEYS: leader, server, admissions, active
+-- ARGV: term, the lease in ms, "1" if the caller has seen this namespace in use
+-- Replies: {admissions, active run ids, ms to admit nothing} | nil if the term is over
+local leader, server, admissions, active = unpack(KEYS)
+local term, lease_ms, was_in_use = unpack(ARGV)
+
+if redis.call("GET", leader) ~= term then return nil end
+local process = string.match(redis.call("INFO", "server"), "run_id:(%x+)")
+local known = redis.call("HGET", server, "process")
+if known ~= process then
+  redis.call("HSET", server, "process", process)
+  if known or was_in_use == "1" then redis.call("HSET", server, "quiet_until", now_ms() + lease_ms) end
+end
+local quiet_until = tonumber(redis.call("HGET", server, "quiet_until")) or 0
+return {redis.call("HGETALL", admissions), redis.call("SMEMBERS", active), math.max(0, quiet_until - now_ms())}

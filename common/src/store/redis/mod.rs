@@ -1,0 +1,267 @@
+//! The fleet's store.
+
+mod keys;
+mod link;
+mod script;
+mod server;
+mod term;
+
+use std::ops::Range;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::StreamExt;
+use redis::cmd;
+use tokio::sync::OnceCell;
+use tokio_util::task::AbortOnDropHandle;
+
+use self::keys::Keys;
+use self::link::Link;
+use self::script::CHUNK;
+use self::server::Server;
+use self::term::RedisTerm;
+use super::bell::Bell;
+use super::{Heartbeat, Landing, Listener, Pulse, Result, Store, StoreError, Submitted, Term, Topic, decode, decode_run};
+use crate::backoff::until_answered;
+use crate::clock::millis;
+use crate::config::{Address, Config};
+use crate::ids::{CandidateId, Epoch, Path, RunId, RunKey, Token, WorkerId};
+use crate::run::{Bundle, Controls, Page, RowResult, Run, Spec};
+use crate::slot::Slot;
+use crate::{Json, encode};
+
+const UPLOAD_EXPIRY: Duration = Duration::from_secs(3600);
+/// Long enough for the largest input or result to cross the network.
+const SHORTEST_DATA_TIMEOUT: Duration = Duration::from_secs(10);
+const SENTINEL_POLL: Duration = Duration::from_millis(500);
+const EVENT_CHUNKS_PER_READ: usize = 256;
+
+pub struct RedisStore {
+    server: Arc<Server>,
+    keys: Arc<Keys>,
+    data: Arc<Link>,
+    /// Leases have a connection of their own, so that a large result cannot hold up a renewal.
+    leases: Arc<Link>,
+    bell: Bell,
+    ringer: OnceCell<AbortOnDropHandle<()>>,
+    _sentinel_watch: Option<AbortOnDropHandle<()>>,
+    /// Once this is set, an empty namespace means that Redis has lost it.
+    seen_in_use: AtomicBool,
+}
+
+impl RedisStore {
+    pub async fn connect(address: &Address, config: &Config) -> Result<Self> {
+        let server = Arc::new(Server::new(address, config)?);
+        let data = Arc::new(Link::new(&server, data_timeout(config.lease)));
+        let leases = Arc::new(Link::new(&server, config.lease / 3));
+        server.check(&data.query(&cmd("INFO")).await?)?;
+        let watch = server.has_sentinels().then(|| follow_failovers(server.clone(), [data.clone(), leases.clone()]));
+        Ok(Self {
+            server,
+            keys: Arc::new(Keys::new(&config.namespace)),
+            data,
+            leases,
+            bell: Bell::default(),
+            ringer: OnceCell::new(),
+            _sentinel_watch: watch.map(|watch| AbortOnDropHandle::new(tokio::spawn(watch))),
+            seen_in_use: AtomicBool::new(false),
+        })
+    }
+
+    async fn start_ringer(&self) -> Result<AbortOnDropHandle<()>> {
+        let (server, keys, bell) = (self.server.clone(), self.keys.clone(), self.bell.clone());
+        let mut subscription = server.subscribe(&keys.bell).await?;
+        Ok(AbortOnDropHandle::new(tokio::spawn(async move {
+            loop {
+                let mut rings = subscription.into_on_message();
+                while let Some(ring) = rings.next().await {
+                    decode(ring.get_payload_bytes()).into_iter().for_each(|topic| bell.ring(topic));
+                }
+                subscription = until_answered(|| server.subscribe(&keys.bell)).await;
+                bell.ring_all();
+            }
+        })))
+    }
+}
+
+fn data_timeout(lease: Duration) -> Duration {
+    lease.max(SHORTEST_DATA_TIMEOUT)
+}
+
+/// A replaced primary goes on taking writes until Sentinel demotes it, and all of them are then lost.
+async fn follow_failovers(server: Arc<Server>, links: [Arc<Link>; 2]) {
+    loop {
+        tokio::time::sleep(SENTINEL_POLL).await;
+        if let Ok(primary) = server.locate().await {
+            futures::future::join_all(links.iter().map(|link| link.follow(&primary))).await;
+        }
+    }
+}
+
+fn accepted(reply: &str) -> Result<Submitted> {
+    let refusal = match reply {
+        "ok" => return Ok(Submitted::Created),
+        "taken" => return Ok(Submitted::IdTaken),
+        "full" => "Redis is near its `maxmemory`, so it takes no new run; delete old runs or raise the limit",
+        "incomplete" => "Redis lost part of the input while it was being sent; nothing ran, so submit it again",
+        other => return Err(StoreError::Unreadable(format!("the reply {other:?}"))),
+    };
+    Err(StoreError::Refused(refusal.into()))
+}
+
+fn parse<T: FromStr>(text: impl AsRef<[u8]>) -> Result<T> {
+    let parsed = std::str::from_utf8(text.as_ref()).ok().and_then(|text| text.parse().ok());
+    parsed.ok_or_else(|| StoreError::Unreadable(format!("a malformed {}", std::any::type_name::<T>())))
+}
+
+fn parse_all<T: FromStr>(texts: Vec<String>) -> Result<Vec<T>> {
+    texts.into_iter().map(parse).collect()
+}
+
+fn texts(rows: &[Json]) -> Vec<&str> {
+    rows.iter().map(|row| row.get()).collect()
+}
+
+#[async_trait]
+impl Store for RedisStore {
+    async fn upload(&self, run: RunKey, first: usize, rows: &[Json]) -> Result<()> {
+        for (chunk, first) in rows.chunks(CHUNK).zip((first..).step_by(CHUNK)) {
+            let mut call = script::UPLOAD.on(&[&self.keys.inputs(run)]);
+            call.arg((first, millis(UPLOAD_EXPIRY), texts(chunk)));
+            accepted(&self.data.call::<String>(&call).await?)?;
+        }
+        Ok(())
+    }
+
+    async fn discard(&self, run: RunKey) -> Result<()> {
+        self.data.query(cmd("UNLINK").arg(self.keys.inputs(run))).await
+    }
+
+    async fn submit(&self, spec: &Spec, controls: &Controls, bundle: &Json, last_rows: &[Json]) -> Result<Submitted> {
+        let (early, last) = last_rows.split_at(last_rows.len().saturating_sub(CHUNK));
+        self.upload(spec.key, spec.rows - last_rows.len(), early).await?;
+        let keys = &self.keys;
+        let data = [keys.run(&spec.id), keys.bundle(spec.key), keys.inputs(spec.key)];
+        let mut call = script::SUBMIT.on(&[&data[0], &data[1], &data[2], &keys.runs, &keys.inbox]);
+        call.arg((spec.id.as_str(), spec.key.to_string(), controls.revision, encode(spec), encode(controls)));
+        call.arg((bundle.get(), spec.rows - last.len(), texts(last)));
+        accepted(&self.data.call::<String>(&call).await?)
+    }
+
+    async fn steer(&self, run: &Run, controls: &Controls) -> Result<bool> {
+        let Spec { id, key, .. } = &run.spec;
+        let mut call = script::STEER.on(&[&self.keys.run(id), &self.keys.inbox]);
+        call.arg((id.as_str(), key.to_string(), run.controls.revision, controls.revision, encode(controls)));
+        self.data.call(&call).await
+    }
+
+    async fn erase(&self, run: &Run) -> Result<bool> {
+        let (keys, id, key) = (&self.keys, &run.spec.id, run.spec.key);
+        let record = keys.run(id);
+        let mut data = vec![keys.bundle(key), keys.inputs(key), keys.results(key), keys.events(key)];
+        data.extend(run.spec.pages().map(|page| keys.slots(key, page)));
+        let all = [&record, &keys.inbox, &keys.runs, &keys.active, &keys.ended].into_iter().chain(&data);
+        let mut call = script::ERASE.on(&all.collect::<Vec<_>>());
+        call.arg((id.as_str(), key.to_string(), run.controls.revision, &keys.bell, encode(&Topic::Run(key))));
+        self.data.call(&call).await
+    }
+
+    async fn run(&self, id: &RunId) -> Result<Option<Run>> {
+        let fields = ("spec", "controls", "status");
+        let [spec, controls, status]: [Option<Vec<u8>>; 3] =
+            self.data.query(cmd("HMGET").arg(self.keys.run(id)).arg(fields)).await?;
+        spec.zip(controls).map(|(spec, controls)| decode_run(&spec, &controls, status.as_deref())).transpose()
+    }
+
+    async fn run_ids(&self) -> Result<Vec<RunId>> {
+        parse_all(self.data.query(cmd("SMEMBERS").arg(&self.keys.runs)).await?)
+    }
+
+    async fn bundle(&self, run: RunKey) -> Result<Option<Bundle>> {
+        let bundle: Option<Vec<u8>> = self.data.query(cmd("GET").arg(self.keys.bundle(run))).await?;
+        bundle.as_deref().map(decode).transpose()
+    }
+
+    async fn inputs(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Json>> {
+        let mut read = cmd("LRANGE");
+        let rows: Vec<Vec<u8>> = self.data.query(read.arg((self.keys.inputs(run), rows.start, rows.end - 1))).await?;
+        rows.iter().map(|row| decode(row)).collect()
+    }
+
+    async fn results(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Option<RowResult>>> {
+        let mut read = cmd("HMGET");
+        let rows: Vec<Option<Vec<u8>>> = self.data.query(read.arg((self.keys.results(run), Vec::from_iter(rows)))).await?;
+        rows.iter().map(|row| row.as_deref().map(decode).transpose()).collect()
+    }
+
+    async fn slots(&self, run: RunKey, page: Page) -> Result<Vec<(Path, Slot)>> {
+        let (key, mut cursor, mut slots) = (self.keys.slots(run, page), 0_u64, Vec::new());
+        loop {
+            let some: Vec<(String, Vec<u8>)>;
+            (cursor, some) = self.data.query(cmd("HSCAN").arg((&key, cursor, "COUNT", 4 * CHUNK))).await?;
+            for (path, slot) in some {
+                slots.push((path.as_str().into(), decode(&slot)?));
+            }
+            if cursor == 0 {
+                return Ok(slots);
+            }
+        }
+    }
+
+    async fn events(&self, run: RunKey, first: usize) -> Result<Vec<Vec<u8>>> {
+        self.data.query(cmd("LRANGE").arg((self.keys.events(run), first, first + EVENT_CHUNKS_PER_READ - 1))).await
+    }
+
+    async fn listen(&self, topic: Topic) -> Result<Listener> {
+        self.ringer.get_or_try_init(|| self.start_ringer()).await?;
+        Ok(self.bell.listen(topic))
+    }
+
+    async fn heartbeat(&self, beat: &Heartbeat) -> Result<Pulse> {
+        let keys = &self.keys;
+        let mut call = script::HEARTBEAT.on(&[&keys.leases, &keys.offers, &keys.holders, &keys.to_stop, &keys.inbox]);
+        call.arg((beat.worker, millis(beat.lease), beat.joining, encode(&beat.offers)));
+        Ok(match self.leases.call(&call).await? {
+            Some((running, to_stop)) => Pulse::Renewed { running: parse_all(running)?, to_stop: parse_all(to_stop)? },
+            None => Pulse::Lapsed,
+        })
+    }
+
+    async fn leave(&self, worker: WorkerId) -> Result<()> {
+        let keys = &self.keys;
+        self.leases.call(script::LEAVE.on(&[&keys.leases, &keys.offers, &keys.inbox]).arg(worker)).await
+    }
+
+    async fn claim(&self, worker: WorkerId, tokens: &[Token], announce: bool) -> Result<Vec<bool>> {
+        let mut granted = Vec::with_capacity(tokens.len());
+        for chunk in tokens.chunks(CHUNK) {
+            let mut call = script::CLAIM.on(&[&self.keys.holders, &self.keys.leases, &self.keys.inbox]);
+            let answers: Option<Vec<bool>> = self.data.call(call.arg((worker, announce, chunk))).await?;
+            granted.extend(answers.unwrap_or_else(|| vec![false; chunk.len()]));
+        }
+        Ok(granted)
+    }
+
+    async fn land(&self, worker: WorkerId, landings: &[Landing]) -> Result<()> {
+        let mut call = script::LAND.on(&[&self.keys.holders, &self.keys.inbox]);
+        self.data.call(call.arg(worker).landings(&self.keys, landings)).await
+    }
+
+    async fn lead(&self, candidate: CandidateId, lease: Duration) -> Result<Option<Box<dyn Term>>> {
+        let name = format!("{candidate} {}", Epoch::random());
+        let mut call = script::LEAD.on(&[&self.keys.leader]);
+        let won: bool = self.leases.call(call.arg((candidate.to_string(), &name, millis(lease)))).await?;
+        let was_in_use = self.seen_in_use.swap(true, Ordering::Relaxed);
+        if !won {
+            return Ok(None);
+        }
+        Ok(Some(Box::new(RedisTerm::open(&self.server, &self.keys, name, lease, was_in_use).await?)))
+    }
+
+    async fn has_leader(&self) -> Result<bool> {
+        self.data.query(cmd("EXISTS").arg(&self.keys.leader)).await
+    }
+}

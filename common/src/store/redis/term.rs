@@ -1,0 +1,204 @@
+//! A leader's term. It has its own connections, which never reconnect, so it ends with the Redis process it began on.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use redis::{ToRedisArgs, cmd};
+
+use super::keys::Keys;
+use super::link::Connection;
+use super::script::{self, CHUNK, Call};
+use super::server::Server;
+use super::{data_timeout, parse, parse_all};
+use crate::clock::{Millis, millis};
+use crate::encode;
+use crate::ids::{RunId, WorkerId};
+use crate::store::{
+    Commit, Cursor, Landing, Notice, Recovered, Result, Roster, RunUpdate, StoreError, Term, Topic, decode,
+};
+
+const ENTRIES_PER_READ: usize = 512;
+const LONGEST_BLOCK: Duration = Duration::from_secs(2);
+
+/// A stream entry: its id, then its fields and values. The first field says what kind of notice it is.
+type Entry = (String, Vec<(Vec<u8>, Vec<u8>)>);
+
+pub struct RedisTerm {
+    server: Arc<Server>,
+    keys: Arc<Keys>,
+    name: String,
+    lease: Duration,
+    was_in_use: bool,
+    writes: Connection,
+    renewals: Connection,
+    inbox: Connection,
+}
+
+impl RedisTerm {
+    pub async fn open(server: &Arc<Server>, keys: &Arc<Keys>, name: String, lease: Duration, was_in_use: bool) -> Result<Self> {
+        let primary = server.locate().await?;
+        let open = |timeout| Connection::open(server, primary.clone(), timeout);
+        let (writes, renewals, inbox) = futures::try_join!(open(data_timeout(lease)), open(lease / 2), open(data_timeout(lease)))?;
+        Ok(Self { server: server.clone(), keys: keys.clone(), name, lease, was_in_use, writes, renewals, inbox })
+    }
+
+    fn fenced(&self) -> Fenced {
+        let mut call = script::FENCED.on(&[&self.keys.leader]);
+        call.arg(&self.name);
+        Fenced { call, needed: String::new() }
+    }
+
+    fn add_run(&self, commands: &mut Fenced, run: &RunUpdate) {
+        let (keys, id) = (&self.keys, run.id.as_str());
+        commands.needed = keys.bundle(run.key);
+        for (address, slot) in &run.slots {
+            commands.add(("HSET", keys.slots(run.key, address.page), address.path.as_str(), encode(slot)));
+        }
+        commands.add_each("HSET", &keys.results(run.key), &run.results, |(row, result)| (*row, encode(result)));
+        if run.clear_events {
+            commands.add(("UNLINK", keys.events(run.key)));
+        }
+        if !run.events.is_empty() {
+            commands.add(("RPUSH", keys.events(run.key), &run.events));
+        }
+        if let Some(status) = &run.status {
+            commands.add(("HSET", keys.run(&run.id), "status", encode(status)));
+            commands.add((if status.is_at_rest() { "SREM" } else { "SADD" }, &keys.active, id));
+            match status.ended_ms {
+                Some(ended_ms) => commands.add(("ZADD", &keys.ended, ended_ms, id)),
+                None => commands.add(("ZREM", &keys.ended, id)),
+            }
+            commands.add(("PUBLISH", &keys.bell, encode(&Topic::Run(run.key))));
+        }
+    }
+}
+
+/// Commands that run only while the term is current.
+struct Fenced {
+    call: Call,
+    /// The key that must exist for the commands added next to run.
+    needed: String,
+}
+
+impl Fenced {
+    fn add(&mut self, command: impl ToRedisArgs) {
+        self.call.arg((&self.needed, command.num_of_args(), command));
+    }
+
+    fn add_each<T, A: ToRedisArgs>(&mut self, verb: &str, key: &str, things: &[T], args: impl Fn(&T) -> A) {
+        for chunk in things.chunks(CHUNK) {
+            let chunk: Vec<A> = chunk.iter().map(&args).collect();
+            self.call.arg((&self.needed, 2 + chunk.len() * chunk[0].num_of_args(), verb, key, chunk));
+        }
+    }
+}
+
+async fn call_fenced(connection: &Connection, call: &Call) -> Result<()> {
+    connection.call::<bool>(call).await?.then_some(()).ok_or(StoreError::Deposed)
+}
+
+fn read_entry(fields: &[(Vec<u8>, Vec<u8>)], notices: &mut Vec<Notice>) -> Result<()> {
+    let Some(((kind, subject), by_token)) = fields.split_first() else { return Ok(()) };
+    match kind.as_slice() {
+        b"run" => notices.push(Notice::RunChanged(parse(subject)?)),
+        b"workers" => notices.push(Notice::WorkersChanged),
+        b"claimed" => {
+            for (token, worker) in by_token {
+                notices.push(Notice::Claimed(parse(worker)?, parse(token)?));
+            }
+        }
+        b"landed" => {
+            for (token, slot) in by_token {
+                let slot = (!slot.is_empty()).then(|| decode(slot)).transpose()?;
+                notices.push(Notice::Landed(parse(token)?, slot));
+            }
+        }
+        _ => return Err(StoreError::Unreadable("an unknown kind of notice".into())),
+    }
+    Ok(())
+}
+
+#[async_trait]
+impl Term for RedisTerm {
+    async fn renew(&self) -> Result<()> {
+        let mut commands = self.fenced();
+        commands.add(("PEXPIRE", &self.keys.leader, millis(self.lease)));
+        call_fenced(&self.renewals, &commands.call).await
+    }
+
+    async fn resign(&self) -> Result<()> {
+        let mut commands = self.fenced();
+        commands.add(("DEL", &self.keys.leader));
+        call_fenced(&self.renewals, &commands.call).await
+    }
+
+    async fn recover(&self) -> Result<Recovered> {
+        let keys = &self.keys;
+        let mut call = script::RECOVER.on(&[&keys.leader, &keys.server, &keys.admissions, &keys.active]);
+        let reply = self.writes.call::<Option<_>>(call.arg((&self.name, millis(self.lease), self.was_in_use))).await?;
+        let (admissions, runs, quiet_ms): (Vec<(String, Vec<u8>)>, _, _) = reply.ok_or(StoreError::Deposed)?;
+        let admissions = admissions.into_iter().map(|(token, admission)| Ok((parse(token)?, decode(&admission)?)));
+        Ok(Recovered {
+            admissions: admissions.collect::<Result<_>>()?,
+            runs: parse_all(runs)?,
+            quiet_for: Duration::from_millis(quiet_ms),
+        })
+    }
+
+    async fn roster(&self) -> Result<Roster> {
+        if self.server.has_sentinels() && self.server.locate().await.is_ok_and(|primary| primary != self.writes.url) {
+            return Err(self.server.unavailable("Sentinel has promoted another primary"));
+        }
+        let call = script::ROSTER.on(&[&self.keys.leases, &self.keys.offers, &self.keys.holders]);
+        let [workers, holders]: [Vec<(String, String)>; 2] = self.writes.call(&call).await?;
+        let workers = workers.into_iter().map(|(worker, offers)| Ok((parse(worker)?, decode(offers.as_bytes())?)));
+        let holders = holders.into_iter().map(|(token, worker)| Ok((parse(token)?, worker.parse().ok())));
+        Ok(Roster { workers: workers.collect::<Result<_>>()?, holders: holders.collect::<Result<_>>()? })
+    }
+
+    async fn notices(&self, mut cursor: Cursor) -> Result<(Cursor, Vec<Notice>)> {
+        let mut read = cmd("XREAD");
+        read.arg(("COUNT", ENTRIES_PER_READ, "BLOCK", millis(LONGEST_BLOCK)));
+        read.arg(("STREAMS", &self.keys.inbox, format!("{}-{}", cursor.0, cursor.1)));
+        let mut notices = Vec::new();
+        while notices.is_empty() {
+            let streams: Option<Vec<(String, Vec<Entry>)>> = self.inbox.query(&read).await?;
+            for (id, fields) in streams.into_iter().flatten().flat_map(|(_, entries)| entries) {
+                let (time, sequence) = id.split_once('-').unwrap_or_default();
+                cursor = Cursor(parse(time)?, parse(sequence)?);
+                read_entry(&fields, &mut notices)?;
+            }
+        }
+        Ok((cursor, notices))
+    }
+
+    async fn revoke(&self, holder: Option<WorkerId>, landings: &[Landing]) -> Result<()> {
+        let keys = &self.keys;
+        let mut call = script::REVOKE.on(&[&keys.leader, &keys.holders, &keys.inbox, &keys.leases]);
+        call.arg((&self.name, holder.map(|worker| worker.to_string()).unwrap_or_default()));
+        call_fenced(&self.writes, call.landings(keys, landings)).await
+    }
+
+    async fn commit(&self, commit: &Commit) -> Result<()> {
+        let (keys, mut commands) = (&self.keys, self.fenced());
+        if let Some(Cursor(time, sequence)) = commit.applied {
+            commands.add(("XTRIM", &keys.inbox, "MINID", format!("{time}-{}", sequence + 1)));
+        }
+        commands.add_each("HDEL", &keys.admissions, &commit.closed, |token| *token);
+        commands.add_each("SREM", &keys.to_stop, &commit.closed, |token| *token);
+        commands.add_each("HSET", &keys.admissions, &commit.admitted, |(token, admission)| (*token, encode(admission)));
+        commands.add_each("HSET", &keys.holders, &commit.admitted, |(token, _)| (*token, ""));
+        commands.add_each("SADD", &keys.to_stop, &commit.to_stop, |token| *token);
+        if !commit.to_stop.is_empty() {
+            commands.add(("PUBLISH", &keys.bell, encode(&Topic::Stops)));
+        }
+        commit.runs.iter().for_each(|run| self.add_run(&mut commands, run));
+        call_fenced(&self.writes, &commands.call).await
+    }
+
+    async fn ended_before(&self, before_ms: Millis) -> Result<Vec<RunId>> {
+        let range = (&self.keys.ended, 0, format!("({before_ms}"), "BYSCORE", "LIMIT", 0, CHUNK);
+        parse_all(self.writes.query(cmd("ZRANGE").arg(range)).await?)
+    }
+}

@@ -1,0 +1,21 @@
+//! The workflow language: from a file's text to a checked [`Program`] whose templates can be rendered.
+//!
+//! `document` parses YAML, `form` reads its keys, and `compile` resolves names and builds the `program`.
+
+mod compile;
+pub mod data;
+mod document;
+pub mod field;
+mod form;
+mod graph;
+pub mod input;
+mod problem;
+pub mod program;
+pub mod queued;
+pub mod reducer;
+pub mod template;
+pub mod vote;
+
+pub use self::form::json_schema;
+pub use self::problem::Problems;
+pub use self::program::Program;

@@ -1,0 +1,157 @@
+//! Jinja templates, and values that hold them.
+
+mod analysis;
+mod environment;
+
+use std::sync::Arc;
+
+use fanfold_common::failure::{Code, Failure};
+use fanfold_common::limits::{ITEM_BYTES, VALUE_BYTES};
+use minijinja::{Environment, Error, ErrorKind, Expression};
+
+pub use self::analysis::{Guard, Read};
+pub use self::environment::Quoting;
+use self::environment::{BASE_FUEL, MOST_FUEL};
+use super::data::{self, Value};
+use super::problem::suggest;
+
+/// A value of a workflow file, in which any string may be a template.
+#[derive(Clone, Debug)]
+pub enum Expr {
+    Literal(Value),
+    Template(Arc<Template>),
+    List(Vec<Expr>),
+    Map(Vec<(Arc<str>, Expr)>),
+}
+
+impl Expr {
+    pub fn render(&self, scope: &Value) -> Result<Value, Failure> {
+        self.render_with(&|template| template.render(scope))
+    }
+
+    pub fn render_with(&self, render: &impl Fn(&Template) -> Result<Value, Failure>) -> Result<Value, Failure> {
+        let built = match self {
+            Self::Literal(value) => return Ok(value.clone()),
+            Self::Template(template) => return render(template),
+            Self::List(items) => data::list(items.iter().map(|item| item.render_with(render)).collect::<Result<_, _>>()?),
+            Self::Map(fields) => {
+                let fields = fields.iter().map(|(key, field)| Ok((key.clone(), field.render_with(render)?)));
+                data::object(fields.collect::<Result<_, _>>()?)
+            }
+        };
+        data::within(built, VALUE_BYTES)
+    }
+}
+
+#[derive(Debug)]
+pub struct Template {
+    pub reads: Vec<Read>,
+    /// As rewritten by the analysis.
+    source: String,
+    compiled: Compiled,
+}
+
+#[derive(Debug)]
+enum Compiled {
+    /// Exactly one `{{ }}`, which keeps its type.
+    Expression(Box<Expression<'static, 'static>>),
+    /// An environment that holds this one template.
+    Text(Box<Environment<'static>>),
+}
+
+const NAME: &str = "template";
+
+impl Template {
+    pub fn is_in(text: &str) -> bool {
+        ["{{", "{%", "{#"].iter().any(|opening| text.contains(opening))
+    }
+
+    /// Errors are a cause and a remedy.
+    pub fn compile(text: &str, quoting: Quoting) -> Result<Self, (String, String)> {
+        let analysis::Analysis { source, is_expression, reads } = analysis::analyse(text, quoting == Quoting::None)?;
+        let environment = environment::get(quoting);
+        let compiled = if is_expression {
+            environment.compile_expression_owned(source.clone()).map(|expression| Compiled::Expression(expression.into()))
+        } else {
+            let mut environment = environment.clone();
+            environment.add_template_owned(NAME, source.clone()).map(|()| Compiled::Text(environment.into()))
+        };
+        Ok(Self { reads, source, compiled: compiled.map_err(analysis::syntax_error)? })
+    }
+
+    pub fn is_expression(&self) -> bool {
+        matches!(self.compiled, Compiled::Expression(_))
+    }
+
+    pub fn is_function(name: &str) -> bool {
+        environment::get(Quoting::None).globals().any(|(global, _)| global == name)
+    }
+
+    /// A template's bounds on work and output grow with the data that it reads, so that merging a large fan-out
+    /// succeeds while a runaway loop fails quickly.
+    pub fn render(&self, scope: &Value) -> Result<Value, Failure> {
+        let read = self.reads.iter().map(|read| data::bytes(&read.lookup(scope).0)).fold(0, usize::saturating_add);
+        let limit = read.saturating_mul(4).saturating_add(ITEM_BYTES).min(VALUE_BYTES);
+        let more_fuel = (read as u64).saturating_mul(4).min(MOST_FUEL);
+        let computed = match self.evaluate(scope) {
+            Err(error) if error.kind() == ErrorKind::OutOfFuel && more_fuel > BASE_FUEL / 4 => {
+                self.evaluate_with_fuel(scope, BASE_FUEL + more_fuel)
+            }
+            computed => computed,
+        };
+        let value = computed.and_then(environment::defined).map_err(|error| self.explain(&error, scope))?;
+        data::settle(&value, limit).map_err(|failure| match failure.code {
+            Code::Template => self.undefined_read(scope).unwrap_or(failure),
+            _ => failure,
+        })
+    }
+
+    fn evaluate(&self, scope: &Value) -> Result<Value, Error> {
+        match &self.compiled {
+            Compiled::Expression(expression) => expression.eval(scope.clone()),
+            Compiled::Text(environment) => environment.get_template(NAME)?.render(scope.clone()).map(Value::from),
+        }
+    }
+
+    fn evaluate_with_fuel(&self, scope: &Value, fuel: u64) -> Result<Value, Error> {
+        let mut environment = match &self.compiled {
+            Compiled::Expression(_) => environment::get(Quoting::None).clone(),
+            Compiled::Text(environment) => (**environment).clone(),
+        };
+        environment.set_fuel(Some(fuel));
+        match &self.compiled {
+            Compiled::Expression(_) => environment.compile_expression_owned(self.source.clone())?.eval(scope.clone()),
+            Compiled::Text(_) => environment.get_template(NAME)?.render(scope.clone()).map(Value::from),
+        }
+    }
+
+    fn explain(&self, error: &Error, scope: &Value) -> Failure {
+        let cause = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
+        match error.kind() {
+            ErrorKind::OutOfFuel => {
+                Failure::new(Code::TooLarge, "a template is over the limit of work and output; move that work to a step")
+            }
+            _ if ["too large", "too many elements", "recursion limit"].iter().any(|words| cause.contains(words)) => {
+                Failure::new(Code::TooLarge, format!("a template is over a limit: {cause}"))
+            }
+            _ if error.to_string().contains("undefined") => self.undefined_read(scope).unwrap_or(Failure::new(Code::Template, cause)),
+            _ => Failure::new(Code::Template, cause),
+        }
+    }
+
+    /// Names the first unguarded field that is not there, since the engine's own error does not.
+    fn undefined_read(&self, scope: &Value) -> Option<Failure> {
+        self.reads.iter().filter(|read| read.guard == Guard::None).find_map(|read| {
+            let (holder, found) = read.lookup(scope);
+            let missing = read.path.get(found)?;
+            let (whole, known) = (read.path[..=found].join("."), read.path[..found].join("."));
+            let hint = match data::as_object(&holder) {
+                Some(fields) if fields.is_empty() => format!("`{known}` has no fields"),
+                Some(fields) => suggest(missing, fields.keys().map(|key| &**key)),
+                None => format!("`{known}` is {}", data::kind(&holder)),
+            };
+            let message = format!("`{whole}` is undefined ({hint}); if it may be absent, add `| default(…)`");
+            (found > 0).then(|| Failure::new(Code::Template, message))
+        })
+    }
+}

@@ -1,0 +1,80 @@
+use std::collections::HashSet;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use fanfold_common::failure::{Code, Failure};
+use minijinja::value::ValueKind;
+
+use super::data::{self, Value};
+use super::field::{Field, Items, number, typed};
+
+#[derive(Debug)]
+pub struct Vote {
+    pub ballots: Field<Items>,
+    pub threshold: Field<Threshold>,
+    pub distinct: Option<Field<Arc<str>>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Threshold {
+    Count(NonZeroUsize),
+    Majority,
+    All,
+}
+
+typed!(
+    Threshold,
+    "a count from 1 up, `any`, `majority` or `all`",
+    { "anyOf": [{ "type": "integer", "minimum": 1 }, { "enum": ["any", "majority", "all"] }] },
+    |value| match value.as_str() {
+        Some("any") => Some(Threshold::Count(NonZeroUsize::MIN)),
+        Some("majority") => Some(Threshold::Majority),
+        Some("all") => Some(Threshold::All),
+        _ => number(value).map(Threshold::Count),
+    }
+);
+
+impl Vote {
+    pub fn count(&self, scope: &Value) -> Result<Value, Failure> {
+        let ballots = self.ballots.get(scope)?;
+        let distinct = self.distinct.as_ref().map(|field| field.get(scope)).transpose()?;
+        let (total, mut flags, mut clear, mut missing) = (ballots.as_slice().len(), 0, 0, 0);
+        let (mut findings, mut reasons) = (HashSet::new(), Vec::new());
+        for (position, ballot) in ballots.as_slice().iter().enumerate() {
+            let field = |name: &str| data::as_object(ballot)?.get(name).filter(|value| !value.is_none());
+            match field("flagged").unwrap_or(ballot) {
+                _ if ballot.is_none() => missing += 1,
+                verdict if verdict.kind() != ValueKind::Bool => {
+                    let expected = "a boolean, an object with a boolean `flagged`, or null";
+                    return Err(Failure::new(Code::InvalidBallot, format!("ballot {position} must be {expected}")));
+                }
+                verdict if verdict.is_true() => {
+                    let finding = distinct.as_deref().and_then(field);
+                    flags += usize::from(finding.is_none_or(|finding| findings.insert(data::identity(finding))));
+                    reasons.extend(field("reason").cloned());
+                }
+                _ => clear += 1,
+            }
+        }
+        let needed = match self.threshold.get(scope)? {
+            Threshold::Count(count) => count.get(),
+            Threshold::Majority => total / 2 + 1,
+            Threshold::All => total,
+        };
+        if total == 0 {
+            return Err(Failure::new(Code::VoteUndecided, "there are no ballots"));
+        }
+        if flags < needed && flags + missing >= needed {
+            let message = format!("{flags} of the {needed} flags needed, with {missing} of {total} ballots missing");
+            return Err(Failure::new(Code::VoteUndecided, message));
+        }
+        Ok(data::record([
+            ("flagged", (flags >= needed).into()),
+            ("flags", flags.into()),
+            ("clear", clear.into()),
+            ("missing", missing.into()),
+            ("total", total.into()),
+            ("reasons", data::list(reasons)),
+        ]))
+    }
+}
