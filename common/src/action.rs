@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 
 use crate::Json;
@@ -32,7 +33,7 @@ pub struct Http {
     pub accept: Vec<u16>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::EnumString, strum::VariantNames)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::EnumString, strum::IntoStaticStr, strum::VariantNames)]
 #[serde(rename_all = "UPPERCASE")]
 #[strum(serialize_all = "UPPERCASE", ascii_case_insensitive)]
 pub enum Method {
@@ -92,4 +93,10 @@ impl fmt::Display for QueueName {
             Self::Service(name) => write!(f, "service.{name}"),
         }
     }
+}
+
+/// Makes text safe in any part of a URL.
+pub fn percent_encode(text: &str) -> impl fmt::Display {
+    const ALL_BUT_UNRESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+    utf8_percent_encode(text, ALL_BUT_UNRESERVED)
 }

@@ -185,6 +185,11 @@ impl Run {
         Self { spec, controls, status: status.unwrap_or(Status { generation, ..Status::default() }) }
     }
 
+    /// Whether it ended before `cutoff_ms`. An unfinished run never expires.
+    pub fn has_expired(&self, cutoff_ms: Millis) -> bool {
+        self.is_at_rest() && self.status.ended_ms.is_some_and(|ended| ended < cutoff_ms)
+    }
+
     /// Whether nothing more will happen until someone asks for it.
     pub fn is_at_rest(&self) -> bool {
         self.status.is_at_rest() && (self.controls.wish != Wish::Cancel || self.status.state.has_ended())

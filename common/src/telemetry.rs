@@ -1,6 +1,6 @@
 //! The probes and metrics that both of the fleet's processes serve.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
 
 use axum::Router;
 use axum::http::StatusCode;
@@ -9,13 +9,49 @@ use axum::routing::get;
 use prometheus::core::Collector;
 use prometheus::{Registry, TEXT_FORMAT, TextEncoder};
 use tokio::net::TcpListener;
+use tokio::sync::watch;
 
 /// From a millisecond to an hour.
 pub const SECONDS_BUCKETS: [f64; 15] =
     [0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, 900.0, 3600.0];
 
-/// A process's answer to "are you doing your job?", with the reason if it is not.
-pub type Readiness = Arc<dyn Fn() -> Result<(), &'static str> + Send + Sync>;
+/// Whether a process is doing its job: it is once every one of its parts says so.
+#[derive(Clone, Default)]
+pub struct Health(watch::Sender<BTreeMap<&'static str, bool>>);
+
+#[derive(Clone)]
+pub struct Part(Health, &'static str);
+
+impl Health {
+    /// A part starts out as not working.
+    pub fn part(&self, name: &'static str) -> Part {
+        let part = Part(self.clone(), name);
+        part.set(false);
+        part
+    }
+
+    pub fn check(&self) -> Result<(), String> {
+        verdict(&self.0.borrow())
+    }
+
+    pub async fn ready(&self) {
+        let _sender_lives = self.0.subscribe().wait_for(|parts| verdict(parts).is_ok()).await.is_ok();
+    }
+}
+
+fn verdict(parts: &BTreeMap<&'static str, bool>) -> Result<(), String> {
+    match parts.iter().find(|(_, works)| !**works) {
+        Some((name, _)) => Err(format!("not using {name}")),
+        None if parts.is_empty() => Err("starting".into()),
+        None => Ok(()),
+    }
+}
+
+impl Part {
+    pub fn set(&self, works: bool) {
+        self.0.0.send_if_modified(|parts| parts.insert(self.1, works) != Some(works));
+    }
+}
 
 pub fn register<M: Collector + Clone + 'static>(registry: &Registry, metric: prometheus::Result<M>) -> M {
     let metric = metric.expect("metric names and labels are valid");
@@ -23,9 +59,9 @@ pub fn register<M: Collector + Clone + 'static>(registry: &Registry, metric: pro
     metric
 }
 
-pub async fn serve(listener: TcpListener, registry: Registry, readiness: Readiness) -> std::io::Result<()> {
-    let ready = async move || match readiness() {
-        Ok(()) => (StatusCode::OK, "ready"),
+pub async fn serve(listener: TcpListener, registry: Registry, health: Health) -> std::io::Result<()> {
+    let ready = async move || match health.check() {
+        Ok(()) => (StatusCode::OK, "ready".into()),
         Err(reason) => (StatusCode::SERVICE_UNAVAILABLE, reason),
     };
     let metrics = async move || {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::action::QueueName;
 use crate::ids::{RunId, RunKey, Token, WorkerId};
-use crate::run::{RowResult, Status};
+use crate::run::{RowResult, Spec, Status};
 use crate::slot::{Attempt, Slot, SlotAddress};
 
 #[derive(Debug, PartialEq)]
@@ -128,4 +128,15 @@ pub struct RunUpdate {
     pub clear_events: bool,
     /// JSON lines.
     pub events: Vec<u8>,
+}
+
+impl RunUpdate {
+    pub fn of(Spec { id, key, .. }: &Spec) -> Self {
+        let (slots, results, events) = Default::default();
+        Self { id: id.clone(), key: *key, status: None, slots, results, clear_events: false, events }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.status.is_none() && self.slots.is_empty() && self.results.is_empty() && self.events.is_empty()
+    }
 }

@@ -9,7 +9,7 @@ use jsonschema::Validator;
 
 use super::data::{self, Fields, Value};
 use super::problem::suggest;
-use super::program::Program;
+use super::program::{Program, Workflow};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Need {
@@ -85,11 +85,13 @@ pub fn same_column(a: &str, b: &str) -> bool {
     a.trim().chars().flat_map(char::to_lowercase).eq(b.trim().chars().flat_map(char::to_lowercase))
 }
 
-impl Program {
+impl Workflow {
     pub fn accept(&self, input: Value) -> Result<Value, Failure> {
-        self.workflow.input.as_ref().map_or(Ok(input.clone()), |declared| declared.accept(&input))
+        self.input.as_ref().map_or(Ok(input.clone()), |declared| declared.accept(&input))
     }
+}
 
+impl Program {
     /// The value of `--set NAME=TEXT`, or nothing if the field should take its default.
     pub fn read_setting(&self, name: &str, text: &str) -> Result<Option<Value>, Failure> {
         let Some(Declared(declared)) = &self.workflow.input else { return Ok(Some(text.into())) };
@@ -116,6 +118,6 @@ impl Program {
         let row = data::as_object(row).ok_or_else(|| invalid(format!("a row must be an object, not {}", data::kind(row))))?;
         let mut fields = self.read_row(row, are_cells);
         fields.extend(data::as_object(shared).into_iter().flatten().map(|(name, value)| (name.clone(), value.clone())));
-        self.accept(data::object(fields))
+        self.workflow.accept(data::object(fields))
     }
 }

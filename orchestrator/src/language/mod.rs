@@ -9,7 +9,7 @@ pub mod field;
 mod form;
 mod graph;
 pub mod input;
-mod problem;
+pub(crate) mod problem;
 pub mod program;
 pub mod queued;
 pub mod reducer;

@@ -67,6 +67,11 @@ impl Problems {
         Self { files, problems }
     }
 
+    /// The first problem, in one line.
+    pub fn summary(&self) -> String {
+        self.problems.first().map(|(_, problem)| problem.message.clone()).unwrap_or_default()
+    }
+
     pub fn render(&self, colour: bool) -> String {
         let renderer = if colour { Renderer::styled() } else { Renderer::plain() };
         let mut reports = Vec::new();

@@ -106,6 +106,6 @@ impl Term for SqliteTerm {
     }
 
     async fn ended_before(&self, before_ms: Millis) -> Result<Vec<RunId>> {
-        self.store.read(|tables| tables.run_ids(|run| run.status.ended_ms.is_some_and(|ended| ended < before_ms)))
+        self.store.read(|tables| tables.run_ids(|run| run.has_expired(before_ms)))
     }
 }

@@ -9,7 +9,7 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Kwargs;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, UndefinedBehavior};
 use parking_lot::Mutex;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use fanfold_common::action::percent_encode;
 use regex::{Regex, RegexBuilder};
 use rustc_hash::FxHashMap;
 
@@ -20,7 +20,6 @@ const BYTES_PER_FUEL: usize = 64;
 pub const BASE_FUEL: u64 = 2_000_000;
 pub const MOST_FUEL: u64 = 32_000_000;
 const REGEXES_KEPT: usize = 64;
-const ALL_BUT_UNRESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 /// What happens to a value as it is placed in text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -54,7 +53,7 @@ fn build(quoting: Quoting) -> Environment<'static> {
         let text = text(state, value)?;
         Ok(match quoting {
             Quoting::None => output.write_str(&text),
-            Quoting::Percent => write!(output, "{}", utf8_percent_encode(&text, ALL_BUT_UNRESERVED)),
+            Quoting::Percent => write!(output, "{}", percent_encode(&text)),
         }?)
     });
     environment.add_filter("_defined", defined);

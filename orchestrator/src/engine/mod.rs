@@ -1,0 +1,258 @@
+//! The leader's logic, with no I/O and no clock of its own: notices go in, and a commit and messages come out.
+//!
+//! The `planner` decides which items exist, the `scheduler` which go now, and the `synthesizer` how their results
+//! merge. Nothing here is stored as such. It is all rebuilt by planning again over the slots in the store.
+
+mod admissions;
+mod events;
+mod planner;
+mod run;
+mod scheduler;
+mod scope;
+mod synthesizer;
+mod verdict;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fanfold_common::action::QueueName;
+use fanfold_common::clock::Millis;
+use fanfold_common::ids::{RunId, RunKey, Token, WorkerId};
+use fanfold_common::run::{Page, Run, Spec, State, Status, Wish};
+use fanfold_common::slot::Slot;
+use fanfold_common::store::{Admission, Commit, Offer, RunUpdate};
+use indexmap::IndexMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use self::admissions::Admissions;
+use self::planner::NodeId;
+pub use self::run::StoredPage;
+use self::run::{LiveRun, Planning};
+use self::scheduler::Scheduler;
+use crate::Metrics;
+use crate::language::Program;
+
+/// How long one run may plan, and how long actions may be rendered, before the others get a turn.
+const SLICE: Duration = Duration::from_millis(5);
+
+/// Tells how much time has passed since any fixed moment.
+pub type Stopwatch<'s> = &'s dyn Fn() -> Duration;
+
+/// What one turn has decided. The commit must be stored before any message is published.
+pub struct Turn {
+    pub commit: Commit,
+    pub messages: Vec<(QueueName, Vec<u8>)>,
+}
+
+pub struct Engine {
+    desk: Desk,
+    runs: FxHashMap<RunKey, LiveRun>,
+    keys: FxHashMap<RunId, RunKey>,
+    /// The runs that have changed since the last turn ended, each with what it has left to plan.
+    touched: IndexMap<RunKey, Planning, FxBuildHasher>,
+    /// When runs need a turn. An entry that is out of date costs only an idle turn.
+    wakes: BTreeSet<(Millis, RunKey)>,
+}
+
+/// What all runs share.
+struct Desk {
+    now: Millis,
+    scheduler: Scheduler<NodeId>,
+    admissions: Admissions,
+    commit: Commit,
+    messages: Vec<(QueueName, Vec<u8>)>,
+    /// Why nothing at all is admitted.
+    halt: Option<String>,
+    only_queues: Option<Vec<QueueName>>,
+    metrics: Metrics,
+}
+
+impl Engine {
+    /// With `only_queues`, no worker will ever offer another, so a run that needs one pauses rather than waits.
+    pub fn new(cap: usize, only_queues: Option<Vec<QueueName>>, metrics: Metrics) -> Self {
+        metrics.concurrency_limit.set(cap as i64);
+        let (admissions, commit, messages) = Default::default();
+        let desk = Desk { now: 0, scheduler: Scheduler::new(cap), admissions, commit, messages, halt: None, only_queues, metrics };
+        let (runs, keys, touched, wakes) = Default::default();
+        Self { desk, runs, keys, touched, wakes }
+    }
+
+    pub fn set_time(&mut self, now: Millis) {
+        self.desk.now = now;
+        while let Some((_, run)) = self.wakes.first().copied().filter(|(at, _)| *at <= now) {
+            self.wakes.pop_first();
+            self.touch(run);
+        }
+    }
+
+    /// When the engine next needs a turn, if no notice comes first.
+    pub fn next_turn(&self) -> Option<Millis> {
+        let at_once = (!self.touched.is_empty()).then_some(self.desk.now);
+        let wake = self.wakes.first().map(|(at, _)| *at);
+        [at_once, wake, self.desk.scheduler.next_opening(self.desk.now)].into_iter().flatten().min()
+    }
+
+    /// Takes the offers of all the live workers, and looks again at why each run waits.
+    pub fn set_offers<'o>(&mut self, offers: impl Iterator<Item = &'o Offer>) {
+        self.desk.scheduler.set_offers(offers);
+        Vec::from_iter(self.runs.keys().copied()).into_iter().for_each(|run| self.touch(run));
+    }
+
+    /// Admits nothing while there is a reason.
+    pub fn set_halt(&mut self, reason: Option<String>) {
+        self.desk.halt = reason;
+    }
+
+    /// Counts an earlier leader's admission against the limits.
+    pub fn inherit(&mut self, token: Token, admission: Admission) {
+        let ticket = self.desk.admissions.open(token, admission, None, 0);
+        self.desk.scheduler.hold(ticket.admission.slot.run, &ticket.lane(), self.desk.now);
+    }
+
+    /// An open admission, and when this engine made it.
+    pub fn admission(&self, token: Token) -> Option<(&Admission, Millis)> {
+        self.desk.admissions.get(token).map(|ticket| (&ticket.admission, ticket.admitted_ms))
+    }
+
+    /// Stops the items of every run that is not in memory, such as one that was deleted.
+    pub fn stop_unwanted(&mut self) {
+        self.desk.admissions.stop_runs(|run| !self.runs.contains_key(&run));
+    }
+
+    /// Takes what the store now has under `id`. Returns the run if it must be [started](Self::start).
+    pub fn run_changed(&mut self, id: &RunId, stored: Option<Run>) -> Option<Run> {
+        if let Some(key) = self.keys.get(id).copied() {
+            self.touch(key);
+            let live = self.runs.get_mut(&key)?;
+            match &stored {
+                Some(run) if run.spec.key == key && run.controls.generation == live.controls.generation => {
+                    live.steer(run.controls.clone(), &mut self.desk);
+                    return None;
+                }
+                Some(run) if run.spec.key == key => {}
+                _ => self.desk.admissions.stop_runs(|run| run == key),
+            }
+            self.let_go(key);
+        }
+        stored.filter(|run| !run.is_at_rest())
+    }
+
+    pub fn start(&mut self, run: Run, program: Arc<Program>) {
+        let key = run.spec.key;
+        if run.status.generation > 0 && run.status.paging.next_row == 0 {
+            self.desk.scheduler.forgive_all(self.desk.now);
+        }
+        self.keys.insert(run.spec.id.clone(), key);
+        self.runs.insert(key, LiveRun::new(run, program, &mut self.desk));
+        self.touch(key);
+    }
+
+    /// Pauses a run that this version cannot run, and leaves its data as it is.
+    pub fn refuse(&mut self, Run { spec, controls, status }: Run, reason: String) {
+        let status = match controls.wish {
+            Wish::Cancel => Status { state: State::Cancelled, ended_ms: Some(self.desk.now), items_running: 0, ..status },
+            Wish::Run | Wish::Pause => Status { state: State::Paused, reason: Some(reason), items_running: 0, ..status },
+        };
+        self.let_go(spec.key);
+        self.desk.commit.runs.push(RunUpdate { status: Some(status), ..RunUpdate::of(&spec) });
+    }
+
+    pub fn claimed(&mut self, worker: WorkerId, token: Token) {
+        let Some(key) = self.admission(token).map(|(admission, _)| admission.slot.run) else { return };
+        self.touch(key);
+        if let (Some(ticket), Some(run)) = (self.desk.admissions.get(token), self.runs.get_mut(&key)) {
+            ticket.item.into_iter().for_each(|item| run.claimed(item, worker, &ticket.admission));
+        }
+    }
+
+    /// A token that is not open has been seen before, and changes nothing.
+    pub fn landed(&mut self, token: Token, slot: Option<Slot>) {
+        let Some(ticket) = self.desk.admissions.close(token) else { return };
+        let key = ticket.admission.slot.run;
+        self.desk.commit.closed.push(token);
+        self.desk.scheduler.release(key, &ticket.lane());
+        self.touch(key);
+        match self.runs.get_mut(&key) {
+            Some(run) => run.landed(ticket.item, ticket.admission.slot, slot, &mut self.desk),
+            None => self.desk.scheduler.forget(key),
+        }
+    }
+
+    /// Plans what the notices have made possible. Returns the pages to [load](Self::load) before it can plan more.
+    pub fn plan(&mut self, stopwatch: Stopwatch) -> Vec<(&Spec, Page)> {
+        let mut wanted = Vec::new();
+        for (key, planning) in &mut self.touched {
+            let (Some(run), began) = (self.runs.get_mut(key), stopwatch()) else { continue };
+            run.begin_turn(self.desk.now);
+            *planning = run.plan(&mut self.desk, || stopwatch() - began > SLICE);
+            if let Planning::Needs(page) = planning {
+                wanted.push((*key, *page));
+            }
+        }
+        wanted.into_iter().map(|(key, page)| (&self.runs[&key].spec, page)).collect()
+    }
+
+    pub fn load(&mut self, run: RunKey, page: Page, stored: StoredPage) {
+        if let Some(run) = self.runs.get_mut(&run) {
+            run.load(page, stored);
+        }
+    }
+
+    /// Admits what may go now, and gathers all that must be stored. It follows [`plan`](Self::plan).
+    pub fn end_turn(&mut self, stopwatch: Stopwatch) -> Turn {
+        let to_stop = self.desk.admissions.take_stops();
+        let began = stopwatch();
+        while self.desk.halt.is_none()
+            && let Some((key, item)) = self.desk.scheduler.next(self.desk.now)
+        {
+            let run = self.runs.get_mut(&key).expect("a run that is let go leaves the scheduler");
+            run.admit(item, &mut self.desk);
+            let is_late = stopwatch() - began > SLICE;
+            let planning = self.touched.entry(key).or_insert(Planning::Done);
+            if is_late || run.is_planning() {
+                *planning = Planning::OutOfTime;
+            }
+            if is_late {
+                break;
+            }
+        }
+        for (key, planning) in std::mem::take(&mut self.touched) {
+            let Some(run) = self.runs.get_mut(&key) else { continue };
+            let wake = run.report(&mut self.desk);
+            if run.is_at_rest() {
+                self.let_go(key);
+            } else if planning != Planning::Done {
+                self.touched.insert(key, planning);
+            } else {
+                self.wakes.extend(wake.map(|at| (at, key)));
+            }
+        }
+        let Desk { scheduler, metrics, commit, messages, .. } = &mut self.desk;
+        metrics.items_running.set(scheduler.held() as i64);
+        metrics.items_waiting.set(scheduler.waiting() as i64);
+        Turn { commit: Commit { to_stop, ..std::mem::take(commit) }, messages: std::mem::take(messages) }
+    }
+
+    fn touch(&mut self, key: RunKey) {
+        if let Some(run) = self.runs.get_mut(&key) {
+            run.begin_turn(self.desk.now);
+            self.touched.entry(key).or_insert(Planning::Done);
+        }
+    }
+
+    fn let_go(&mut self, key: RunKey) {
+        let Some(run) = self.runs.remove(&key) else { return };
+        self.keys.remove(&run.spec.id);
+        if self.desk.scheduler.held_by(key) > 0 {
+            self.desk.admissions.orphan(key);
+        }
+        self.desk.scheduler.forget(key);
+    }
+}
+
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
+}

@@ -1,0 +1,295 @@
+//! An item's life, from when the planner has it ready until it is settled.
+//!
+//! ```text
+//! ready ──► Waiting ──admit──► Admitted ──land──► settled
+//!              ▲  ▲               │  │
+//!              │  └── revoked ────┘  ▼
+//!              └───── time ────── Resting
+//! ```
+
+use fanfold_common::clock::{Millis, millis};
+use fanfold_common::event::EventKind;
+use fanfold_common::failure::{Code, Failure};
+use fanfold_common::ids::{Digest, Path, Token, WorkerId};
+use fanfold_common::message::Message;
+use fanfold_common::run::Page;
+use fanfold_common::slot::{Attempt, Outcome, Slot, SlotAddress};
+use fanfold_common::store::Admission;
+use fanfold_common::action::QueueName;
+use fanfold_common::{FORMAT, encode};
+
+use super::LiveRun;
+use crate::engine::Desk;
+use crate::engine::events::Source;
+use crate::engine::planner::{Node, NodeId};
+use crate::engine::scheduler::{Lane, Order};
+use crate::engine::verdict::{After, SUSPECT_LOSSES, Verdict, judge};
+use crate::language::data::{self, Value};
+use crate::language::program::Retry;
+use crate::language::queued::Rendered;
+
+pub struct Item {
+    phase: Phase,
+    queue: QueueName,
+    /// The next attempt, or the one that is running. It is known once the action has been rendered.
+    attempt: Option<(Attempt, Retry)>,
+    deadline: Option<Millis>,
+}
+
+enum Phase {
+    /// Between two of the others, within one call.
+    Undecided,
+    Waiting(Lane, Order),
+    Resting(Millis),
+    Admitted { token: Token, worker: Option<WorkerId> },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Alarm {
+    Deadline,
+    Retry,
+}
+
+/// Where a slot comes from.
+#[derive(Clone, Copy, PartialEq)]
+enum Origin {
+    Landing,
+    /// Its events were recorded, and its waits began, when it was filled.
+    Store,
+}
+
+impl LiveRun {
+    fn node(&self, id: NodeId) -> &Node {
+        self.planner.node(id).expect("an item lasts no longer than its node")
+    }
+
+    fn address(&self, id: NodeId) -> SlotAddress {
+        let place = &self.node(id).place;
+        SlotAddress { run: self.spec.key, page: Page::of(place.row()), path: place.path.clone() }
+    }
+
+    /// Actions are rendered when they are needed and not kept, so that a million waiting items stay small.
+    fn render(&mut self, id: NodeId) -> Result<(Rendered, Attempt), Failure> {
+        let node = self.node(id);
+        let (step, queued) = node.item();
+        let rendered = queued.render(&node.place.scope.value(), &step.policy)?;
+        let generation = self.controls.generation;
+        let first = || (Attempt { action: Digest::of(rendered.action.get().as_bytes()), generation, number: 1, losses: 0 }, rendered.retry);
+        let attempt = self.items[id].attempt.get_or_insert_with(first).0;
+        Ok((rendered, attempt))
+    }
+
+    pub(super) fn item_ready(&mut self, id: NodeId, desk: &mut Desk) {
+        if self.planner.node(id).is_some()
+            && let Err(failure) = self.take_up(id, desk)
+        {
+            self.settle(id, Err(failure), Some(Source::INLINE), desk);
+        }
+    }
+
+    fn take_up(&mut self, id: NodeId, desk: &mut Desk) -> Result<(), Failure> {
+        let node = self.node(id);
+        let (step, queued) = node.item();
+        let queue = queued.queue(&node.place.scope.value())?;
+        let deadline = step.policy.deadline.map(|deadline| desk.now + millis(deadline));
+        self.items.insert(id, Item { phase: Phase::Undecided, queue, attempt: None, deadline });
+        self.alarms.extend(deadline.map(|at| (at, Alarm::Deadline, id)));
+
+        let SlotAddress { run, page, path } = self.address(id);
+        let stored = self.rows.page(page).filter(|page| !page.slots.is_empty()).and_then(|page| page.slots.remove(&path));
+        if let Some((token, admission)) = desk.admissions.adopt(run, &path, id) {
+            let running = admission.attempt;
+            self.items[id].phase = Phase::Admitted { token, worker: None };
+            self.admitted += 1;
+            let (rendered, wanted) = self.render(id)?;
+            if running.action != wanted.action {
+                desk.admissions.stop(token);
+            } else if running.generation == wanted.generation {
+                self.items[id].attempt = Some((running, rendered.retry));
+            }
+        } else if let Some(slot) = stored {
+            self.render(id)?;
+            self.consider(id, slot, Origin::Store, desk);
+        } else {
+            self.line_up(id, desk.now, desk);
+        }
+        Ok(())
+    }
+
+    /// Puts an item in line for a slot, from the time `at` on.
+    fn line_up(&mut self, id: NodeId, at: Millis, desk: &mut Desk) {
+        if self.items[id].deadline.is_some_and(|deadline| deadline <= desk.now) && self.is_running() {
+            return self.expire(id, desk);
+        }
+        self.items[id].phase = if at > desk.now {
+            self.alarms.insert((at, Alarm::Retry, id));
+            self.resting += 1;
+            Phase::Resting(at)
+        } else {
+            let (node, item) = (self.node(id), &self.items[id]);
+            let is_suspect = item.attempt.is_some_and(|(attempt, _)| attempt.losses >= SUSPECT_LOSSES);
+            let lane = Lane { queue: item.queue.clone(), gates: node.item().0.policy.gates.clone(), is_suspect };
+            desk.scheduler.add(self.spec.key, &lane, node.place.order(), id);
+            Phase::Waiting(lane, node.place.order())
+        };
+    }
+
+    /// Admits an item that the scheduler has chosen.
+    pub fn admit(&mut self, id: NodeId, desk: &mut Desk) {
+        let Phase::Waiting(lane, _) = std::mem::replace(&mut self.items[id].phase, Phase::Undecided) else {
+            unreachable!("only a waiting item is in the scheduler");
+        };
+        let (Rendered { action, timeout, .. }, attempt) = match self.render(id) {
+            Ok(rendered) => rendered,
+            Err(failure) => {
+                self.count_ended(id, false);
+                self.forget_item(id, desk);
+                self.planner.fail_later(id, failure);
+                return desk.scheduler.set_open(self.spec.key, false);
+            }
+        };
+        let (token, slot, announce) = (Token::random(), self.address(id), self.controls.events);
+        self.items[id].phase = Phase::Admitted { token, worker: None };
+        self.admitted += 1;
+        desk.scheduler.hold(slot.run, &lane, desk.now);
+        let message = Message { format: FORMAT, token, slot, attempt, timeout_ms: timeout.map(millis), announce, action };
+        desk.messages.push((lane.queue.clone(), encode(&message)));
+        let admission = Admission { slot: message.slot, attempt, queue: lane.queue, gates: lane.gates };
+        desk.admissions.open(token, admission.clone(), Some(id), desk.now);
+        desk.commit.admitted.push((token, admission));
+    }
+
+    pub fn claimed(&mut self, id: NodeId, by: WorkerId, admission: &Admission) {
+        if let Some(Item { phase: Phase::Admitted { worker, .. }, .. }) = self.items.get_mut(id) {
+            *worker = Some(by);
+            let source = Source { attempt: admission.attempt.number, worker: Some(by) };
+            self.planner.events.record(EventKind::Started, &admission.slot.path, source, None, None);
+        }
+    }
+
+    pub fn landed(&mut self, item: Option<NodeId>, address: SlotAddress, slot: Option<Slot>, desk: &mut Desk) {
+        match (item.filter(|id| self.items.contains_key(*id)), slot) {
+            (Some(id), slot) => {
+                self.items[id].phase = Phase::Undecided;
+                self.admitted -= 1;
+                match slot {
+                    Some(slot) => self.consider(id, slot, Origin::Landing, desk),
+                    None => self.line_up(id, desk.now, desk),
+                }
+                self.act_on_effects(desk);
+            }
+            // Its item may be planned later, in a page that was read before this landed.
+            (None, Some(slot)) if item.is_none() => drop(self.rows.page(address.page).map(|page| page.slots.insert(address.path, slot))),
+            (None, _) => {}
+        }
+    }
+
+    fn consider(&mut self, id: NodeId, slot: Slot, origin: Origin, desk: &mut Desk) {
+        let (current, retry) = self.items[id].attempt.expect("an action is rendered before its slot is judged");
+        let source = (origin == Origin::Landing).then_some(Source { attempt: slot.attempt.number, worker: slot.worker });
+        let ended_ms = if origin == Origin::Landing { desk.now } else { slot.ended_ms.min(desk.now) };
+        match judge(slot, &current, &retry, self.node(id).item().0.policy.falls_back, &self.controls) {
+            Verdict::Succeeded(json) => {
+                if origin == Origin::Landing {
+                    desk.scheduler.supply(&self.items[id].queue).forgive(desk.now);
+                }
+                self.settle(id, data::parse_stored(json.get()), source, desk);
+            }
+            Verdict::Failed(failure) => self.settle(id, Err(failure), source, desk),
+            Verdict::Stale => self.line_up(id, desk.now, desk),
+            Verdict::Again { next, cause, after } => {
+                let path = self.node(id).place.path.clone();
+                self.items[id].attempt = Some((next, retry));
+                if let Some(source) = source {
+                    desk.metrics.items_retried.inc();
+                    self.planner.events.record(EventKind::Retrying, &path, source, None, Some(&cause));
+                }
+                let mut at = desk.now;
+                match after {
+                    After::Wait(wait) => at = ended_ms + wait,
+                    After::Throttle(wait) => desk.scheduler.supply(&self.items[id].queue).throttle(ended_ms, wait),
+                    After::Resume => self.pause(cause.at(&path).to_string()),
+                }
+                self.line_up(id, at, desk);
+            }
+        }
+    }
+
+    pub(super) fn ring_alarms(&mut self, desk: &mut Desk) {
+        while let Some(&(at, alarm, id)) = self.alarms.first().filter(|(at, ..)| *at <= desk.now && self.is_running()) {
+            self.alarms.remove(&(at, alarm, id));
+            match (alarm, &self.items[id].phase) {
+                // Its landing decides: it may have succeeded in time, and a verdict written now could be overwritten.
+                (Alarm::Deadline, Phase::Admitted { token, .. }) => desk.admissions.stop(*token),
+                (Alarm::Deadline, _) => self.expire(id, desk),
+                (Alarm::Retry, _) => {
+                    self.leave_phase(id, desk);
+                    self.line_up(id, desk.now, desk);
+                }
+            }
+            self.act_on_effects(desk);
+        }
+    }
+
+    /// Fails an item at its deadline. That goes in its slot, or a successor would run it after all.
+    fn expire(&mut self, id: NodeId, desk: &mut Desk) {
+        let (failure, number) = match self.render(id) {
+            Ok((_, attempt)) => {
+                let deadline = humantime::format_duration(self.node(id).item().0.policy.deadline.unwrap_or_default());
+                let failure = Failure::new(Code::Deadline, format!("it had no result within its `deadline` of {deadline}"));
+                let outcome = Outcome::Failed(failure.clone());
+                let slot = Slot { attempt, worker: None, started_ms: desk.now, ended_ms: desk.now, outcome };
+                self.update.slots.push((self.address(id), slot));
+                (failure, attempt.number)
+            }
+            Err(failure) => (failure, 1),
+        };
+        self.settle(id, Err(failure), Some(Source { attempt: number, worker: None }), desk);
+    }
+
+    fn settle(&mut self, id: NodeId, result: Result<Value, Failure>, source: Option<Source>, desk: &mut Desk) {
+        if source.is_some() {
+            if result.is_ok() { &desk.metrics.items_succeeded } else { &desk.metrics.items_failed }.inc();
+        }
+        self.count_ended(id, result.is_ok());
+        self.forget_item(id, desk);
+        self.planner.settle(id, result, source);
+    }
+
+    fn count_ended(&mut self, id: NodeId, has_result: bool) {
+        let node = self.node(id);
+        let (page, succeeded) = (Page::of(node.place.row()), has_result || node.item().0.fallback.is_some());
+        if let Some(page) = self.rows.page(page) {
+            *if succeeded { &mut page.tally.items_succeeded } else { &mut page.tally.items_failed } += 1;
+        }
+    }
+
+    pub(super) fn drop_item(&mut self, id: NodeId, path: &Path, desk: &mut Desk) {
+        if let Some(Item { phase: Phase::Admitted { worker, .. }, attempt: Some((attempt, _)), .. }) = self.items.get(id) {
+            self.planner.events.record(EventKind::Cancelled, path, Source { attempt: attempt.number, worker: *worker }, None, None);
+        }
+        self.forget_item(id, desk);
+    }
+
+    fn forget_item(&mut self, id: NodeId, desk: &mut Desk) {
+        self.leave_phase(id, desk);
+        if let Some(deadline) = self.items.remove(id).and_then(|item| item.deadline) {
+            self.alarms.remove(&(deadline, Alarm::Deadline, id));
+        }
+    }
+
+    fn leave_phase(&mut self, id: NodeId, desk: &mut Desk) {
+        match self.items.get_mut(id).map(|item| std::mem::replace(&mut item.phase, Phase::Undecided)) {
+            Some(Phase::Waiting(lane, order)) => desk.scheduler.withdraw(self.spec.key, &lane, &order),
+            Some(Phase::Resting(at)) => {
+                self.alarms.remove(&(at, Alarm::Retry, id));
+                self.resting -= 1;
+            }
+            Some(Phase::Admitted { token, .. }) => {
+                desk.admissions.stop(token);
+                self.admitted -= 1;
+            }
+            Some(Phase::Undecided) | None => {}
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! What a run writes to the store at the end of a turn.
+
+use fanfold_common::clock::Millis;
+use fanfold_common::run::{State, Status};
+use fanfold_common::store::RunUpdate;
+
+use super::LiveRun;
+use crate::engine::Desk;
+use crate::engine::scheduler::Obstacle;
+
+/// Counts alone are written no more often than this. A change of state is written at once.
+const STATUS_INTERVAL_MS: Millis = 25;
+const LONGEST_THROTTLE_MS: Millis = 15 * 60_000;
+
+impl LiveRun {
+    /// Adds what has changed to the commit. Returns when the run next needs a turn, if nothing else gives it one.
+    pub fn report(&mut self, desk: &mut Desk) -> Option<Millis> {
+        self.pause_if_hopeless(desk);
+        let status = self.status(desk);
+        let (stored, written_ms) = &self.stored;
+        self.update.events = std::mem::take(&mut self.planner.events.lines);
+        // Events are stored with the position that they have reached, which tells a successor what not to repeat.
+        let is_urgent = status.state != stored.state || status.is_at_rest() || !self.update.events.is_empty();
+        let due = written_ms.filter(|_| !is_urgent).map_or(desk.now, |at| at + STATUS_INTERVAL_MS);
+        let mut wake = (status != *stored || written_ms.is_none() || is_urgent).then_some(due);
+        if wake.take_if(|due| *due <= desk.now).is_some() {
+            self.update.status = Some(status.clone());
+            self.stored = (status, Some(desk.now));
+        }
+        if !self.update.is_empty() {
+            desk.commit.runs.push(std::mem::replace(&mut self.update, RunUpdate::of(&self.spec)));
+        }
+        let alarm = self.alarms.first().filter(|_| self.is_running()).map(|(at, ..)| *at);
+        wake.into_iter().chain(alarm).min()
+    }
+
+    /// Whether the store says that nothing more will happen, so that the leader can let go of it.
+    pub fn is_at_rest(&self) -> bool {
+        self.stored.0.is_at_rest()
+    }
+
+    fn pause_if_hopeless(&mut self, desk: &mut Desk) {
+        let Some((obstacle, queue)) = desk.scheduler.why_waiting(self.spec.key, desk.now).filter(|_| self.is_running()) else { return };
+        let queue = queue.clone();
+        match obstacle {
+            Obstacle::NoWorker if desk.only_queues.as_ref().is_some_and(|offered| !offered.contains(&queue)) => {
+                self.pause(format!("{queue} is not in the configuration, or one of its secrets is not set"));
+            }
+            Obstacle::Throttled if desk.scheduler.supply(&queue).throttled_for(desk.now) >= LONGEST_THROTTLE_MS => {
+                self.pause(format!("{queue} has answered nothing but 429 for {} minutes", LONGEST_THROTTLE_MS / 60_000));
+            }
+            _ => return,
+        }
+        desk.scheduler.set_open(self.spec.key, false);
+    }
+
+    fn status(&self, desk: &Desk) -> Status {
+        let stored = &self.stored.0;
+        let is_behind = self.is_replaying || stored.state.has_ended();
+        // A paused run comes to rest only once all that has landed has been worked into its rows.
+        let is_settling = self.state == State::Paused && (self.is_replaying || self.planner.is_busy());
+        let state = if is_settling { stored.state } else { self.state };
+        let counted = if is_behind { stored.items_waiting } else { self.items.len() - self.admitted };
+        Status {
+            generation: self.controls.generation,
+            state,
+            reason: if self.is_running() { self.why_waiting(desk) } else { self.reason.clone() },
+            items_waiting: if state.has_ended() { 0 } else { counted },
+            items_running: desk.scheduler.held_by(self.spec.key).max(usize::from(is_settling)),
+            tally: if is_behind && !self.rows.have_all_ended() { stored.tally } else { self.rows.tally() },
+            rows_in_order: self.rows.in_order().max(stored.rows_in_order),
+            paging: self.rows.paging(),
+            ended_ms: stored.ended_ms.or(state.has_ended().then_some(desk.now)),
+        }
+    }
+
+    fn why_waiting(&self, desk: &Desk) -> Option<String> {
+        let in_line = self.items.len() > self.admitted + self.resting;
+        let obstacle = || desk.scheduler.why_waiting(self.spec.key, desk.now).map(|(obstacle, queue)| obstacle.explain(queue));
+        (desk.halt.clone().filter(|_| in_line))
+            .or_else(obstacle)
+            .or_else(|| (self.resting > 0).then(|| "items are waiting to be retried".into()))
+    }
+}

@@ -1,0 +1,279 @@
+//! Decides which item goes next. Every limit is applied here, before a message is published, so that
+//! running ≤ admitted ≤ cap, and an item that waits holds nothing.
+
+mod supply;
+#[cfg(test)]
+mod tests;
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::num::NonZeroU32;
+use std::sync::Arc;
+
+use fanfold_common::action::QueueName;
+use fanfold_common::clock::Millis;
+use fanfold_common::ids::RunKey;
+use fanfold_common::store::Offer;
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+pub use self::supply::Supply;
+
+/// The longest remaining path first, and then plan order.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Order(Reverse<Millis>, SmallVec<[u32; 4]>);
+
+impl Order {
+    pub fn new(remaining: Millis, position: SmallVec<[u32; 4]>) -> Self {
+        Self(Reverse(remaining), position)
+    }
+}
+
+/// The limits that an item counts against, besides the cap and its run's own.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Lane {
+    pub queue: QueueName,
+    /// The steps around it that have a `concurrency`.
+    pub gates: Arc<[u32]>,
+    /// Whether it may be what kills workers. Only one such item runs at a time, so none is blamed for another.
+    pub is_suspect: bool,
+}
+
+/// What keeps a lane's items waiting. The first is the one that most needs a person.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Obstacle {
+    NoWorker,
+    Throttled,
+    Cap(usize),
+    Jobs(NonZeroU32),
+    QueueConcurrency(NonZeroU32),
+    Rpm(NonZeroU32),
+    StepConcurrency(NonZeroU32),
+    Suspect,
+    WorkersFull,
+}
+
+/// A run's own limits.
+#[derive(Clone, Debug, Default)]
+pub struct Terms {
+    pub priority: i32,
+    pub jobs: Option<NonZeroU32>,
+    pub gates: Arc<[NonZeroU32]>,
+}
+
+struct Share<Item> {
+    terms: Terms,
+    is_open: bool,
+    held: usize,
+    held_by_gate: FxHashMap<u32, u32>,
+    last_served: u64,
+    /// Only those that have items.
+    lanes: Vec<(Lane, BTreeMap<Order, Item>)>,
+}
+
+/// Sorts runs by who is served first: the highest priority, then the fewest slots held, then the longest unserved.
+type Standing = (Reverse<i32>, usize, u64, RunKey);
+
+impl<Item> Share<Item> {
+    fn standing(&self, run: RunKey) -> Option<Standing> {
+        let has_room = self.terms.jobs.is_none_or(|jobs| self.held < jobs.get() as usize);
+        (self.is_open && has_room && !self.lanes.is_empty()).then_some((Reverse(self.terms.priority), self.held, self.last_served, run))
+    }
+}
+
+pub struct Scheduler<Item> {
+    cap: usize,
+    held: usize,
+    suspects_held: usize,
+    served: u64,
+    supplies: FxHashMap<QueueName, Supply>,
+    shares: FxHashMap<RunKey, Share<Item>>,
+    standings: BTreeSet<Standing>,
+}
+
+impl<Item> Scheduler<Item> {
+    pub fn new(cap: usize) -> Self {
+        let (supplies, shares, standings) = Default::default();
+        Self { cap, held: 0, suspects_held: 0, served: 0, supplies, shares, standings }
+    }
+
+    pub fn cap(&self) -> usize {
+        self.cap
+    }
+
+    pub fn held(&self) -> usize {
+        self.held
+    }
+
+    pub fn held_by(&self, run: RunKey) -> usize {
+        self.shares.get(&run).map_or(0, |share| share.held)
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.supplies.values().map(|supply| supply.waiting).sum()
+    }
+
+    pub fn supply(&mut self, queue: &QueueName) -> &mut Supply {
+        self.supplies.entry(queue.clone()).or_default()
+    }
+
+    /// Takes the offers of all the live workers.
+    pub fn set_offers<'o>(&mut self, offers: impl Iterator<Item = &'o Offer>) {
+        self.supplies.values_mut().for_each(Supply::withdraw_offers);
+        offers.for_each(|offer| self.supply(&offer.queue).add(offer));
+        self.supplies.retain(|_, supply| supply.is_in_use());
+    }
+
+    pub fn forgive_all(&mut self, now: Millis) {
+        self.supplies.values_mut().for_each(|supply| supply.forgive(now));
+    }
+
+    pub fn set_terms(&mut self, run: RunKey, terms: Terms) {
+        self.change(run, |share| share.terms = terms);
+    }
+
+    /// Nothing of a run is admitted while it is closed.
+    pub fn set_open(&mut self, run: RunKey, is_open: bool) {
+        if self.shares.get(&run).is_some_and(|share| share.is_open != is_open) {
+            self.change(run, |share| share.is_open = is_open);
+        }
+    }
+
+    /// Drops a run's waiting items. What it holds stays counted until it is released.
+    pub fn forget(&mut self, run: RunKey) {
+        let lanes = self.change(run, |share| {
+            share.is_open = false;
+            std::mem::take(&mut share.lanes)
+        });
+        for (lane, items) in lanes {
+            self.supply(&lane.queue).waiting -= items.len();
+        }
+        if self.held_by(run) == 0 {
+            self.shares.remove(&run);
+        }
+    }
+
+    pub fn add(&mut self, run: RunKey, lane: &Lane, order: Order, item: Item) {
+        self.supply(&lane.queue).waiting += 1;
+        self.change(run, |share| match share.lanes.iter_mut().rev().find(|(known, _)| known == lane) {
+            Some((_, items)) => drop(items.insert(order, item)),
+            None => share.lanes.push((lane.clone(), [(order, item)].into())),
+        });
+    }
+
+    pub fn withdraw(&mut self, run: RunKey, lane: &Lane, order: &Order) {
+        let withdrawn = self.change(run, |share| {
+            let at = share.lanes.iter().position(|(known, _)| known == lane)?;
+            let item = share.lanes[at].1.remove(order);
+            share.lanes.retain(|(_, items)| !items.is_empty());
+            item
+        });
+        self.supply(&lane.queue).waiting -= usize::from(withdrawn.is_some());
+    }
+
+    /// Removes and returns the item that should go now, if any may. It holds nothing until [`hold`](Self::hold).
+    pub fn next(&mut self, now: Millis) -> Option<(RunKey, Item)> {
+        let is_wanted = |supply: &Supply| supply.waiting > 0 && supply.obstacle(now).is_none();
+        if self.held >= self.cap || !self.supplies.values().any(is_wanted) {
+            return None;
+        }
+        let (run, at) = self.standings.iter().find_map(|(.., run)| {
+            let share = &self.shares[run];
+            let clear = share.lanes.iter().enumerate().filter(|(_, (lane, _))| self.obstacle(share, lane, now).is_none());
+            clear.min_by_key(|(_, (_, items))| items.keys().next()).map(|(at, _)| (*run, at))
+        })?;
+        self.served += 1;
+        let served = self.served;
+        let (queue, item) = self.change(run, |share| {
+            share.last_served = served;
+            let (lane, items) = &mut share.lanes[at];
+            let taken = (lane.queue.clone(), items.pop_first());
+            if items.is_empty() {
+                share.lanes.swap_remove(at);
+            }
+            taken
+        });
+        self.supply(&queue).waiting -= 1;
+        item.map(|(_, item)| (run, item))
+    }
+
+    pub fn hold(&mut self, run: RunKey, lane: &Lane, now: Millis) {
+        self.held += 1;
+        self.suspects_held += usize::from(lane.is_suspect);
+        self.supply(&lane.queue).hold(now);
+        self.change(run, |share| {
+            share.held += 1;
+            lane.gates.iter().for_each(|gate| *share.held_by_gate.entry(*gate).or_default() += 1);
+        });
+    }
+
+    pub fn release(&mut self, run: RunKey, lane: &Lane) {
+        self.held -= 1;
+        self.suspects_held -= usize::from(lane.is_suspect);
+        self.supply(&lane.queue).release();
+        self.change(run, |share| {
+            share.held -= 1;
+            lane.gates.iter().for_each(|gate| *share.held_by_gate.entry(*gate).or_default() -= 1);
+        });
+    }
+
+    /// The gravest obstacle before any of a run's waiting items.
+    pub fn why_waiting(&self, run: RunKey, now: Millis) -> Option<(Obstacle, &QueueName)> {
+        let share = self.shares.get(&run)?;
+        let jobs = share.terms.jobs.filter(|jobs| share.held >= jobs.get() as usize).map(Obstacle::Jobs);
+        let common = (self.held >= self.cap).then_some(Obstacle::Cap(self.cap)).or(jobs);
+        let of_lanes = share.lanes.iter().flat_map(|(lane, _)| {
+            self.obstacle(share, lane, now).into_iter().chain(common).map(|obstacle| (obstacle, &lane.queue))
+        });
+        of_lanes.min()
+    }
+
+    /// When time alone will let a waiting item go.
+    pub fn next_opening(&self, now: Millis) -> Option<Millis> {
+        self.supplies.values().filter(|supply| supply.waiting > 0).map(Supply::opens_at).filter(|at| *at > now).min()
+    }
+
+    fn obstacle(&self, share: &Share<Item>, lane: &Lane, now: Millis) -> Option<Obstacle> {
+        let full_gate = || {
+            let limit = |gate: &u32| share.terms.gates[*gate as usize];
+            lane.gates.iter().find(|gate| share.held_by_gate.get(gate).is_some_and(|held| *held >= limit(gate).get())).map(limit)
+        };
+        (self.supplies[&lane.queue].obstacle(now))
+            .or_else(|| full_gate().map(Obstacle::StepConcurrency))
+            .or((lane.is_suspect && self.suspects_held > 0).then_some(Obstacle::Suspect))
+    }
+
+    /// Changes a run's share, and keeps its standing in step.
+    fn change<T>(&mut self, run: RunKey, change: impl FnOnce(&mut Share<Item>) -> T) -> T {
+        let share = self.shares.entry(run).or_insert_with(|| {
+            let (terms, held_by_gate, lanes) = Default::default();
+            Share { terms, is_open: false, held: 0, held_by_gate, last_served: 0, lanes }
+        });
+        let (before, answer, after) = (share.standing(run), change(share), share.standing(run));
+        if before != after {
+            before.map(|standing| self.standings.remove(&standing));
+            self.standings.extend(after);
+        }
+        answer
+    }
+}
+
+impl Obstacle {
+    pub fn explain(self, queue: &QueueName) -> String {
+        match (self, queue) {
+            (Self::NoWorker, QueueName::Sleep) => "no worker is connected; start `fanfold worker`".into(),
+            (Self::NoWorker, QueueName::Exec) => "no worker runs commands; start `fanfold worker --allow-exec`".into(),
+            (Self::NoWorker, QueueName::Service(name)) => {
+                format!("no worker offers the service `{name}`; run one with `[services.{name}]` in its configuration")
+            }
+            (Self::Throttled, _) => format!("{queue} answered 429, so its calls are held back"),
+            (Self::Cap(cap), _) => format!("all {cap} slots of the cap are in use"),
+            (Self::Jobs(jobs), _) => format!("the run is at its limit of -j {jobs}"),
+            (Self::QueueConcurrency(most), _) => format!("{queue} is at its `concurrency` of {most}"),
+            (Self::Rpm(rpm), _) => format!("{queue} is paced to its `rpm` of {rpm}"),
+            (Self::StepConcurrency(most), _) => format!("a step is at its `concurrency` of {most}"),
+            (Self::Suspect, _) => "items that were running when workers died are run one at a time".into(),
+            (Self::WorkersFull, _) => format!("every worker's slots for {queue} are in use; add workers or raise --slots"),
+        }
+    }
+}

@@ -1,0 +1,121 @@
+use proptest::prelude::*;
+
+use super::*;
+use crate::engine::seeded;
+
+const GATE: u32 = 2;
+const SERVICE_CONCURRENCY: u32 = 3;
+
+fn offer(queue: QueueName, slots: u32, concurrency: u32, rpm: u32) -> Offer {
+    Offer { queue, slots, concurrency: NonZeroU32::new(concurrency), rpm: NonZeroU32::new(rpm) }
+}
+
+fn lane(kind: usize) -> Lane {
+    let queue = if kind == 1 { QueueName::Service("crm".into()) } else { QueueName::Sleep };
+    Lane { queue, gates: if kind == 2 { [0].into() } else { [].into() }, is_suspect: kind == 3 }
+}
+
+fn open_run<Item>(scheduler: &mut Scheduler<Item>, priority: i32, jobs: u32) -> RunKey {
+    let run = RunKey::random();
+    scheduler.set_terms(run, Terms { priority, jobs: NonZeroU32::new(jobs), gates: [GATE.try_into().unwrap()].into() });
+    scheduler.set_open(run, true);
+    run
+}
+
+fn in_plan_order(index: usize) -> Order {
+    Order::new(0, [index as u32][..].into())
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Item {
+    run: usize,
+    index: usize,
+    kind: usize,
+}
+
+proptest! {
+    #![proptest_config(seeded(400))]
+
+    /// Compares every choice with the rules, worked out afresh from what is running.
+    #[test]
+    fn each_slot_goes_to_the_right_item_and_no_limit_is_passed(
+        cap in 1..12_usize,
+        slots in 1..12_u32,
+        runs in prop::collection::vec((0..2_i32, 0..4_u32, prop::collection::vec(0..4_usize, 1..25)), 1..5),
+        finishes in prop::collection::vec(any::<prop::sample::Index>(), 100),
+    ) {
+        let mut scheduler = Scheduler::new(cap);
+        scheduler.set_offers([offer(lane(0).queue, slots, 0, 0), offer(lane(1).queue, 99, SERVICE_CONCURRENCY, 0)].iter());
+        let keys = Vec::from_iter(runs.iter().map(|(priority, jobs, _)| open_run(&mut scheduler, *priority, *jobs)));
+        let (mut waiting, mut running) = (Vec::new(), Vec::<Item>::new());
+        for (run, (.., kinds)) in runs.iter().enumerate() {
+            waiting.extend(kinds.iter().enumerate().map(|(index, kind)| Item { run, index, kind: *kind }));
+        }
+        waiting.iter().rev().for_each(|item| scheduler.add(keys[item.run], &lane(item.kind), in_plan_order(item.index), *item));
+
+        for finish in finishes {
+            loop {
+                let count = |test: &dyn Fn(&Item) -> bool| running.iter().filter(|other| test(other)).count() as u32;
+                let held = |item: &Item| count(&|other| other.run == item.run);
+                let fits = |item: &&Item| {
+                    let jobs = runs[item.run].1;
+                    running.len() < cap
+                        && (jobs == 0 || held(item) < jobs)
+                        && (item.kind == 1 || count(&|other| other.kind != 1) < slots)
+                        && (item.kind != 1 || count(&|other| other.kind == 1) < SERVICE_CONCURRENCY)
+                        && (item.kind != 2 || count(&|other| other.kind == 2 && other.run == item.run) < GATE)
+                        && (item.kind != 3 || count(&|other| other.kind == 3) == 0)
+                };
+                let claim = |item: &Item| (Reverse(runs[item.run].0), held(item));
+                let best = waiting.iter().filter(fits).map(claim).min();
+                let chosen = scheduler.next(0).map(|(_, item)| item);
+                prop_assert_eq!(chosen.as_ref().map(claim), best);
+                let Some(chosen) = chosen else { break };
+                prop_assert_eq!(Some(&chosen), waiting.iter().filter(fits).find(|item| item.run == chosen.run));
+                scheduler.hold(keys[chosen.run], &lane(chosen.kind), 0);
+                waiting.retain(|item| *item != chosen);
+                running.push(chosen);
+            }
+            prop_assert!(waiting.iter().all(|item| scheduler.why_waiting(keys[item.run], 0).is_some()));
+            if !running.is_empty() {
+                let finished = running.swap_remove(finish.index(running.len()));
+                scheduler.release(keys[finished.run], &lane(finished.kind));
+            }
+        }
+        prop_assert!(waiting.is_empty() && scheduler.waiting() == 0);
+    }
+}
+
+/// The times at which instant items start, when the scheduler is asked only when it says that something may go.
+fn start_times(scheduler: &mut Scheduler<()>, count: usize, mut now: Millis) -> Vec<Millis> {
+    let run = open_run(scheduler, 0, 0);
+    (0..count).for_each(|index| scheduler.add(run, &lane(1), in_plan_order(index), ()));
+    let mut times = Vec::new();
+    while times.len() < count {
+        if scheduler.next(now).is_some() {
+            scheduler.hold(run, &lane(1), now);
+            scheduler.release(run, &lane(1));
+            times.push(now);
+        } else {
+            now = scheduler.next_opening(now).unwrap();
+        }
+    }
+    times
+}
+
+#[test]
+fn rpm_is_paced_evenly() {
+    let mut scheduler = Scheduler::new(9);
+    scheduler.set_offers([offer(lane(1).queue, 9, 0, 600), offer(lane(1).queue, 9, 0, 6000)].iter());
+    assert_eq!(start_times(&mut scheduler, 4, 1000), [1000, 1095, 1195, 1295]);
+}
+
+#[test]
+fn a_429_without_a_usable_wait_doubles_the_hold_once_a_round() {
+    let mut scheduler = Scheduler::new(9);
+    scheduler.set_offers([offer(lane(1).queue, 9, 0, 0)].iter());
+    for (at, retry_after, opens) in [(0, None, 1000), (10, None, 1010), (1010, Some(u64::MAX), 3010), (3010, Some(50), 3060)] {
+        scheduler.supply(&lane(1).queue).throttle(at, retry_after);
+        assert_eq!(start_times(&mut scheduler, 1, at), [opens]);
+    }
+}

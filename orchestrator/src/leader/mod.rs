@@ -1,0 +1,89 @@
+//! Connects an [`Engine`](crate::engine::Engine) to the store and the queue, for as long as this process leads.
+//!
+//! There is one way to recover. Start-up, a takeover and any doubt about the store all begin a new term, with a new
+//! engine that is rebuilt from the store.
+
+mod loader;
+mod publisher;
+mod reign;
+mod sweeper;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fanfold_common::action::QueueName;
+use fanfold_common::backoff::Backoff;
+use fanfold_common::clock::Clock;
+use fanfold_common::config::Config;
+use fanfold_common::ids::CandidateId;
+use fanfold_common::store::{self, StoreError};
+use fanfold_common::telemetry::Health;
+use fanfold_common::{Queue, Store};
+use tokio_util::sync::CancellationToken;
+
+use self::publisher::Publisher;
+use crate::Metrics;
+
+const STANDBY_POLL: Duration = Duration::from_millis(200);
+
+pub struct Orchestrator {
+    pub store: Arc<dyn Store>,
+    pub queue: Arc<dyn Queue>,
+    pub cap: usize,
+    pub lease: Duration,
+    pub retention: Duration,
+    /// Set where the one worker is known, as in local mode: a run that needs another queue pauses rather than waits.
+    pub only_queues: Option<Vec<QueueName>>,
+    pub clock: Clock,
+    pub metrics: Metrics,
+    pub health: Health,
+}
+
+impl Orchestrator {
+    pub fn new(store: Arc<dyn Store>, queue: Arc<dyn Queue>, config: &Config) -> Self {
+        Self {
+            store,
+            queue,
+            cap: config.concurrency.get() as usize,
+            lease: config.lease,
+            retention: config.retention,
+            only_queues: None,
+            clock: Clock::system(),
+            metrics: Metrics::default(),
+            health: Health::default(),
+        }
+    }
+
+    /// Leads or stands by, through any outage, until `shutdown`. Then it hands over at once.
+    pub async fn run(self, shutdown: CancellationToken) {
+        let (candidate, mut backoff) = (CandidateId::random(), Backoff::default());
+        let publisher = Publisher::start(self.queue.clone(), self.health.part("RabbitMQ"));
+        let store_health = self.health.part("Redis");
+        let mut follows_outage = false;
+        while !shutdown.is_cancelled() {
+            let stood: store::Result<()> = async {
+                let Some(term) = shutdown.run_until_cancelled(self.store.lead(candidate, self.lease)).await else { return Ok(()) };
+                let term = term?;
+                store_health.set(true);
+                let follows_outage = std::mem::take(&mut follows_outage);
+                match term {
+                    Some(term) => reign::reign(&self, term.into(), &publisher, follows_outage, &shutdown).await,
+                    None => {
+                        tokio::time::sleep(STANDBY_POLL).await;
+                        Ok(())
+                    }
+                }
+            }
+            .await;
+            self.metrics.stand_by();
+            match stood {
+                Ok(()) => backoff.reset(),
+                Err(error) => {
+                    follows_outage = !matches!(error, StoreError::Deposed);
+                    store_health.set(!follows_outage);
+                    shutdown.run_until_cancelled(backoff.after(error)).await;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! Takes back admissions that will never land, and erases runs that have outlived `retention`.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use fanfold_common::clock::{Millis, millis};
+use fanfold_common::ids::WorkerId;
+use fanfold_common::slot::{Outcome, Slot};
+use fanfold_common::store::{Landing, Result, Roster, StoreError, Term};
+
+use super::Orchestrator;
+use crate::engine::Engine;
+
+/// After an outage of the store, workers get this long to land the results that they finished meanwhile.
+const RECONNECT_GRACE_MS: Millis = 1500;
+const LONGEST_RETENTION_INTERVAL: Duration = Duration::from_secs(60);
+const SHORTEST_RETENTION_INTERVAL: Duration = Duration::from_millis(250);
+
+pub struct Sweeper {
+    lease_ms: Millis,
+    /// An admission from this time or before may have no message.
+    messages_doubted_through: Millis,
+    patient_until: Millis,
+    /// Until then a lapsed lease is put down to the store's outage, and not held against the worker's items.
+    blameless_until: Millis,
+}
+
+impl Sweeper {
+    pub fn new(lease_ms: Millis, now: Millis, quiet_until: Millis, follows_outage: bool) -> Self {
+        let patient_until = quiet_until.max(if follows_outage { now + RECONNECT_GRACE_MS } else { 0 });
+        let blameless_until = if patient_until > now { patient_until + lease_ms } else { 0 };
+        Self { lease_ms, messages_doubted_through: 0, patient_until, blameless_until }
+    }
+
+    pub fn doubt_messages(&mut self, now: Millis) {
+        self.messages_doubted_through = now;
+    }
+
+    /// The landings to make for each lost worker and, under no worker, the tokens whose messages seem lost.
+    pub fn overdue(&self, roster: &Roster, engine: &Engine, now: Millis) -> BTreeMap<Option<WorkerId>, Vec<Landing>> {
+        let live = BTreeSet::from_iter(roster.workers.iter().map(|(worker, _)| *worker));
+        let doubted_through = self.messages_doubted_through.max(now.saturating_sub(self.lease_ms));
+        let mut overdue = BTreeMap::<_, Vec<_>>::new();
+        for &(token, holder) in &roster.holders {
+            let Some((admission, admitted_ms)) = engine.admission(token) else { continue };
+            let landing = match holder {
+                None if admitted_ms <= doubted_through => Landing::empty(token),
+                None => continue,
+                Some(worker) if live.contains(&worker) || now < self.patient_until => continue,
+                Some(_) if now < self.blameless_until => Landing::empty(token),
+                Some(_) => {
+                    let slot = Slot { attempt: admission.attempt, worker: holder, started_ms: now, ended_ms: now, outcome: Outcome::Lost };
+                    Landing { token, fill: Some((admission.slot.clone(), slot)) }
+                }
+            };
+            overdue.entry(holder).or_default().push(landing);
+        }
+        overdue
+    }
+}
+
+/// Returns only when the store fails.
+pub async fn enforce_retention(orchestrator: &Orchestrator, term: &dyn Term) -> StoreError {
+    loop {
+        tokio::time::sleep((orchestrator.retention / 4).clamp(SHORTEST_RETENTION_INTERVAL, LONGEST_RETENTION_INTERVAL)).await;
+        if let Err(error) = erase_expired(orchestrator, term).await {
+            return error;
+        }
+    }
+}
+
+async fn erase_expired(Orchestrator { store, clock, retention, .. }: &Orchestrator, term: &dyn Term) -> Result<()> {
+    let cutoff = clock.now().saturating_sub(millis(*retention));
+    let mut has_erased = true;
+    while std::mem::take(&mut has_erased) {
+        for id in term.ended_before(cutoff).await? {
+            match store.run(&id).await {
+                // It may have been resumed since it was listed. The store refuses if that happens from here on.
+                Ok(Some(run)) if run.has_expired(cutoff) => has_erased |= store.erase(&run).await?,
+                Ok(_) | Err(StoreError::Unreadable(_)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+    Ok(())
+}

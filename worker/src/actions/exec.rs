@@ -1,0 +1,100 @@
+use std::ffi::OsString;
+use std::io;
+use std::process::Stdio;
+
+use fanfold_common::action::{Exec, Parse};
+use fanfold_common::config::Config;
+use fanfold_common::failure::{Code, Failure};
+use fanfold_common::limits::ITEM_BYTES;
+use fanfold_common::message::Message;
+use fanfold_common::slot::Outcome;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio::process::Command;
+
+use super::child::Group;
+use super::secrets::Secrets;
+use super::{excerpt, result_of, too_large};
+
+const STDERR_KEPT: usize = 4096;
+
+pub struct Commands {
+    /// Variables that hold this worker's secrets, or may: its own settings include the servers' passwords.
+    withheld: Vec<OsString>,
+}
+
+impl Commands {
+    pub fn new(config: &Config) -> Self {
+        let own = std::env::vars_os().map(|(name, _)| name).filter(|name| name.as_encoded_bytes().starts_with(b"FANFOLD_"));
+        Self { withheld: own.chain(config.secret_variables().map(OsString::from)).collect() }
+    }
+
+    /// A command whose three streams are pipes, and whose environment has no secrets.
+    pub fn command(&self, words: &[String]) -> Command {
+        let mut command = Command::new(words.first().map_or("", String::as_str));
+        command.args(words.iter().skip(1)).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        self.withheld.iter().for_each(|name| _ = command.env_remove(name));
+        command
+    }
+
+    pub async fn run(&self, exec: Exec, message: &Message, secrets: &Secrets) -> Outcome {
+        let program = exec.command.first().map_or("", String::as_str);
+        let mut command = self.command(&exec.command);
+        command.env("FANFOLD_ITEM_KEY", message.idempotency_key().to_string());
+        let mut group = match Group::spawn(&mut command) {
+            Ok(group) => group,
+            Err(error) => return cannot_start(program, &error),
+        };
+        let child = &mut group.leader;
+        let (stdin, stdout, stderr) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
+        let feed = async {
+            if let Some((mut stdin, text)) = stdin.zip(exec.stdin) {
+                let _need_not_read_it_all = stdin.write_all(text.as_bytes()).await;
+            }
+            Ok(())
+        };
+        let (output, complaints, status) = match tokio::try_join!(read_all(stdout), read_tail(stderr), child.wait(), feed) {
+            Ok((output, complaints, status, ())) => (output, complaints, status),
+            Err(error) if error.kind() == io::ErrorKind::FileTooLarge => return too_large("standard output"),
+            Err(error) => return Outcome::retryable(Failure::new(Code::ExitStatus, format!("cannot read from `{program}`: {error}"))),
+        };
+        if !status.success() {
+            let complaints = excerpt(&String::from_utf8_lossy(&complaints), secrets);
+            return Outcome::retryable(Failure::new(Code::ExitStatus, format!("`{program}` ended with {status}{complaints}")));
+        }
+        match String::from_utf8(output) {
+            Ok(text) => {
+                let text = text.strip_suffix('\n').unwrap_or(&text);
+                result_of("standard output", text, matches!(exec.parse, Parse::Json), secrets)
+            }
+            Err(_) => {
+                let message = format!("the output of `{program}` is not UTF-8 text; convert it, or encode it as base64");
+                Outcome::Failed(Failure::new(Code::InvalidOutput, message))
+            }
+        }
+    }
+}
+
+fn cannot_start(program: &str, error: &io::Error) -> Outcome {
+    let failure = |remedy: &str| Failure::new(Code::CannotStart, format!("cannot start `{program}`: {error}; {remedy}"));
+    match error.kind() {
+        io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied => {
+            Outcome::Failed(failure("`command` is a list that starts with a program on the worker, never a shell line"))
+        }
+        io::ErrorKind::InvalidInput | io::ErrorKind::ArgumentListTooLong => Outcome::Failed(failure("pass such data as `stdin`")),
+        _ => Outcome::Blocked(failure("check the worker's limits on processes, open files and memory, or run fewer at once")),
+    }
+}
+
+async fn read_all(pipe: Option<impl AsyncRead + Unpin>) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    pipe.ok_or(io::ErrorKind::BrokenPipe)?.take(ITEM_BYTES as u64 + 1).read_to_end(&mut bytes).await?;
+    if bytes.len() > ITEM_BYTES { Err(io::ErrorKind::FileTooLarge.into()) } else { Ok(bytes) }
+}
+
+async fn read_tail(pipe: Option<impl AsyncRead + Unpin>) -> io::Result<Vec<u8>> {
+    let (mut pipe, mut tail) = (pipe.ok_or(io::ErrorKind::BrokenPipe)?, Vec::new());
+    while pipe.read_buf(&mut tail).await? > 0 {
+        tail.drain(..tail.len().saturating_sub(STDERR_KEPT));
+    }
+    Ok(tail)
+}

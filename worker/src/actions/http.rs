@@ -1,0 +1,171 @@
+use std::error::Error;
+use std::sync::LazyLock;
+use std::time::{Duration, SystemTime};
+
+use fanfold_common::action::{Http, percent_encode};
+use fanfold_common::clock::{Millis, millis};
+use fanfold_common::config::{self, ConfigError};
+use fanfold_common::failure::{Code, Failure};
+use fanfold_common::limits::ITEM_BYTES;
+use fanfold_common::message::Message;
+use fanfold_common::slot::Outcome;
+use fanfold_common::to_json;
+use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
+use reqwest::redirect::Policy;
+use reqwest::{Client, RequestBuilder, StatusCode};
+use url::Url;
+
+use super::secrets::{self, Secrets};
+use super::{excerpt, result_of, too_large};
+
+const MOST_REDIRECTS: usize = 10;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+/// Shorter than the five seconds after which common servers close an idle connection, which would fail a POST.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
+
+/// Built on first use, since loading the system's certificates takes longer than a small run.
+static CLIENT: LazyLock<reqwest::Result<Client>> = LazyLock::new(|| {
+    fanfold_common::tls::install_provider();
+    // Another origin would be sent the service's secrets.
+    let same_origin = Policy::custom(|redirect| match redirect.previous() {
+        [first, rest @ ..] if first.origin() == redirect.url().origin() && rest.len() < MOST_REDIRECTS => redirect.follow(),
+        _ => redirect.stop(),
+    });
+    let client = Client::builder().user_agent(concat!("fanfold/", env!("CARGO_PKG_VERSION"))).referer(false).redirect(same_origin);
+    client.connect_timeout(CONNECT_TIMEOUT).pool_idle_timeout(IDLE_TIMEOUT).build()
+});
+
+pub struct Service {
+    name: String,
+    base_url: Url,
+    headers: HeaderMap,
+    query: Vec<(String, String)>,
+}
+
+/// A response, read whole.
+pub struct Reply {
+    pub status: StatusCode,
+    pub headers: HeaderMap,
+    pub body: String,
+}
+
+impl Service {
+    pub fn new(name: &str, settings: &config::Service) -> Result<Self, ConfigError> {
+        let owner = format!("services.{name}");
+        let mut headers = HeaderMap::new();
+        for (header, setting) in &settings.headers {
+            let (header, mut value) = parse_header(header, &secrets::resolve(setting, &owner)?).map_err(|cause| ConfigError(format!("[{owner}]: {cause}")))?;
+            value.set_sensitive(true);
+            headers.insert(header, value);
+        }
+        let query = settings.query.iter().map(|(key, setting)| Ok((key.clone(), secrets::resolve(setting, &owner)?)));
+        Ok(Self { name: name.into(), base_url: settings.base_url.expose().clone(), headers, query: query.collect::<Result<_, _>>()? })
+    }
+
+    pub async fn call(&self, call: Http, message: &Message, secrets: &Secrets) -> Outcome {
+        let reply = match self.send(&call, message).await {
+            Ok(reply) => reply,
+            Err(outcome) => return outcome,
+        };
+        if call.accept.contains(&reply.status.as_u16()) {
+            return Outcome::Succeeded(to_json(&()));
+        }
+        if !reply.status.is_success() {
+            return reply.refusal(&self.name, secrets);
+        }
+        let media_type = reply.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next());
+        let is_json = media_type.is_some_and(|name| matches!(name.trim().to_ascii_lowercase().rsplit(['/', '+']).next(), Some("json")));
+        result_of("the response", if is_json && reply.body.trim().is_empty() { "null" } else { &reply.body }, is_json, secrets)
+    }
+
+    pub async fn send(&self, call: &Http, message: &Message) -> Result<Reply, Outcome> {
+        let unreachable = |error: reqwest::Error| {
+            let cause = format!("cannot reach `{}`: {}", self.name, causes(&error.without_url()));
+            Outcome::retryable(Failure::new(Code::Connection, cause))
+        };
+        let mut response = self.request(call, message)?.send().await.map_err(unreachable)?;
+        let mut body = Vec::new();
+        while let Some(chunk) = response.chunk().await.map_err(unreachable)? {
+            if body.len() + chunk.len() > ITEM_BYTES {
+                return Err(too_large("the response"));
+            }
+            body.extend_from_slice(&chunk);
+        }
+        let (status, headers) = (response.status(), response.headers().clone());
+        let mut whole = http::Response::new(body);
+        *whole.headers_mut() = headers.clone();
+        Ok(Reply { status, headers, body: reqwest::Response::from(whole).text().await.map_err(unreachable)? })
+    }
+
+    fn request(&self, call: &Http, message: &Message) -> Result<RequestBuilder, Outcome> {
+        let invalid = |cause: String| Outcome::Failed(Failure::new(Code::InvalidAction, cause));
+        let client = CLIENT.as_ref().map_err(|error| {
+            Outcome::Blocked(Failure::new(Code::Connection, format!("the worker cannot set up HTTP: {}; install ca-certificates", causes(error))))
+        })?;
+        let mut headers = HeaderMap::new();
+        let key = [("idempotency-key".to_owned(), message.idempotency_key().to_string())];
+        let content_type = call.json.as_ref().map(|_| ("content-type".to_owned(), "application/json".to_owned()));
+        for (name, value) in key.iter().chain(&content_type).chain(&call.headers) {
+            let (name, value) = parse_header(name, value).map_err(invalid)?;
+            headers.insert(name, value);
+        }
+        // The configuration's come last, so that a workflow cannot replace the service's credentials.
+        headers.extend(self.headers.clone());
+        let method = <&str>::from(call.method).parse().expect("our methods are HTTP's");
+        let request = client.request(method, self.url(call)).headers(headers);
+        Ok(match &call.json {
+            Some(json) => request.body(json.get().to_owned()),
+            None => request,
+        })
+    }
+
+    fn url(&self, call: &Http) -> Url {
+        let (path, written_query) = call.path.split_once('?').unwrap_or((&call.path, ""));
+        let mut url = self.base_url.clone();
+        if !path.is_empty() {
+            url.set_path(&format!("{}/{}", self.base_url.path().trim_end_matches('/'), path.strip_prefix('/').unwrap_or(path)));
+        }
+        let own = call.query.iter().filter(|(key, _)| self.query.iter().all(|(configured, _)| configured != key));
+        let pairs = own.chain(&self.query).map(|(key, value)| format!("{}={}", percent_encode(key), percent_encode(value)));
+        let written = [self.base_url.query().unwrap_or_default(), written_query].map(str::to_owned);
+        let query = Vec::from_iter(written.into_iter().chain(pairs).filter(|part| !part.is_empty())).join("&");
+        url.set_query(Some(query.as_str()).filter(|query| !query.is_empty()));
+        url
+    }
+}
+
+impl Reply {
+    /// What a status other than 2xx from the server `name` means for the item.
+    pub fn refusal(&self, name: &str, secrets: &Secrets) -> Outcome {
+        let note = if self.status.is_redirection() { ", a redirect that is not followed" } else { "" };
+        let failure = Failure::new(Code::HttpStatus, format!("`{name}` answered {}{note}{}", self.status, excerpt(&self.body, secrets)));
+        let retry_after_ms = retry_after(&self.headers);
+        match self.status.as_u16() {
+            401 => Outcome::Blocked(failure),
+            429 if self.body.to_lowercase().contains("request too large") => Outcome::Failed(failure),
+            429 => Outcome::Throttled { failure, retry_after_ms },
+            408 | 409 | 500 | 502..=599 => Outcome::Retryable { failure, retry_after_ms },
+            _ => Outcome::Failed(failure),
+        }
+    }
+}
+
+/// Seconds or a date. Nothing if it is unreadable or in the past.
+fn retry_after(headers: &HeaderMap) -> Option<Millis> {
+    let text = headers.get(RETRY_AFTER)?.to_str().ok()?.trim();
+    let wait = match text.parse::<f64>() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok()?,
+        Err(_) => httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok()?,
+    };
+    Some(millis(wait))
+}
+
+fn parse_header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue), String> {
+    let parsed = name.parse().map_err(|_| format!("`{name}` cannot be the name of a header"))?;
+    let value = HeaderValue::from_bytes(value.as_bytes()).map_err(|_| format!("the header `{name}` holds a line break or a control character"));
+    Ok((parsed, value?))
+}
+
+fn causes(error: &dyn Error) -> String {
+    Vec::from_iter(std::iter::successors(Some(error), |error| (*error).source()).map(ToString::to_string)).join(": ")
+}

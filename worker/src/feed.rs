@@ -1,0 +1,160 @@
+//! Consumes one queue. Prefetch equals free slots and a delivery is acknowledged once its item has landed, so no item
+//! waits in a busy worker while another is idle.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fanfold_common::backoff::{Backoff, until_answered};
+use fanfold_common::failure::{Code, Failure};
+use fanfold_common::message::Message;
+use fanfold_common::queue::{self, Delivery, Subscription};
+use fanfold_common::slot::Outcome;
+use fanfold_common::store::{Landing, Offer};
+use futures::FutureExt;
+use prometheus::Histogram;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::lander::{Delivered, Receipt};
+use crate::tenure::{Stop, Tenure};
+
+/// RabbitMQ closes a channel that holds a delivery for 30 minutes. Subscribing afresh returns every delivery, and
+/// those that are running are then acknowledged as repeats by whoever gets them.
+const LONGEST_SUBSCRIPTION: Duration = Duration::from_secs(600);
+
+struct Feed<'t> {
+    tenure: &'t Arc<Tenure>,
+    offer: Offer,
+    subscription: u64,
+    running: u32,
+    receipts: UnboundedSender<Delivered>,
+    landed: UnboundedReceiver<Delivered>,
+    durations: Histogram,
+}
+
+/// Returns once the tenure is closing and all that came from this queue has landed.
+pub async fn run(tenure: &Arc<Tenure>, offer: Offer) {
+    let ((receipts, landed), durations) = (unbounded_channel(), tenure.worker.metrics.item_duration(&offer.queue));
+    let mut feed = Feed { tenure, offer, subscription: 0, running: 0, receipts, landed, durations };
+    let mut backoff = Backoff::default();
+    while !tenure.closing.is_cancelled() {
+        if let Err(error) = feed.consume(&mut backoff).await {
+            feed.offer_no_more();
+            tenure.closing.run_until_cancelled(backoff.after(error)).await;
+        }
+    }
+    feed.offer_no_more();
+    while feed.running > 0 && feed.landed.recv().await.is_some() {
+        feed.running -= 1;
+        feed.offer_no_more();
+    }
+}
+
+impl Feed<'_> {
+    /// The slots in use stay on offer, because the leader counts their items against the fleet's room.
+    fn offer_no_more(&mut self) {
+        while self.landed.try_recv().is_ok() {
+            self.running -= 1;
+        }
+        self.tenure.set_consuming(Offer { slots: self.running, ..self.offer.clone() }, false);
+    }
+
+    async fn consume(&mut self, backoff: &mut Backoff) -> queue::Result<()> {
+        let subscribing = self.tenure.worker.queue.subscribe(&self.offer.queue);
+        let Some(subscription) = self.tenure.closing.run_until_cancelled(subscribing).await else { return Ok(()) };
+        let mut subscription = subscription?;
+        self.subscription += 1;
+        widen(&mut *subscription, self.offer.slots.saturating_sub(self.running)).await?;
+        self.tenure.set_consuming(self.offer.clone(), true);
+        backoff.reset();
+
+        let mut expiry = std::pin::pin!(sleep(LONGEST_SUBSCRIPTION));
+        let mut closing = std::pin::pin!(self.tenure.closing.cancelled());
+        let mut landed = Vec::new();
+        loop {
+            tokio::select! {
+                biased;
+                () = &mut closing => return Ok(()),
+                () = &mut expiry, if self.running > 0 => return Ok(()),
+                _ = self.landed.recv_many(&mut landed, usize::MAX) => {
+                    let count = landed.len();
+                    self.running -= count as u32;
+                    let current = landed.drain(..).filter(|delivered| delivered.subscription == self.subscription);
+                    let tags = Vec::from_iter(current.map(|delivered| delivered.tag));
+                    subscription.acknowledge(&tags).await?;
+                    widen(&mut *subscription, (count - tags.len()) as u32).await?;
+                }
+                deliveries = subscription.receive() => {
+                    if self.running == 0 {
+                        expiry.as_mut().reset(Instant::now() + LONGEST_SUBSCRIPTION);
+                    }
+                    let unwanted = self.take(deliveries?).await;
+                    subscription.acknowledge(&unwanted).await?;
+                }
+            }
+        }
+    }
+
+    /// Claims and starts what it can. Returns the tags of the rest, which are dropped: the leader publishes again
+    /// whatever should still run.
+    async fn take(&mut self, deliveries: Vec<Delivery>) -> Vec<u64> {
+        let (tenure, mut unwanted, mut held) = (self.tenure, Vec::new(), Vec::new());
+        for Delivery { tag, body } in deliveries {
+            let message = serde_json::from_slice::<Message>(&body).inspect_err(|_| tracing::warn!("dropping a message that is not an item"));
+            match message.ok().and_then(|message| Some((tenure.hold(message.token)?, message))) {
+                Some((stop, message)) => held.push((tag, stop, message)),
+                None => unwanted.push(tag),
+            }
+        }
+        if held.is_empty() {
+            return unwanted;
+        }
+        let tokens = Vec::from_iter(held.iter().map(|(.., message)| message.token));
+        let announce = held.iter().any(|(.., message)| message.announce);
+        let granted = until_answered(|| tenure.worker.store.claim(tenure.id, &tokens, announce)).await;
+        let answered = |answer: bool| tokens.iter().zip(&granted).filter(move |(_, is_granted)| **is_granted == answer).map(|(token, _)| *token);
+        tenure.confirm(answered(true));
+        tenure.release(answered(false));
+        for ((tag, stop, message), is_granted) in held.into_iter().zip(&granted) {
+            if !is_granted {
+                unwanted.push(tag);
+                continue;
+            }
+            self.running += 1;
+            let receipt = Receipt { feed: self.receipts.clone(), delivered: Delivered { subscription: self.subscription, tag } };
+            tokio::spawn(run_item(tenure.clone(), message, stop, receipt, self.durations.clone()));
+        }
+        unwanted
+    }
+}
+
+async fn widen(subscription: &mut dyn Subscription, more: u32) -> queue::Result<()> {
+    // To RabbitMQ a prefetch of zero means no limit.
+    if more == 0 { Ok(()) } else { subscription.widen(more.try_into().unwrap_or(u16::MAX)).await }
+}
+
+async fn run_item(tenure: Arc<Tenure>, message: Message, stop: Stop, receipt: Receipt, durations: Histogram) {
+    let (worker, began) = (&tenure.worker, Instant::now());
+    let started_ms = worker.clock.now();
+    let outcome = tokio::select! {
+        biased;
+        _ = stop => None,
+        outcome = async { Some(attempt(&tenure, &message).await) }, if tenure.is_valid() => outcome,
+    };
+    durations.observe(began.elapsed().as_secs_f64());
+    let slot = outcome.map(|outcome| message.slot(tenure.id, started_ms, worker.clock.now(), outcome));
+    tenure.land(Landing { token: message.token, fill: slot.map(|slot| (message.slot, slot)) }, Some(receipt));
+}
+
+async fn attempt(tenure: &Tenure, message: &Message) -> Outcome {
+    // A panic that ended the task would leave the token held for as long as the worker lives.
+    let performing = std::panic::AssertUnwindSafe(tenure.worker.performer.perform(message)).catch_unwind();
+    let performed = match message.timeout_ms.map(Duration::from_millis) {
+        Some(limit) => timeout(limit, performing).await.unwrap_or_else(|_| {
+            let message = format!("it was still running after its `timeout` of {}", humantime::format_duration(limit));
+            Ok(Outcome::retryable(Failure::new(Code::Timeout, message)))
+        }),
+        None => performing.await,
+    };
+    performed.unwrap_or_else(|_| Outcome::retryable(Failure::new(Code::WorkerLost, "the action panicked; see the worker's log")))
+}
