@@ -12,6 +12,7 @@ pub mod ids;
 pub mod limits;
 pub mod message;
 pub mod queue;
+pub mod report;
 pub mod run;
 pub mod slot;
 pub mod store;

@@ -3,6 +3,7 @@
 
 use std::num::NonZeroU32;
 use std::ops::{AddAssign, Range};
+use std::path::PathBuf;
 
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
@@ -47,6 +48,8 @@ pub struct Spec {
     pub created_ms: Millis,
     pub rows: usize,
     pub batch: Option<Batch>,
+    /// The files that it was read from, so that no later `-o` replaces one.
+    pub sources: Vec<PathBuf>,
 }
 
 impl Spec {
@@ -55,11 +58,17 @@ impl Spec {
     }
 }
 
+/// A row of a batch: its line in the file, and its fields.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Row(pub u64, pub Json);
+
 /// What the rows of a batch have in common.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Batch {
     /// The rows' own fields, in the order first seen.
     pub columns: Vec<String>,
+    /// Those of them that held only numbers in a spreadsheet.
+    pub numeric_columns: Vec<String>,
     /// The fields of a row's result, if the workflow names them.
     pub result_columns: Option<Vec<String>>,
     /// Whether the fields are cells, which hold only text, rather than JSON values.
@@ -124,6 +133,8 @@ pub struct Status {
     /// Every row before this one has its result.
     pub rows_in_order: usize,
     pub paging: Paging,
+    /// Some recent times, oldest first, with the rows or items that had ended by then. They give the rate.
+    pub milestones: Vec<(Millis, usize)>,
     pub ended_ms: Option<Millis>,
 }
 

@@ -49,9 +49,15 @@ pub enum Outcome {
     /// Another attempt cannot help.
     Failed(Failure),
     /// Another attempt may help, if one is left.
-    Retryable { failure: Failure, retry_after_ms: Option<Millis> },
+    Retryable {
+        failure: Failure,
+        retry_after_ms: Option<Millis>,
+    },
     /// The service asks everyone to slow down. It costs no attempt.
-    Throttled { failure: Failure, retry_after_ms: Option<Millis> },
+    Throttled {
+        failure: Failure,
+        retry_after_ms: Option<Millis>,
+    },
     /// Something is wrong that is not this item's fault, such as a key. The run pauses.
     Blocked(Failure),
     /// The worker's lease ran out. It costs no attempt.

@@ -100,7 +100,8 @@ impl Feed<'_> {
     async fn take(&mut self, deliveries: Vec<Delivery>) -> Vec<u64> {
         let (tenure, mut unwanted, mut held) = (self.tenure, Vec::new(), Vec::new());
         for Delivery { tag, body } in deliveries {
-            let message = serde_json::from_slice::<Message>(&body).inspect_err(|_| tracing::warn!("dropping a message that is not an item"));
+            let message = serde_json::from_slice::<Message>(&body)
+                .inspect_err(|_| tracing::warn!("dropping a message that is not an item"));
             match message.ok().and_then(|message| Some((tenure.hold(message.token)?, message))) {
                 Some((stop, message)) => held.push((tag, stop, message)),
                 None => unwanted.push(tag),
@@ -112,7 +113,9 @@ impl Feed<'_> {
         let tokens = Vec::from_iter(held.iter().map(|(.., message)| message.token));
         let announce = held.iter().any(|(.., message)| message.announce);
         let granted = until_answered(|| tenure.worker.store.claim(tenure.id, &tokens, announce)).await;
-        let answered = |answer: bool| tokens.iter().zip(&granted).filter(move |(_, is_granted)| **is_granted == answer).map(|(token, _)| *token);
+        let answered = |answer: bool| {
+            tokens.iter().zip(&granted).filter(move |(_, is_granted)| **is_granted == answer).map(|(token, _)| *token)
+        };
         tenure.confirm(answered(true));
         tenure.release(answered(false));
         for ((tag, stop, message), is_granted) in held.into_iter().zip(&granted) {
@@ -121,7 +124,8 @@ impl Feed<'_> {
                 continue;
             }
             self.running += 1;
-            let receipt = Receipt { feed: self.receipts.clone(), delivered: Delivered { subscription: self.subscription, tag } };
+            let receipt =
+                Receipt { feed: self.receipts.clone(), delivered: Delivered { subscription: self.subscription, tag } };
             tokio::spawn(run_item(tenure.clone(), message, stop, receipt, self.durations.clone()));
         }
         unwanted
@@ -156,5 +160,7 @@ async fn attempt(tenure: &Tenure, message: &Message) -> Outcome {
         }),
         None => performing.await,
     };
-    performed.unwrap_or_else(|_| Outcome::retryable(Failure::new(Code::WorkerLost, "the action panicked; see the worker's log")))
+    performed.unwrap_or_else(|_| {
+        Outcome::retryable(Failure::new(Code::WorkerLost, "the action panicked; see the worker's log"))
+    })
 }

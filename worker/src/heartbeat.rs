@@ -40,7 +40,13 @@ pub async fn keep_lease(tenure: &Arc<Tenure>) {
 }
 
 /// Returns false if the store says that the lease has lapsed.
-async fn beat_and_wait(tenure: &Arc<Tenure>, joining: bool, stops: &mut Listener, backoff: &mut Backoff, health: &Parts) -> bool {
+async fn beat_and_wait(
+    tenure: &Arc<Tenure>,
+    joining: bool,
+    stops: &mut Listener,
+    backoff: &mut Backoff,
+    health: &Parts,
+) -> bool {
     let lease = tenure.worker.lease;
     let (sent, holdings) = (Instant::now(), tenure.holdings());
     let (offers, is_consuming) = tenure.offers();

@@ -50,7 +50,9 @@ async fn land(store: Arc<dyn Store>, mut parcels: UnboundedReceiver<Parcel>) {
         let mut parcels = gathered.drain(..).peekable();
         while let Some(tenure) = parcels.peek().map(|parcel| parcel.0.clone()) {
             let (mut landings, mut receipts, mut bytes) = (Vec::new(), Vec::new(), 0);
-            while let Some(Parcel(_, landing, receipt)) = parcels.next_if(|parcel| parcel.0.id == tenure.id && bytes < BATCH_BYTES) {
+            while let Some(Parcel(_, landing, receipt)) =
+                parcels.next_if(|parcel| parcel.0.id == tenure.id && bytes < BATCH_BYTES)
+            {
                 if let Some(Outcome::Succeeded(json)) = landing.fill.as_ref().map(|(_, slot)| &slot.outcome) {
                     bytes += json.get().len();
                 }

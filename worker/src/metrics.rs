@@ -10,7 +10,9 @@ pub struct Metrics {
 impl Metrics {
     pub fn new(registry: &Registry) -> Self {
         let options = HistogramOpts::new("fanfold_item_duration_seconds", "How long each attempt ran.");
-        Self { item_duration: register(registry, HistogramVec::new(options.buckets(SECONDS_BUCKETS.into()), &["queue"])) }
+        Self {
+            item_duration: register(registry, HistogramVec::new(options.buckets(SECONDS_BUCKETS.into()), &["queue"])),
+        }
     }
 
     pub(crate) fn item_duration(&self, queue: &QueueName) -> Histogram {

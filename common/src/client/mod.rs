@@ -4,13 +4,14 @@ mod submission;
 mod watch;
 
 use std::num::NonZeroU32;
+use std::ops::Range;
 use std::sync::Arc;
 
 pub use self::submission::{Options, Submission};
 pub use self::watch::Watch;
 use crate::ids::RunId;
-use crate::run::{Controls, RowResult, Run, State, Wish};
-use crate::store::{Store, StoreError};
+use crate::run::{Controls, Row, RowResult, Run, Spec, State, Wish};
+use crate::store::{self, Store, StoreError};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
@@ -60,6 +61,30 @@ impl Client {
 
     pub async fn has_leader(&self) -> Result<bool> {
         Ok(self.store.has_leader().await?)
+    }
+
+    /// Some rows of a batch.
+    pub async fn rows(&self, spec: &Spec, rows: Range<usize>) -> Result<Vec<Row>> {
+        let inputs = watch::ride_out(|| self.store.inputs(spec.key, rows.clone())).await?;
+        if inputs.len() != rows.len() {
+            return Err(ClientError::Lost(spec.id.clone()));
+        }
+        Ok(inputs.iter().map(|input| store::decode(input.get().as_bytes())).collect::<store::Result<_>>()?)
+    }
+
+    /// Those of some rows of a batch that have a result, whether or not the rows before them do.
+    pub async fn finished_rows(&self, spec: &Spec, rows: Range<usize>) -> Result<Vec<(Row, RowResult)>> {
+        let results = self.store.results(spec.key, rows.clone()).await?;
+        if results.iter().all(Option::is_none) {
+            return Ok(Vec::new());
+        }
+        Ok(self
+            .rows(spec, rows)
+            .await?
+            .into_iter()
+            .zip(results)
+            .filter_map(|(row, result)| Some((row, result?)))
+            .collect())
     }
 
     /// Waits until the run is at rest, and returns it with its first row's result, if it got that far.

@@ -1,4 +1,5 @@
 use std::num::NonZeroU32;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use super::{Client, ClientError, Result};
@@ -6,7 +7,7 @@ use crate::backoff::Backoff;
 use crate::clock::Clock;
 use crate::ids::{Digest, RunId, RunKey};
 use crate::limits::{MIB, ROW_BYTES};
-use crate::run::{Batch, Bundle, Controls, Run, Spec};
+use crate::run::{Batch, Bundle, Controls, Row, Run, Spec};
 use crate::store::{self, StoreError, Submitted};
 use crate::{FORMAT, Json, encode, to_json};
 
@@ -20,6 +21,7 @@ pub struct Options {
     pub id: Option<RunId>,
     /// What `fanfold runs` calls the workflow.
     pub name: String,
+    pub sources: Vec<PathBuf>,
     pub jobs: Option<NonZeroU32>,
     pub priority: i32,
     pub events: bool,
@@ -39,6 +41,7 @@ pub struct Submission {
 impl Client {
     pub async fn submit(&self, bundle: &Bundle, input: Json, options: Options) -> Result<Run> {
         let mut submission = self.begin(bundle);
+        submission.content.update(input.get().as_bytes());
         submission.push(input).await?;
         submission.seal(None, options).await
     }
@@ -53,7 +56,17 @@ impl Client {
 }
 
 impl Submission {
-    pub async fn push(&mut self, row: Json) -> Result<()> {
+    pub fn rows(&self) -> usize {
+        self.uploaded + self.pending.len()
+    }
+
+    /// A row's line is not content: a blank line more or less makes the same run.
+    pub async fn push_row(&mut self, row: &Row) -> Result<()> {
+        self.content.update(row.1.get().as_bytes()).update(b"\n");
+        self.push(to_json(row)).await
+    }
+
+    async fn push(&mut self, row: Json) -> Result<()> {
         if row.get().len() > ROW_BYTES {
             return Err(ClientError::TooLarge);
         }
@@ -62,7 +75,6 @@ impl Submission {
             self.uploaded += self.pending.drain(..).len();
             self.pending_bytes = 0;
         }
-        self.content.update(row.get().as_bytes()).update(b"\n");
         self.pending_bytes += row.get().len();
         self.pending.push(row);
         Ok(())
@@ -70,7 +82,7 @@ impl Submission {
 
     /// Starts the run, or returns the one that has its id and content already.
     pub async fn seal(mut self, batch: Option<Batch>, options: Options) -> Result<Run> {
-        let Options { id, name, jobs, priority, events } = options;
+        let Options { id, name, sources, jobs, priority, events } = options;
         let spec = Spec {
             format: FORMAT,
             id: id.unwrap_or_else(RunId::random),
@@ -79,8 +91,9 @@ impl Submission {
             bundle: Digest::of(self.bundle.get().as_bytes()),
             content: self.content.update(&encode(&batch)).finalize().into(),
             created_ms: Clock::system().now(),
-            rows: self.uploaded + self.pending.len(),
+            rows: self.rows(),
             batch,
+            sources,
         };
         let controls = Controls { jobs, priority, events, ..Controls::default() };
         let client = self.client.clone();

@@ -2,9 +2,8 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::{Client, ClientError, Result};
-use crate::Json;
 use crate::backoff::Backoff;
-use crate::run::{Page, RowResult, Run};
+use crate::run::{Page, Row, RowResult, Run};
 use crate::store::{self, Listener, StoreError, Topic};
 
 /// How long to wait for a ring of the bell before looking anyway.
@@ -67,17 +66,13 @@ impl Watch {
     }
 
     /// Like [`results`](Self::results), each with the row that it answers.
-    pub async fn rows(&mut self) -> Result<Vec<(Json, RowResult)>> {
+    pub async fn rows(&mut self) -> Result<Vec<(Row, RowResult)>> {
         let results = self.results().await?;
         if results.is_empty() {
             return Ok(Vec::new());
         }
         let rows = self.results_read - results.len()..self.results_read;
-        let inputs = ride_out(|| self.client.store.inputs(self.run.spec.key, rows.clone())).await?;
-        if inputs.len() != results.len() {
-            return Err(self.lost());
-        }
-        Ok(inputs.into_iter().zip(results).collect())
+        Ok(self.client.rows(&self.run.spec, rows).await?.into_iter().zip(results).collect())
     }
 
     /// The next events, as JSON lines. None are left for now when it is empty.
@@ -100,7 +95,7 @@ impl Watch {
     }
 }
 
-async fn ride_out<T, F: Future<Output = store::Result<T>>>(mut read: impl FnMut() -> F) -> store::Result<T> {
+pub(super) async fn ride_out<T, F: Future<Output = store::Result<T>>>(mut read: impl FnMut() -> F) -> store::Result<T> {
     let mut backoff = Backoff::default();
     loop {
         match read().await {

@@ -65,11 +65,15 @@ pub struct ConfigError(pub String);
 impl Config {
     /// Reads `file`, or else `fanfold.toml` if there is one, and then the environment.
     pub fn load(file: Option<&Path>) -> Result<Self, ConfigError> {
-        let variables = std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+        let variables =
+            std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
         Self::from_sources(file, variables)
     }
 
-    fn from_sources(file: Option<&Path>, variables: impl Iterator<Item = (String, String)>) -> Result<Self, ConfigError> {
+    fn from_sources(
+        file: Option<&Path>,
+        variables: impl Iterator<Item = (String, String)>,
+    ) -> Result<Self, ConfigError> {
         let path = file.unwrap_or(Path::new(DEFAULT_FILE));
         let text = match std::fs::read_to_string(path) {
             Err(error) if file.is_some() || error.kind() != std::io::ErrorKind::NotFound => {
@@ -119,8 +123,10 @@ impl Config {
 
     /// The environment variables that hold keys and tokens.
     pub fn secret_variables(&self) -> impl Iterator<Item = &str> {
-        let of_services = self.services.values().flat_map(|service| service.headers.values().chain(service.query.values()));
-        let of_providers = self.providers.values().flat_map(|provider| provider.headers.values().chain(provider.query.values()));
+        let of_services =
+            self.services.values().flat_map(|service| service.headers.values().chain(service.query.values()));
+        let of_providers =
+            self.providers.values().flat_map(|provider| provider.headers.values().chain(provider.query.values()));
         let keys = self.providers.values().filter_map(|provider| provider.api_key_env.as_deref());
         of_services.chain(of_providers).filter_map(Setting::variable).chain(keys).chain(["OPENAI_API_KEY"])
     }
@@ -130,8 +136,17 @@ impl Config {
 /// misspelt `FANFOLD_REDIS_ULR` is then an error rather than a silent switch to local mode.
 fn names_a_setting(variable: &str) -> bool {
     const SETTINGS: [&str; 11] = [
-        "redis_url", "redis_sentinels", "amqp_url", "tls_ca_file", "namespace", "concurrency", "lease", "retention",
-        "state_dir", "services", "providers",
+        "redis_url",
+        "redis_sentinels",
+        "amqp_url",
+        "tls_ca_file",
+        "namespace",
+        "concurrency",
+        "lease",
+        "retention",
+        "state_dir",
+        "services",
+        "providers",
     ];
     let Some(name) = variable.strip_prefix("FANFOLD_").filter(|_| !OTHER_VARIABLES.contains(&variable)) else {
         return false;
@@ -142,8 +157,10 @@ fn names_a_setting(variable: &str) -> bool {
 
 /// The parsers quote the offending line or value, and it may be a password.
 fn without_values(message: &str) -> String {
-    let is_quoted_source = |line: &&str| line.split_once('|').is_some_and(|(margin, _)| margin.trim().chars().all(|c| c.is_ascii_digit()));
-    let message = message.lines().filter(|line| !line.is_empty() && !is_quoted_source(line)).collect::<Vec<_>>().join(": ");
+    let is_quoted_source =
+        |line: &&str| line.split_once('|').is_some_and(|(margin, _)| margin.trim().chars().all(|c| c.is_ascii_digit()));
+    let message =
+        message.lines().filter(|line| !line.is_empty() && !is_quoted_source(line)).collect::<Vec<_>>().join(": ");
     match message.split_once('"').zip(message.rsplit_once('"')) {
         Some(((before, _), (_, after))) if before.ends_with("string ") => format!("{}{after}", before.trim_end()),
         _ => message,
@@ -164,7 +181,8 @@ mod tests {
     #[test]
     fn variables_override_the_file() {
         let variables = [("FANFOLD_CONCURRENCY", "7"), ("FANFOLD_SERVICES__CRM__RPM", "60"), ("FANFOLD_BIN", "x")];
-        let config = load("concurrency = 3\nlease = '2s'\n[services.crm]\nbase_url = 'http://crm'", &variables).unwrap();
+        let config =
+            load("concurrency = 3\nlease = '2s'\n[services.crm]\nbase_url = 'http://crm'", &variables).unwrap();
         assert_eq!((config.concurrency.get(), config.lease.as_secs()), (7, 2));
         assert_eq!(config.services["crm"].rpm, NonZeroU32::new(60));
     }

@@ -55,7 +55,8 @@ impl AmqpQueue {
     pub async fn connect(address: &Address, config: &Config) -> Result<Self> {
         crate::tls::install_provider();
         let broker = Broker(address.clone());
-        let mut uri: AMQPUri = address.expose().as_str().parse().map_err(|_| broker.error("`amqp_url` is malformed"))?;
+        let mut uri: AMQPUri =
+            address.expose().as_str().parse().map_err(|_| broker.error("`amqp_url` is malformed"))?;
         // A trailing slash names the virtual host "", which nobody means.
         if uri.vhost.is_empty() {
             uri.vhost = "/".into();
@@ -75,7 +76,8 @@ impl AmqpQueue {
         }
         let opening = async {
             let tls = OwnedTLSConfig { identity: None, cert_chain: self.ca.clone() };
-            let connection = DefaultConnectionBuilder::new()?.with_uri(self.uri.clone()).with_tls_config(tls).connect().await?;
+            let connection =
+                DefaultConnectionBuilder::new()?.with_uri(self.uri.clone()).with_tls_config(tls).connect().await?;
             Ok(Session { publishing: connection.create_channel().await?, connection })
         };
         Ok(current.insert(Arc::new(self.broker.answer(opening).await?)).clone())
@@ -102,7 +104,13 @@ impl Queue for AmqpQueue {
         for same_queue in messages.chunk_by(|(a, _), (b, _)| a == b) {
             let name = self.name(&same_queue[0].0)?;
             sends.extend(same_queue.iter().map(|(_, body)| {
-                session.publishing.basic_publish(Default::default(), name.clone(), Default::default(), body, Default::default())
+                session.publishing.basic_publish(
+                    Default::default(),
+                    name.clone(),
+                    Default::default(),
+                    body,
+                    Default::default(),
+                )
             }));
         }
         // Each send is a round trip to lapin's thread, so they are started together, in order.
@@ -137,7 +145,8 @@ struct AmqpSubscription {
 impl Subscription for AmqpSubscription {
     async fn widen(&mut self, more: u16) -> Result<()> {
         self.broker.answer(self.channel.basic_qos(more, Default::default())).await?;
-        let consume = self.channel.basic_consume(self.name.clone(), Default::default(), Default::default(), Default::default());
+        let consume =
+            self.channel.basic_consume(self.name.clone(), Default::default(), Default::default(), Default::default());
         let (consumer, broker) = (self.broker.answer(consume).await?, self.broker.clone());
         // The stream just ends when the broker cancels a consumer, as it does when the queue is deleted.
         let cancelled = futures::stream::iter([Err(broker.error("it cancelled the consumer"))]);
@@ -169,7 +178,10 @@ impl Subscription for AmqpSubscription {
         let oldest_running = self.unacknowledged.first().copied().unwrap_or(u64::MAX);
         let prefix = tags.iter().filter(|tag| **tag < oldest_running).max().map(|tag| (*tag, true));
         let others = tags.iter().filter(|tag| **tag > oldest_running).map(|tag| (*tag, false));
-        let acks = prefix.into_iter().chain(others).map(|(tag, multiple)| self.channel.basic_ack(tag, BasicAckOptions { multiple }));
+        let acks = prefix
+            .into_iter()
+            .chain(others)
+            .map(|(tag, multiple)| self.channel.basic_ack(tag, BasicAckOptions { multiple }));
         self.broker.answer(futures::future::try_join_all(acks)).await.map(drop)
     }
 }

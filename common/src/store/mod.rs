@@ -94,7 +94,7 @@ pub trait Term: Send + Sync {
     async fn ended_before(&self, before_ms: Millis) -> Result<Vec<RunId>>;
 }
 
-fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     serde_json::from_slice(bytes).map_err(|error| {
         // The parser's own message may quote the record, and logs hold no inputs or results.
         StoreError::Unreadable(format!("{:?} error at byte {}", error.classify(), error.column()))

@@ -62,7 +62,10 @@ pub struct Heartbeat {
 #[derive(Debug, PartialEq)]
 pub enum Pulse {
     /// The tokens that the store knows this worker to hold.
-    Renewed { running: Vec<Token>, to_stop: Vec<Token> },
+    Renewed {
+        running: Vec<Token>,
+        to_stop: Vec<Token>,
+    },
     Lapsed,
 }
 

@@ -26,10 +26,25 @@ pub struct EventLog {
 }
 
 impl EventLog {
-    pub fn record(&mut self, event: EventKind, path: &Path, source: Source, value: Option<&Value>, error: Option<&Failure>) {
+    pub fn record(
+        &mut self,
+        event: EventKind,
+        path: &Path,
+        source: Source,
+        value: Option<&Value>,
+        error: Option<&Failure>,
+    ) {
         if self.is_on {
             let Source { attempt, worker } = source;
-            self.lines.extend(fanfold_common::encode(&Event { event, path, attempt, at_ms: self.now, value, error, worker }));
+            self.lines.extend(fanfold_common::encode(&Event {
+                event,
+                path,
+                attempt,
+                at_ms: self.now,
+                value,
+                error,
+                worker,
+            }));
             self.lines.push(b'\n');
         }
     }

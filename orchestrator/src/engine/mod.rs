@@ -73,7 +73,16 @@ impl Engine {
     pub fn new(cap: usize, only_queues: Option<Vec<QueueName>>, metrics: Metrics) -> Self {
         metrics.concurrency_limit.set(cap as i64);
         let (admissions, commit, messages) = Default::default();
-        let desk = Desk { now: 0, scheduler: Scheduler::new(cap), admissions, commit, messages, halt: None, only_queues, metrics };
+        let desk = Desk {
+            now: 0,
+            scheduler: Scheduler::new(cap),
+            admissions,
+            commit,
+            messages,
+            halt: None,
+            only_queues,
+            metrics,
+        };
         let (runs, keys, touched, wakes) = Default::default();
         Self { desk, runs, keys, touched, wakes }
     }
@@ -151,8 +160,12 @@ impl Engine {
     /// Pauses a run that this version cannot run, and leaves its data as it is.
     pub fn refuse(&mut self, Run { spec, controls, status }: Run, reason: String) {
         let status = match controls.wish {
-            Wish::Cancel => Status { state: State::Cancelled, ended_ms: Some(self.desk.now), items_running: 0, ..status },
-            Wish::Run | Wish::Pause => Status { state: State::Paused, reason: Some(reason), items_running: 0, ..status },
+            Wish::Cancel => {
+                Status { state: State::Cancelled, ended_ms: Some(self.desk.now), items_running: 0, ..status }
+            }
+            Wish::Run | Wish::Pause => {
+                Status { state: State::Paused, reason: Some(reason), items_running: 0, ..status }
+            }
         };
         self.let_go(spec.key);
         self.desk.commit.runs.push(RunUpdate { status: Some(status), ..RunUpdate::of(&spec) });

@@ -73,7 +73,10 @@ impl Failures {
             Tolerance::None => Err(failure.clone()),
             Tolerance::UpTo(limit) if limit.allows(self.count, self.total) => Ok(()),
             Tolerance::UpTo(_) => {
-                let message = format!("{} of {} failed, which is over `max_failures`; the last was {failure}", self.count, self.total);
+                let message = format!(
+                    "{} of {} failed, which is over `max_failures`; the last was {failure}",
+                    self.count, self.total
+                );
                 Err(Failure::new(Code::TooManyFailures, message).at(path))
             }
         }
@@ -143,9 +146,11 @@ pub fn reduce(group: &Group, key: &SharedKey, scope: &Scope, path: &Path) -> Res
         let contributions = elements.unwrap_or(std::slice::from_ref(value)).iter().enumerate();
         for (index, contribution) in contributions.filter(|(index, _)| elements.is_none() || !gaps.contains(index)) {
             reduction.add(contribution).map_err(|expected| {
-                let message = format!("the `{reducer}` reducer needs {expected}, but this gave {}", data::kind(contribution));
+                let message =
+                    format!("the `{reducer}` reducer needs {expected}, but this gave {}", data::kind(contribution));
                 let step = path.step(&group.names[writer]);
-                Failure::new(Code::InvalidContribution, message).at(&elements.map_or(step.clone(), |_| step.element(index)))
+                Failure::new(Code::InvalidContribution, message)
+                    .at(&elements.map_or(step.clone(), |_| step.element(index)))
             })?;
         }
     }
@@ -159,7 +164,11 @@ pub fn conclude(group: &Group, scope: &Scope) -> Result<Ended, Failure> {
             let names = scope.value();
             let reads_a_gap = |template: &Template| template.reads.iter().any(|read| scope.is_gap(read.name()));
             output.render_with(&|template| match template.render(&names) {
-                Err(failure) if failure.code == Code::Template && group.tolerance != Tolerance::None && reads_a_gap(template) => {
+                Err(failure)
+                    if failure.code == Code::Template
+                        && group.tolerance != Tolerance::None
+                        && reads_a_gap(template) =>
+                {
                     Ok(data::null())
                 }
                 rendered => rendered,

@@ -16,7 +16,11 @@ const LONGEST_RETRY_AFTER_MS: Millis = 3_600_000;
 pub enum Verdict {
     Succeeded(Json),
     Failed(Failure),
-    Again { next: Attempt, cause: Failure, after: After },
+    Again {
+        next: Attempt,
+        cause: Failure,
+        after: After,
+    },
     /// The slot answers another action, or holds a failure that `resume` has set aside.
     Stale,
 }
@@ -61,7 +65,8 @@ fn of_outcome(outcome: Outcome, made: Attempt, retry: &Retry) -> Verdict {
             Verdict::Again { next: Attempt { losses: made.losses + 1, ..made }, cause, after: After::Wait(0) }
         }
         Outcome::Lost => {
-            let message = format!("{FATAL_LOSSES} workers died while running it; check its use of memory and the workers' logs");
+            let message =
+                format!("{FATAL_LOSSES} workers died while running it; check its use of memory and the workers' logs");
             Verdict::Failed(Failure::new(Code::WorkerLost, message))
         }
     }

@@ -46,7 +46,10 @@ impl Chart {
             Action::Group(group) => self.subgraph(&id, &label, |chart| chart.group(group)),
             Action::Workflow { workflow, .. } => self.subgraph(&id, &label, |chart| chart.group(&workflow.group)),
             Action::Route { cases, default, .. } => self.subgraph(&id, &label, |chart| {
-                let cases = cases.iter().map(|(name, case)| (&**name, case)).chain(default.iter().map(|case| ("default", case)));
+                let cases = cases
+                    .iter()
+                    .map(|(name, case)| (&**name, case))
+                    .chain(default.iter().map(|case| ("default", case)));
                 cases.for_each(|(name, case)| drop(chart.step(name, case)));
             }),
             _ if step.fan_out.is_some() => self.line(format!("{id}[[{label}]]")),

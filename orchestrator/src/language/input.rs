@@ -51,9 +51,16 @@ impl DeclaredField {
             return Some(as_text);
         }
         // A number that is out of range should be reported as such, rather than as text.
-        let is_wrong_type = |error: jsonschema::ValidationError| matches!(error.kind(), jsonschema::error::ValidationErrorKind::Type { .. });
+        let is_wrong_type = |error: jsonschema::ValidationError| {
+            matches!(error.kind(), jsonschema::error::ValidationErrorKind::Type { .. })
+        };
         let has_type = |value: &Value| !self.validator.iter_errors(&data::to_serde(value)).any(is_wrong_type);
-        Some(spellings().find(fits).or_else(|| std::iter::once(as_text.clone()).chain(spellings()).find(has_type)).unwrap_or(as_text))
+        Some(
+            spellings()
+                .find(fits)
+                .or_else(|| std::iter::once(as_text.clone()).chain(spellings()).find(has_type))
+                .unwrap_or(as_text),
+        )
     }
 }
 
@@ -65,7 +72,8 @@ impl Declared {
     /// Fills in defaults, and checks every declared field.
     pub fn accept(&self, input: &Value) -> Result<Value, Failure> {
         let given = data::as_object(input);
-        let mut fields = given.ok_or_else(|| invalid(format!("the input must be an object, not {}", data::kind(input))))?.clone();
+        let mut fields =
+            given.ok_or_else(|| invalid(format!("the input must be an object, not {}", data::kind(input))))?.clone();
         for (name, declared) in &self.0 {
             match (fields.get(name), &declared.default) {
                 (Some(value), _) => declared.validator.validate(&data::to_serde(value)).map_err(|error| {
@@ -95,14 +103,17 @@ impl Program {
     /// The value of `--set NAME=TEXT`, or nothing if the field should take its default.
     pub fn read_setting(&self, name: &str, text: &str) -> Result<Option<Value>, Failure> {
         let Some(Declared(declared)) = &self.workflow.input else { return Ok(Some(text.into())) };
-        let unknown = || invalid(format!("the workflow has no input `{name}`; {}", suggest(name, declared.keys().map(|key| &**key))));
+        let unknown = || {
+            invalid(format!("the workflow has no input `{name}`; {}", suggest(name, declared.keys().map(|key| &**key))))
+        };
         Ok(declared.get(name).ok_or_else(unknown)?.read_text(text))
     }
 
     /// Gives a row's fields the workflow's spelling of their names and, if they are cells, its declared types.
     pub fn read_row(&self, row: &Fields, are_cells: bool) -> Fields {
         let field = |(column, value): (&Arc<str>, &Value)| {
-            let respelt = || self.input_fields.keys().find(|name| same_column(name, column) && !row.contains_key(*name));
+            let respelt =
+                || self.input_fields.keys().find(|name| same_column(name, column) && !row.contains_key(*name));
             let name = if self.input_fields.contains_key(column) { column } else { respelt().unwrap_or(column) };
             let declared = self.workflow.input.as_ref().and_then(|declared| declared.0.get(name));
             match (declared, value.as_str()) {
@@ -115,8 +126,11 @@ impl Program {
 
     /// The input of one row of a batch.
     pub fn accept_row(&self, row: &Value, shared: &Value, are_cells: bool) -> Result<Value, Failure> {
-        let row = data::as_object(row).ok_or_else(|| invalid(format!("a row must be an object, not {}", data::kind(row))))?;
-        let mut fields = self.read_row(row, are_cells);
+        let mut fields = match data::as_object(row) {
+            Some(row) => self.read_row(row, are_cells),
+            None if self.input_fields.is_empty() => return self.workflow.accept(row.clone()),
+            None => return Err(invalid(format!("the workflow reads fields, but this row is {}", data::kind(row)))),
+        };
         fields.extend(data::as_object(shared).into_iter().flatten().map(|(name, value)| (name.clone(), value.clone())));
         self.workflow.accept(data::object(fields))
     }

@@ -9,7 +9,7 @@ pub mod field;
 mod form;
 mod graph;
 pub mod input;
-pub(crate) mod problem;
+mod problem;
 pub mod program;
 pub mod queued;
 pub mod reducer;
@@ -17,5 +17,5 @@ pub mod template;
 pub mod vote;
 
 pub use self::form::json_schema;
-pub use self::problem::Problems;
+pub use self::problem::{Problems, suggest};
 pub use self::program::Program;

@@ -62,7 +62,9 @@ pub struct Problems {
 
 impl Problems {
     pub(super) fn new(files: Bundle, mut problems: Vec<(usize, Problem)>) -> Self {
-        problems.sort_by(|(a, first), (b, second)| (a, first.span.start, &first.message).cmp(&(b, second.span.start, &second.message)));
+        problems.sort_by(|(a, first), (b, second)| {
+            (a, first.span.start, &first.message).cmp(&(b, second.span.start, &second.message))
+        });
         problems.dedup();
         Self { files, problems }
     }

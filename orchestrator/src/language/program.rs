@@ -203,7 +203,9 @@ impl Program {
         match &group.output {
             None => Some(group.shown().map(|member| group.names[member].to_string()).collect()),
             Some(Expr::Map(fields)) => Some(fields.iter().map(|(name, _)| name.to_string()).collect()),
-            Some(Expr::Literal(value)) => Some(super::data::as_object(value)?.keys().map(|name| name.to_string()).collect()),
+            Some(Expr::Literal(value)) => {
+                Some(super::data::as_object(value)?.keys().map(|name| name.to_string()).collect())
+            }
             Some(_) => None,
         }
     }

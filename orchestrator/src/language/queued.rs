@@ -76,7 +76,11 @@ impl Queued {
             Action::Exec(_) | Action::Sleep(_) => (None, 1),
         };
         let action = Some(to_json(&action)).filter(|json| json.get().len() <= ITEM_BYTES).ok_or_else(oversized)?;
-        Ok(Rendered { action, timeout: policy.timeout.or(timeout), retry: policy.retry.unwrap_or(Retry::times(attempts)) })
+        Ok(Rendered {
+            action,
+            timeout: policy.timeout.or(timeout),
+            retry: policy.retry.unwrap_or(Retry::times(attempts)),
+        })
     }
 }
 
@@ -88,7 +92,10 @@ fn oversized() -> Failure {
 fn within_base_url(path: String) -> Result<String, Failure> {
     let mut segments = path.split(['?', '#']).next().unwrap_or_default().split(['/', '\\']);
     if segments.any(|segment| matches!(&*segment.to_ascii_lowercase().replace("%2e", "."), "." | "..")) {
-        return Err(Failure::new(Code::InvalidAction, "`path` has a `.` or `..` segment, which could leave the service's base URL"));
+        return Err(Failure::new(
+            Code::InvalidAction,
+            "`path` has a `.` or `..` segment, which could leave the service's base URL",
+        ));
     }
     Ok(path)
 }

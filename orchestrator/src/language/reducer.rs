@@ -56,7 +56,9 @@ impl Reduction {
                 self.add(contribution)?;
             }
             Self::Floats(sum) => {
-                *sum = Some(*sum + float()?).filter(|sum| sum.is_finite()).ok_or("a number that keeps the sum in range")?;
+                *sum = Some(*sum + float()?)
+                    .filter(|sum| sum.is_finite())
+                    .ok_or("a number that keeps the sum in range")?;
             }
         }
         Ok(())

@@ -72,7 +72,9 @@ impl Loader {
     }
 
     pub fn read_pages(&self, wanted: Vec<(&Spec, Page)>) -> impl Future<Output = Result<Vec<PageRead>>> + use<> {
-        try_join_all(Vec::from_iter(wanted.into_iter().map(|(spec, page)| read_page(self.store.clone(), spec.clone(), page))))
+        try_join_all(Vec::from_iter(
+            wanted.into_iter().map(|(spec, page)| read_page(self.store.clone(), spec.clone(), page)),
+        ))
     }
 
     /// Returns whether there were any.
@@ -98,9 +100,12 @@ impl Loader {
 
 async fn read_page(store: Arc<dyn Store>, spec: Spec, page: Page) -> Result<PageRead> {
     let rows = page.rows(spec.rows);
-    let results = async { if spec.batch.is_some() { store.results(spec.key, rows.clone()).await } else { Ok(Vec::new()) } };
+    let results =
+        async { if spec.batch.is_some() { store.results(spec.key, rows.clone()).await } else { Ok(Vec::new()) } };
     let stored = match futures::try_join!(store.inputs(spec.key, rows.clone()), store.slots(spec.key, page), results) {
-        Ok((inputs, slots, results)) => Ok((inputs.len() == rows.len()).then_some(StoredPage { inputs, slots, results })),
+        Ok((inputs, slots, results)) => {
+            Ok((inputs.len() == rows.len()).then_some(StoredPage { inputs, slots, results }))
+        }
         Err(error @ StoreError::Unreadable(_)) => Err(error),
         Err(error) => return Err(error),
     };

@@ -62,7 +62,9 @@ impl Orchestrator {
         let mut follows_outage = false;
         while !shutdown.is_cancelled() {
             let stood: store::Result<()> = async {
-                let Some(term) = shutdown.run_until_cancelled(self.store.lead(candidate, self.lease)).await else { return Ok(()) };
+                let Some(term) = shutdown.run_until_cancelled(self.store.lead(candidate, self.lease)).await else {
+                    return Ok(());
+                };
                 let term = term?;
                 store_health.set(true);
                 let follows_outage = std::mem::take(&mut follows_outage);

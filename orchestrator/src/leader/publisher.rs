@@ -62,7 +62,12 @@ impl Publisher {
     }
 }
 
-async fn publish(queue: Arc<dyn Queue>, mut inbox: mpsc::UnboundedReceiver<Request>, condition: Arc<Condition>, health: Part) {
+async fn publish(
+    queue: Arc<dyn Queue>,
+    mut inbox: mpsc::UnboundedReceiver<Request>,
+    condition: Arc<Condition>,
+    health: Part,
+) {
     let mut backoff = Backoff::default();
     let mut outcome = queue.check().await;
     loop {

@@ -85,7 +85,12 @@ async fn keep_renewing(term: Arc<dyn Term>, lease: Duration) -> StoreError {
 }
 
 impl<'o> Reign<'o> {
-    async fn rebuild(orchestrator: &'o Orchestrator, term: Arc<dyn Term>, publisher: &'o Publisher, follows_outage: bool) -> Result<Self> {
+    async fn rebuild(
+        orchestrator: &'o Orchestrator,
+        term: Arc<dyn Term>,
+        publisher: &'o Publisher,
+        follows_outage: bool,
+    ) -> Result<Self> {
         let Orchestrator { store, cap, lease, only_queues, clock, metrics, .. } = orchestrator;
         let (recovered, now) = (term.recover().await?, clock.now());
         let quiet_until = now + millis(recovered.quiet_for);
@@ -162,7 +167,8 @@ impl<'o> Reign<'o> {
         }
 
         let is_quiet = clock.now() < self.quiet_until;
-        let halt = [(is_last, "the orchestrator is handing over"), (is_quiet, QUIET)].into_iter().find(|(holds, _)| *holds);
+        let halt =
+            [(is_last, "the orchestrator is handing over"), (is_quiet, QUIET)].into_iter().find(|(holds, _)| *holds);
         self.engine.set_halt(halt.map(|(_, reason)| reason.into()).or_else(|| self.publisher.outage()));
         self.engine.set_time(clock.now());
         let Turn { mut commit, messages } = self.engine.end_turn(&stopwatch);

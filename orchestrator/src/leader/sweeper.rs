@@ -49,7 +49,13 @@ impl Sweeper {
                 Some(worker) if live.contains(&worker) || now < self.patient_until => continue,
                 Some(_) if now < self.blameless_until => Landing::empty(token),
                 Some(_) => {
-                    let slot = Slot { attempt: admission.attempt, worker: holder, started_ms: now, ended_ms: now, outcome: Outcome::Lost };
+                    let slot = Slot {
+                        attempt: admission.attempt,
+                        worker: holder,
+                        started_ms: now,
+                        ended_ms: now,
+                        outcome: Outcome::Lost,
+                    };
                     Landing { token, fill: Some((admission.slot.clone(), slot)) }
                 }
             };
@@ -62,7 +68,8 @@ impl Sweeper {
 /// Returns only when the store fails.
 pub async fn enforce_retention(orchestrator: &Orchestrator, term: &dyn Term) -> StoreError {
     loop {
-        tokio::time::sleep((orchestrator.retention / 4).clamp(SHORTEST_RETENTION_INTERVAL, LONGEST_RETENTION_INTERVAL)).await;
+        tokio::time::sleep((orchestrator.retention / 4).clamp(SHORTEST_RETENTION_INTERVAL, LONGEST_RETENTION_INTERVAL))
+            .await;
         if let Err(error) = erase_expired(orchestrator, term).await {
             return error;
         }

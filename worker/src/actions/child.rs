@@ -51,7 +51,9 @@ impl Drop for Group {
 
 fn tell_reaper(line: &str) -> io::Result<()> {
     let mut reaper = REAPER_PROCESS.lock();
-    let write = |reaper: &mut std::process::Child| reaper.stdin.as_mut().map_or(Ok(()), |input| input.write_all(line.as_bytes()));
+    let write = |reaper: &mut std::process::Child| {
+        reaper.stdin.as_mut().map_or(Ok(()), |input| input.write_all(line.as_bytes()))
+    };
     if reaper.as_mut().is_some_and(|reaper| write(reaper).is_ok()) {
         return Ok(());
     }

@@ -24,7 +24,8 @@ pub struct Commands {
 
 impl Commands {
     pub fn new(config: &Config) -> Self {
-        let own = std::env::vars_os().map(|(name, _)| name).filter(|name| name.as_encoded_bytes().starts_with(b"FANFOLD_"));
+        let own =
+            std::env::vars_os().map(|(name, _)| name).filter(|name| name.as_encoded_bytes().starts_with(b"FANFOLD_"));
         Self { withheld: own.chain(config.secret_variables().map(OsString::from)).collect() }
     }
 
@@ -52,14 +53,23 @@ impl Commands {
             }
             Ok(())
         };
-        let (output, complaints, status) = match tokio::try_join!(read_all(stdout), read_tail(stderr), child.wait(), feed) {
-            Ok((output, complaints, status, ())) => (output, complaints, status),
-            Err(error) if error.kind() == io::ErrorKind::FileTooLarge => return too_large("standard output"),
-            Err(error) => return Outcome::retryable(Failure::new(Code::ExitStatus, format!("cannot read from `{program}`: {error}"))),
-        };
+        let (output, complaints, status) =
+            match tokio::try_join!(read_all(stdout), read_tail(stderr), child.wait(), feed) {
+                Ok((output, complaints, status, ())) => (output, complaints, status),
+                Err(error) if error.kind() == io::ErrorKind::FileTooLarge => return too_large("standard output"),
+                Err(error) => {
+                    return Outcome::retryable(Failure::new(
+                        Code::ExitStatus,
+                        format!("cannot read from `{program}`: {error}"),
+                    ));
+                }
+            };
         if !status.success() {
             let complaints = excerpt(&String::from_utf8_lossy(&complaints), secrets);
-            return Outcome::retryable(Failure::new(Code::ExitStatus, format!("`{program}` ended with {status}{complaints}")));
+            return Outcome::retryable(Failure::new(
+                Code::ExitStatus,
+                format!("`{program}` ended with {status}{complaints}"),
+            ));
         }
         match String::from_utf8(output) {
             Ok(text) => {
@@ -67,7 +77,8 @@ impl Commands {
                 result_of("standard output", text, matches!(exec.parse, Parse::Json), secrets)
             }
             Err(_) => {
-                let message = format!("the output of `{program}` is not UTF-8 text; convert it, or encode it as base64");
+                let message =
+                    format!("the output of `{program}` is not UTF-8 text; convert it, or encode it as base64");
                 Outcome::Failed(Failure::new(Code::InvalidOutput, message))
             }
         }
@@ -75,13 +86,18 @@ impl Commands {
 }
 
 fn cannot_start(program: &str, error: &io::Error) -> Outcome {
-    let failure = |remedy: &str| Failure::new(Code::CannotStart, format!("cannot start `{program}`: {error}; {remedy}"));
+    let failure =
+        |remedy: &str| Failure::new(Code::CannotStart, format!("cannot start `{program}`: {error}; {remedy}"));
     match error.kind() {
         io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied => {
             Outcome::Failed(failure("`command` is a list that starts with a program on the worker, never a shell line"))
         }
-        io::ErrorKind::InvalidInput | io::ErrorKind::ArgumentListTooLong => Outcome::Failed(failure("pass such data as `stdin`")),
-        _ => Outcome::Blocked(failure("check the worker's limits on processes, open files and memory, or run fewer at once")),
+        io::ErrorKind::InvalidInput | io::ErrorKind::ArgumentListTooLong => {
+            Outcome::Failed(failure("pass such data as `stdin`"))
+        }
+        _ => Outcome::Blocked(failure(
+            "check the worker's limits on processes, open files and memory, or run fewer at once",
+        )),
     }
 }
 

@@ -28,10 +28,15 @@ static CLIENT: LazyLock<reqwest::Result<Client>> = LazyLock::new(|| {
     fanfold_common::tls::install_provider();
     // Another origin would be sent the service's secrets.
     let same_origin = Policy::custom(|redirect| match redirect.previous() {
-        [first, rest @ ..] if first.origin() == redirect.url().origin() && rest.len() < MOST_REDIRECTS => redirect.follow(),
+        [first, rest @ ..] if first.origin() == redirect.url().origin() && rest.len() < MOST_REDIRECTS => {
+            redirect.follow()
+        }
         _ => redirect.stop(),
     });
-    let client = Client::builder().user_agent(concat!("fanfold/", env!("CARGO_PKG_VERSION"))).referer(false).redirect(same_origin);
+    let client = Client::builder()
+        .user_agent(concat!("fanfold/", env!("CARGO_PKG_VERSION")))
+        .referer(false)
+        .redirect(same_origin);
     client.connect_timeout(CONNECT_TIMEOUT).pool_idle_timeout(IDLE_TIMEOUT).build()
 });
 
@@ -54,12 +59,18 @@ impl Service {
         let owner = format!("services.{name}");
         let mut headers = HeaderMap::new();
         for (header, setting) in &settings.headers {
-            let (header, mut value) = parse_header(header, &secrets::resolve(setting, &owner)?).map_err(|cause| ConfigError(format!("[{owner}]: {cause}")))?;
+            let (header, mut value) = parse_header(header, &secrets::resolve(setting, &owner)?)
+                .map_err(|cause| ConfigError(format!("[{owner}]: {cause}")))?;
             value.set_sensitive(true);
             headers.insert(header, value);
         }
         let query = settings.query.iter().map(|(key, setting)| Ok((key.clone(), secrets::resolve(setting, &owner)?)));
-        Ok(Self { name: name.into(), base_url: settings.base_url.expose().clone(), headers, query: query.collect::<Result<_, _>>()? })
+        Ok(Self {
+            name: name.into(),
+            base_url: settings.base_url.expose().clone(),
+            headers,
+            query: query.collect::<Result<_, _>>()?,
+        })
     }
 
     pub async fn call(&self, call: Http, message: &Message, secrets: &Secrets) -> Outcome {
@@ -74,8 +85,14 @@ impl Service {
             return reply.refusal(&self.name, secrets);
         }
         let media_type = reply.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next());
-        let is_json = media_type.is_some_and(|name| matches!(name.trim().to_ascii_lowercase().rsplit(['/', '+']).next(), Some("json")));
-        result_of("the response", if is_json && reply.body.trim().is_empty() { "null" } else { &reply.body }, is_json, secrets)
+        let is_json = media_type
+            .is_some_and(|name| matches!(name.trim().to_ascii_lowercase().rsplit(['/', '+']).next(), Some("json")));
+        result_of(
+            "the response",
+            if is_json && reply.body.trim().is_empty() { "null" } else { &reply.body },
+            is_json,
+            secrets,
+        )
     }
 
     pub async fn send(&self, call: &Http, message: &Message) -> Result<Reply, Outcome> {
@@ -100,7 +117,10 @@ impl Service {
     fn request(&self, call: &Http, message: &Message) -> Result<RequestBuilder, Outcome> {
         let invalid = |cause: String| Outcome::Failed(Failure::new(Code::InvalidAction, cause));
         let client = CLIENT.as_ref().map_err(|error| {
-            Outcome::Blocked(Failure::new(Code::Connection, format!("the worker cannot set up HTTP: {}; install ca-certificates", causes(error))))
+            Outcome::Blocked(Failure::new(
+                Code::Connection,
+                format!("the worker cannot set up HTTP: {}; install ca-certificates", causes(error)),
+            ))
         })?;
         let mut headers = HeaderMap::new();
         let key = [("idempotency-key".to_owned(), message.idempotency_key().to_string())];
@@ -123,10 +143,15 @@ impl Service {
         let (path, written_query) = call.path.split_once('?').unwrap_or((&call.path, ""));
         let mut url = self.base_url.clone();
         if !path.is_empty() {
-            url.set_path(&format!("{}/{}", self.base_url.path().trim_end_matches('/'), path.strip_prefix('/').unwrap_or(path)));
+            url.set_path(&format!(
+                "{}/{}",
+                self.base_url.path().trim_end_matches('/'),
+                path.strip_prefix('/').unwrap_or(path)
+            ));
         }
         let own = call.query.iter().filter(|(key, _)| self.query.iter().all(|(configured, _)| configured != key));
-        let pairs = own.chain(&self.query).map(|(key, value)| format!("{}={}", percent_encode(key), percent_encode(value)));
+        let pairs =
+            own.chain(&self.query).map(|(key, value)| format!("{}={}", percent_encode(key), percent_encode(value)));
         let written = [self.base_url.query().unwrap_or_default(), written_query].map(str::to_owned);
         let query = Vec::from_iter(written.into_iter().chain(pairs).filter(|part| !part.is_empty())).join("&");
         url.set_query(Some(query.as_str()).filter(|query| !query.is_empty()));
@@ -138,7 +163,10 @@ impl Reply {
     /// What a status other than 2xx from the server `name` means for the item.
     pub fn refusal(&self, name: &str, secrets: &Secrets) -> Outcome {
         let note = if self.status.is_redirection() { ", a redirect that is not followed" } else { "" };
-        let failure = Failure::new(Code::HttpStatus, format!("`{name}` answered {}{note}{}", self.status, excerpt(&self.body, secrets)));
+        let failure = Failure::new(
+            Code::HttpStatus,
+            format!("`{name}` answered {}{note}{}", self.status, excerpt(&self.body, secrets)),
+        );
         let retry_after_ms = retry_after(&self.headers);
         match self.status.as_u16() {
             401 => Outcome::Blocked(failure),
@@ -162,7 +190,8 @@ fn retry_after(headers: &HeaderMap) -> Option<Millis> {
 
 fn parse_header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue), String> {
     let parsed = name.parse().map_err(|_| format!("`{name}` cannot be the name of a header"))?;
-    let value = HeaderValue::from_bytes(value.as_bytes()).map_err(|_| format!("the header `{name}` holds a line break or a control character"));
+    let value = HeaderValue::from_bytes(value.as_bytes())
+        .map_err(|_| format!("the header `{name}` holds a line break or a control character"));
     Ok((parsed, value?))
 }
 

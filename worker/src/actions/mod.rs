@@ -53,7 +53,12 @@ pub struct Capacity {
 impl Actions {
     /// Also returns the services that are left out because they cannot be used, each with the reason.
     pub fn new(config: &Config, Capacity { slots, allow_exec }: Capacity) -> (Self, Vec<(QueueName, ConfigError)>) {
-        let offer = |queue, usual: u32| Offer { queue, slots: slots.map_or(usual, NonZeroU32::get), concurrency: None, rpm: None };
+        let offer = |queue, usual: u32| Offer {
+            queue,
+            slots: slots.map_or(usual, NonZeroU32::get),
+            concurrency: None,
+            rpm: None,
+        };
         let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
         let mut offers = vec![offer(QueueName::Sleep, USUAL_SLOTS)];
         offers.extend(allow_exec.then(|| offer(QueueName::Exec, cores)));
@@ -63,7 +68,11 @@ impl Actions {
             match Service::new(name, settings) {
                 Ok(service) => {
                     services.insert(name.as_str().into(), service);
-                    offers.push(Offer { concurrency: settings.concurrency, rpm: settings.rpm, ..offer(queue, USUAL_SLOTS) });
+                    offers.push(Offer {
+                        concurrency: settings.concurrency,
+                        rpm: settings.rpm,
+                        ..offer(queue, USUAL_SLOTS)
+                    });
                 }
                 Err(error) => unusable.push((queue, error)),
             }
@@ -108,7 +117,10 @@ impl Performer for Actions {
 }
 
 fn too_large(what: &str) -> Outcome {
-    Outcome::Failed(Failure::new(Code::TooLarge, format!("{what} is over the limit of {} MiB for a result", ITEM_BYTES / MIB)))
+    Outcome::Failed(Failure::new(
+        Code::TooLarge,
+        format!("{what} is over the limit of {} MiB for a result", ITEM_BYTES / MIB),
+    ))
 }
 
 fn succeeded(json: Json) -> Outcome {
@@ -123,7 +135,10 @@ fn result_of(what: &str, output: &str, is_json: bool, secrets: &Secrets) -> Outc
     }
     match serde_json::from_str(&output) {
         Ok(json) => succeeded(json),
-        Err(error) => Outcome::Failed(Failure::new(Code::InvalidOutput, format!("{what} is not JSON ({error}){}", excerpt(&output, secrets)))),
+        Err(error) => Outcome::Failed(Failure::new(
+            Code::InvalidOutput,
+            format!("{what} is not JSON ({error}){}", excerpt(&output, secrets)),
+        )),
     }
 }
 

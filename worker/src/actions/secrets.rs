@@ -1,7 +1,7 @@
 use std::borrow::Cow;
 
-use fanfold_common::config::{Config, ConfigError, Setting};
 use fanfold_common::action::percent_encode;
+use fanfold_common::config::{Config, ConfigError, Setting};
 
 /// A shorter value would match ordinary text, and redacting that would damage results.
 const SHORTEST_SECRET: usize = 8;
@@ -11,7 +11,8 @@ pub struct Secrets(Vec<String>);
 
 impl Secrets {
     pub fn of(config: &Config) -> Self {
-        let passwords = config.services.values().filter_map(|service| service.base_url.expose().password().map(str::to_owned));
+        let passwords =
+            config.services.values().filter_map(|service| service.base_url.expose().password().map(str::to_owned));
         Self::from_values(config.secret_variables().filter_map(|name| std::env::var(name).ok()).chain(passwords))
     }
 
@@ -19,7 +20,13 @@ impl Secrets {
         let mut spellings = Vec::new();
         for value in values {
             // Of `Bearer TOKEN`, the token is what gets echoed.
-            for secret in value.split_whitespace().last().into_iter().chain([value.trim()]).filter(|part| part.len() >= SHORTEST_SECRET) {
+            for secret in value
+                .split_whitespace()
+                .last()
+                .into_iter()
+                .chain([value.trim()])
+                .filter(|part| part.len() >= SHORTEST_SECRET)
+            {
                 let in_url = percent_encode(secret).to_string();
                 let in_json = serde_json::Value::from(secret).to_string();
                 let in_json = &in_json[1..in_json.len() - 1];
@@ -32,7 +39,9 @@ impl Secrets {
     }
 
     pub fn redact<'t>(&self, text: &'t str) -> Cow<'t, str> {
-        let redact = |text: Cow<'t, str>, secret: &String| if text.contains(secret) { text.replace(secret, "[secret]").into() } else { text };
+        let redact = |text: Cow<'t, str>, secret: &String| {
+            if text.contains(secret) { text.replace(secret, "[secret]").into() } else { text }
+        };
         self.0.iter().fold(text.into(), redact)
     }
 }

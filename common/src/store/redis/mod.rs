@@ -24,7 +24,9 @@ use self::script::CHUNK;
 use self::server::Server;
 use self::term::RedisTerm;
 use super::bell::Bell;
-use super::{Heartbeat, Landing, Listener, Pulse, Result, Store, StoreError, Submitted, Term, Topic, decode, decode_run};
+use super::{
+    Heartbeat, Landing, Listener, Pulse, Result, Store, StoreError, Submitted, Term, Topic, decode, decode_run,
+};
 use crate::backoff::until_answered;
 use crate::clock::millis;
 use crate::config::{Address, Config};
@@ -193,7 +195,8 @@ impl Store for RedisStore {
 
     async fn results(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Option<RowResult>>> {
         let mut read = cmd("HMGET");
-        let rows: Vec<Option<Vec<u8>>> = self.data.query(read.arg((self.keys.results(run), Vec::from_iter(rows)))).await?;
+        let rows: Vec<Option<Vec<u8>>> =
+            self.data.query(read.arg((self.keys.results(run), Vec::from_iter(rows)))).await?;
         rows.iter().map(|row| row.as_deref().map(decode).transpose()).collect()
     }
 

@@ -72,14 +72,17 @@ impl Server {
     }
 
     async fn dial(&self, url: &Url, connect: Duration, reply: Duration) -> RedisResult<MultiplexedConnection> {
-        let config = AsyncConnectionConfig::new().set_connection_timeout(Some(connect)).set_response_timeout(Some(reply));
+        let config =
+            AsyncConnectionConfig::new().set_connection_timeout(Some(connect)).set_response_timeout(Some(reply));
         self.client(url)?.get_multiplexed_async_connection_with_config(&config.set_pipeline_buffer_size(1024)).await
     }
 
     fn client(&self, url: &Url) -> RedisResult<Client> {
         let info = url.clone().into_connection_info()?.set_tcp_settings(TcpSettings::default().set_nodelay(true));
         match self.ca.as_ref().filter(|_| ["rediss", "valkeys"].contains(&url.scheme())) {
-            Some(ca) => Client::build_with_tls(info, TlsCertificates { client_tls: None, root_cert: Some(ca.clone().into()) }),
+            Some(ca) => {
+                Client::build_with_tls(info, TlsCertificates { client_tls: None, root_cert: Some(ca.clone().into()) })
+            }
             None => Client::open(info),
         }
     }

@@ -36,10 +36,17 @@ pub struct RedisTerm {
 }
 
 impl RedisTerm {
-    pub async fn open(server: &Arc<Server>, keys: &Arc<Keys>, name: String, lease: Duration, was_in_use: bool) -> Result<Self> {
+    pub async fn open(
+        server: &Arc<Server>,
+        keys: &Arc<Keys>,
+        name: String,
+        lease: Duration,
+        was_in_use: bool,
+    ) -> Result<Self> {
         let primary = server.locate().await?;
         let open = |timeout| Connection::open(server, primary.clone(), timeout);
-        let (writes, renewals, inbox) = futures::try_join!(open(data_timeout(lease)), open(lease / 2), open(data_timeout(lease)))?;
+        let (writes, renewals, inbox) =
+            futures::try_join!(open(data_timeout(lease)), open(lease / 2), open(data_timeout(lease)))?;
         Ok(Self { server: server.clone(), keys: keys.clone(), name, lease, was_in_use, writes, renewals, inbox })
     }
 

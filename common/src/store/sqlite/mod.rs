@@ -43,7 +43,9 @@ impl SqliteStore {
         let database = Connection::open(file)?;
         database.busy_timeout(BUSY_TIMEOUT)?;
         // A commit survives the death of the process at once, and a power cut from the next checkpoint on.
-        database.execute_batch("PRAGMA synchronous = NORMAL; PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 4000")?;
+        database.execute_batch(
+            "PRAGMA synchronous = NORMAL; PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 4000",
+        )?;
         Self::over(database)
     }
 

@@ -35,9 +35,12 @@ impl Tables<'_> {
             return Ok(if owner.spec.key == spec.key { Submitted::Created } else { Submitted::IdTaken });
         }
         self.upload(spec.key, spec.rows - last_rows.len(), last_rows)?;
-        let stored = self.select("SELECT count(*) FROM inputs WHERE run = ?", [spec.key], |row| Ok(row.get::<_, i64>(0)?))?;
+        let stored =
+            self.select("SELECT count(*) FROM inputs WHERE run = ?", [spec.key], |row| Ok(row.get::<_, i64>(0)?))?;
         if stored != [spec.rows as i64] {
-            return Err(StoreError::Refused("part of the input was not stored; nothing ran, so submit it again".into()));
+            return Err(StoreError::Refused(
+                "part of the input was not stored; nothing ran, so submit it again".into(),
+            ));
         }
         self.execute("INSERT INTO bundles VALUES (?, ?)", params![spec.key, bundle.get().as_bytes()])?;
         let run = params![spec.id.as_str(), spec.key, controls.revision, encode(spec), encode(controls)];
@@ -67,7 +70,8 @@ impl Tables<'_> {
     }
 
     pub fn fill<'s>(&self, fills: impl IntoIterator<Item = &'s (SlotAddress, Slot)>) -> Result<()> {
-        let mut fill = self.0.prepare_cached("INSERT OR REPLACE INTO slots SELECT run, ?, ?, ? FROM bundles WHERE run = ?")?;
+        let mut fill =
+            self.0.prepare_cached("INSERT OR REPLACE INTO slots SELECT run, ?, ?, ? FROM bundles WHERE run = ?")?;
         for (address, slot) in fills {
             fill.execute(params![address.page.0 as i64, address.path.as_str(), encode(slot), address.run])?;
         }

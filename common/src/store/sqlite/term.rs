@@ -101,7 +101,9 @@ impl Term for SqliteTerm {
             Ok(())
         })?;
         let changed = commit.runs.iter().filter(|run| run.status.is_some()).map(|run| Topic::Run(run.key));
-        changed.chain((!commit.to_stop.is_empty()).then_some(Topic::Stops)).for_each(|topic| self.store.0.bell.ring(topic));
+        changed
+            .chain((!commit.to_stop.is_empty()).then_some(Topic::Stops))
+            .for_each(|topic| self.store.0.bell.ring(topic));
         Ok(())
     }
 

@@ -29,11 +29,15 @@ impl Plan {
             Source::Repeat(count) => Self::Copies(count.get(scope)?),
         };
         match plan.len() {
-            0 if fan_out.on_empty == OnError::Fail => {
-                Err(Failure::new(Code::EmptyPlan, "there is nothing to fan out over; to allow that, add `on_empty: continue`"))
-            }
+            0 if fan_out.on_empty == OnError::Fail => Err(Failure::new(
+                Code::EmptyPlan,
+                "there is nothing to fan out over; to allow that, add `on_empty: continue`",
+            )),
             count if count > fan_out.max_items => {
-                let message = format!("the plan has {count} items, and `max_items` is {}; raise that, or slice the list", fan_out.max_items);
+                let message = format!(
+                    "the plan has {count} items, and `max_items` is {}; raise that, or slice the list",
+                    fan_out.max_items
+                );
                 Err(Failure::new(Code::PlanTooLarge, message))
             }
             _ => Ok(plan),
@@ -68,13 +72,19 @@ impl Planner {
         let (State::FanOut(spread), Some(step)) = (&node.state, node.step.clone()) else { return };
         let (whole, index) = (&node.place, spread.elements.len());
         let scope = match &spread.plan {
-            Plan::List(name, items) => whole.scope.with_element(Some(name.clone()), items.as_slice()[index].clone(), index),
+            Plan::List(name, items) => {
+                whole.scope.with_element(Some(name.clone()), items.as_slice()[index].clone(), index)
+            }
             Plan::Copies(_) => whole.scope.with_element(None, data::null(), index),
         };
         if index + 1 < spread.plan.len() {
             self.tasks.push_front(Task::Spread(id));
         }
-        let element = self.add(Parent::FanOut(id, index), Some(step.clone()), whole.child(index, whole.path.element(index), scope));
+        let element = self.add(
+            Parent::FanOut(id, index),
+            Some(step.clone()),
+            whole.child(index, whole.path.element(index), scope),
+        );
         if let State::FanOut(spread) = &mut self.nodes[id].state {
             spread.elements.push(element);
         }

@@ -218,13 +218,17 @@ impl Planner {
     fn fail_from(&mut self, id: NodeId, failure: StepFailure, source: Option<Source>) {
         let node = &self.nodes[id];
         let (path, step) = (&node.place.path, node.acting_step());
-        let fallback = step.and_then(|step| step.fallback.as_ref()).map(|fallback| fallback.render(&node.place.scope.value()));
+        let fallback =
+            step.and_then(|step| step.fallback.as_ref()).map(|fallback| fallback.render(&node.place.scope.value()));
         let cause = Failure::new(failure.code, &failure.message);
         let (ended, event) = match fallback {
             Some(Ok(value)) => (Ended::with(value), Some(EventKind::FellBack)),
             unusable => {
-                let also = unusable.and_then(Result::err).map(|second| format!("; then its `fallback` failed too, with {second}"));
-                let is_leaf = step.is_some_and(|step| matches!(step.action, Action::Queued(_) | Action::Value(_) | Action::Vote(_)));
+                let also = unusable
+                    .and_then(Result::err)
+                    .map(|second| format!("; then its `fallback` failed too, with {second}"));
+                let is_leaf = step
+                    .is_some_and(|step| matches!(step.action, Action::Queued(_) | Action::Value(_) | Action::Vote(_)));
                 let message = failure.message + &also.unwrap_or_default();
                 (Ended::Failed(StepFailure { message, ..failure }), is_leaf.then_some(EventKind::Failed))
             }
@@ -280,7 +284,8 @@ impl Planner {
             _ if row.evaluations > EVALUATIONS => format!("{EVALUATIONS} steps and elements"),
             _ => return true,
         };
-        let message = format!("the plan is over the limit of {limit} for one run or row; split it into rows and use --each");
+        let message =
+            format!("the plan is over the limit of {limit} for one run or row; split it into rows and use --each");
         let (root, failure) = (row.root, Failure::new(Code::TooLarge, message).at(&place.path));
         self.end(root, Ended::Failed(failure));
         false

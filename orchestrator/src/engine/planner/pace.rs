@@ -26,7 +26,11 @@ impl Pace {
 
     /// The pace of each member of a group that has this one.
     pub fn of_members(self, group: &Group, scope: &Value) -> Vec<Self> {
-        tails(group, scope, self.estimate).0.into_iter().map(|tail| Self { tail: self.tail.saturating_add(tail), ..self }).collect()
+        tails(group, scope, self.estimate)
+            .0
+            .into_iter()
+            .map(|tail| Self { tail: self.tail.saturating_add(tail), ..self })
+            .collect()
     }
 }
 

@@ -10,8 +10,8 @@ use crate::engine::events::Source;
 use crate::engine::scope::Scope;
 use crate::engine::synthesizer::Ended;
 use crate::language::data::Value;
-use crate::language::problem::suggest;
 use crate::language::program::{Action, Step, Wait};
+use crate::language::suggest;
 
 impl Planner {
     pub(super) fn add_step(&mut self, parent: Parent, step: &Arc<Step>, place: Place) -> NodeId {
@@ -69,8 +69,12 @@ impl Planner {
             Action::Route { by, cases, default } => {
                 let by = by.get(&scope.value())?;
                 let case = cases.get(by.as_str()).or(default.as_ref()).ok_or_else(|| {
-                    let (by, hint) = (&by[..by.floor_char_boundary(80)], suggest(&by, cases.keys().map(|name| &**name)));
-                    Failure::new(Code::NoRoute, format!("no case matches `{by}` ({hint}); add that case or a `default`"))
+                    let (by, hint) =
+                        (&by[..by.floor_char_boundary(80)], suggest(&by, cases.keys().map(|name| &**name)));
+                    Failure::new(
+                        Code::NoRoute,
+                        format!("no case matches `{by}` ({hint}); add that case or a `default`"),
+                    )
                 })?;
                 let place = node.place.clone();
                 self.nodes[id].state = State::Route(self.add_step(Parent::Route(id), case, place));

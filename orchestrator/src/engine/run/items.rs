@@ -7,6 +7,7 @@
 //!              └───── time ────── Resting
 //! ```
 
+use fanfold_common::action::QueueName;
 use fanfold_common::clock::{Millis, millis};
 use fanfold_common::event::EventKind;
 use fanfold_common::failure::{Code, Failure};
@@ -15,7 +16,6 @@ use fanfold_common::message::Message;
 use fanfold_common::run::Page;
 use fanfold_common::slot::{Attempt, Outcome, Slot, SlotAddress};
 use fanfold_common::store::Admission;
-use fanfold_common::action::QueueName;
 use fanfold_common::{FORMAT, encode};
 
 use super::LiveRun;
@@ -41,7 +41,10 @@ enum Phase {
     Undecided,
     Waiting(Lane, Order),
     Resting(Millis),
-    Admitted { token: Token, worker: Option<WorkerId> },
+    Admitted {
+        token: Token,
+        worker: Option<WorkerId>,
+    },
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -74,7 +77,12 @@ impl LiveRun {
         let (step, queued) = node.item();
         let rendered = queued.render(&node.place.scope.value(), &step.policy)?;
         let generation = self.controls.generation;
-        let first = || (Attempt { action: Digest::of(rendered.action.get().as_bytes()), generation, number: 1, losses: 0 }, rendered.retry);
+        let first = || {
+            (
+                Attempt { action: Digest::of(rendered.action.get().as_bytes()), generation, number: 1, losses: 0 },
+                rendered.retry,
+            )
+        };
         let attempt = self.items[id].attempt.get_or_insert_with(first).0;
         Ok((rendered, attempt))
     }
@@ -96,7 +104,8 @@ impl LiveRun {
         self.alarms.extend(deadline.map(|at| (at, Alarm::Deadline, id)));
 
         let SlotAddress { run, page, path } = self.address(id);
-        let stored = self.rows.page(page).filter(|page| !page.slots.is_empty()).and_then(|page| page.slots.remove(&path));
+        let stored =
+            self.rows.page(page).filter(|page| !page.slots.is_empty()).and_then(|page| page.slots.remove(&path));
         if let Some((token, admission)) = desk.admissions.adopt(run, &path, id) {
             let running = admission.attempt;
             self.items[id].phase = Phase::Admitted { token, worker: None };
@@ -109,6 +118,7 @@ impl LiveRun {
             }
         } else if let Some(slot) = stored {
             self.render(id)?;
+            self.has_reused = true;
             self.consider(id, slot, Origin::Store, desk);
         } else {
             self.line_up(id, desk.now, desk);
@@ -152,7 +162,8 @@ impl LiveRun {
         self.items[id].phase = Phase::Admitted { token, worker: None };
         self.admitted += 1;
         desk.scheduler.hold(slot.run, &lane, desk.now);
-        let message = Message { format: FORMAT, token, slot, attempt, timeout_ms: timeout.map(millis), announce, action };
+        let message =
+            Message { format: FORMAT, token, slot, attempt, timeout_ms: timeout.map(millis), announce, action };
         desk.messages.push((lane.queue.clone(), encode(&message)));
         let admission = Admission { slot: message.slot, attempt, queue: lane.queue, gates: lane.gates };
         desk.admissions.open(token, admission.clone(), Some(id), desk.now);
@@ -179,14 +190,17 @@ impl LiveRun {
                 self.act_on_effects(desk);
             }
             // Its item may be planned later, in a page that was read before this landed.
-            (None, Some(slot)) if item.is_none() => drop(self.rows.page(address.page).map(|page| page.slots.insert(address.path, slot))),
+            (None, Some(slot)) if item.is_none() => {
+                drop(self.rows.page(address.page).map(|page| page.slots.insert(address.path, slot)))
+            }
             (None, _) => {}
         }
     }
 
     fn consider(&mut self, id: NodeId, slot: Slot, origin: Origin, desk: &mut Desk) {
         let (current, retry) = self.items[id].attempt.expect("an action is rendered before its slot is judged");
-        let source = (origin == Origin::Landing).then_some(Source { attempt: slot.attempt.number, worker: slot.worker });
+        let source =
+            (origin == Origin::Landing).then_some(Source { attempt: slot.attempt.number, worker: slot.worker });
         let ended_ms = if origin == Origin::Landing { desk.now } else { slot.ended_ms.min(desk.now) };
         match judge(slot, &current, &retry, self.node(id).item().0.policy.falls_back, &self.controls) {
             Verdict::Succeeded(json) => {
@@ -236,7 +250,8 @@ impl LiveRun {
         let (failure, number) = match self.render(id) {
             Ok((_, attempt)) => {
                 let deadline = humantime::format_duration(self.node(id).item().0.policy.deadline.unwrap_or_default());
-                let failure = Failure::new(Code::Deadline, format!("it had no result within its `deadline` of {deadline}"));
+                let failure =
+                    Failure::new(Code::Deadline, format!("it had no result within its `deadline` of {deadline}"));
                 let outcome = Outcome::Failed(failure.clone());
                 let slot = Slot { attempt, worker: None, started_ms: desk.now, ended_ms: desk.now, outcome };
                 self.update.slots.push((self.address(id), slot));
@@ -265,8 +280,16 @@ impl LiveRun {
     }
 
     pub(super) fn drop_item(&mut self, id: NodeId, path: &Path, desk: &mut Desk) {
-        if let Some(Item { phase: Phase::Admitted { worker, .. }, attempt: Some((attempt, _)), .. }) = self.items.get(id) {
-            self.planner.events.record(EventKind::Cancelled, path, Source { attempt: attempt.number, worker: *worker }, None, None);
+        if let Some(Item { phase: Phase::Admitted { worker, .. }, attempt: Some((attempt, _)), .. }) =
+            self.items.get(id)
+        {
+            self.planner.events.record(
+                EventKind::Cancelled,
+                path,
+                Source { attempt: attempt.number, worker: *worker },
+                None,
+                None,
+            );
         }
         self.forget_item(id, desk);
     }

@@ -57,6 +57,8 @@ pub struct LiveRun {
     is_replaying: bool,
     /// Whether the last turn ended in the middle of a row's planning.
     was_cut_short: bool,
+    /// Whether a stored result has answered an item since the status was last written.
+    has_reused: bool,
     state: State,
     /// Why it paused or failed.
     reason: Option<String>,
@@ -70,7 +72,10 @@ impl LiveRun {
         let shared = spec.batch.as_ref().and_then(|batch| data::parse(batch.shared.get()).ok()).unwrap_or_default();
         let rows = Rows::new(spec.rows, status.paging.clone());
         let mut run = Self {
-            update: RunUpdate { clear_events: status.paging.next_row == 0 && status.generation > 0, ..RunUpdate::of(&spec) },
+            update: RunUpdate {
+                clear_events: status.paging.next_row == 0 && status.generation > 0,
+                ..RunUpdate::of(&spec)
+            },
             planner: Planner::new(program.clone()),
             items: SecondaryMap::new(),
             resting: 0,
@@ -78,6 +83,7 @@ impl LiveRun {
             alarms: BTreeSet::new(),
             is_replaying: rows.is_replaying(),
             was_cut_short: false,
+            has_reused: false,
             state: status.state,
             reason: status.reason.clone().filter(|_| status.state != State::Running),
             stored: (status, None),
@@ -96,7 +102,8 @@ impl LiveRun {
 
     /// Takes new controls of the same generation.
     pub fn steer(&mut self, controls: Controls, desk: &mut Desk) {
-        let terms = Terms { priority: controls.priority, jobs: controls.jobs, gates: self.program.gates.as_slice().into() };
+        let terms =
+            Terms { priority: controls.priority, jobs: controls.jobs, gates: self.program.gates.as_slice().into() };
         desk.scheduler.set_terms(self.spec.key, terms);
         self.controls = controls;
         self.begin_turn(desk.now);
@@ -200,7 +207,13 @@ impl LiveRun {
     fn start_row(&mut self, row: usize, input: &Json) {
         let input = data::parse_stored(input.get());
         let (path, input) = match &self.spec.batch {
-            Some(batch) => (Path::default().element(row), input.and_then(|input| self.program.accept_row(&input, &self.shared, batch.cells))),
+            Some(batch) => {
+                let fields = input.map(|row| data::as_list(&row).and_then(<[_]>::last).cloned().unwrap_or_default());
+                (
+                    Path::default().element(row),
+                    fields.and_then(|fields| self.program.accept_row(&fields, &self.shared, batch.cells)),
+                )
+            }
             None => (Path::default(), input.and_then(|input| self.program.workflow.accept(input))),
         };
         self.planner.start_row(row, path, input);
@@ -226,7 +239,9 @@ impl LiveRun {
         };
         let is_a_streak = self.rows.end(row, &result);
         match result.errors.first() {
-            Some(last) if is_a_streak => self.pause(format!("{FAILURE_STREAK} rows in a row have failed, such as {last}")),
+            Some(last) if is_a_streak => {
+                self.pause(format!("{FAILURE_STREAK} rows in a row have failed, such as {last}"))
+            }
             Some(error) if self.spec.batch.is_none() && result.value.is_none() => self.reason = Some(error.to_string()),
             _ => {}
         }

@@ -78,12 +78,17 @@ impl Rows {
             self.next_page.0 += 1;
         }
         let rows = page.rows(self.total);
-        let has_failed = |at: usize| results.get(at).is_some_and(|result| result.as_ref().is_some_and(|result| result.value.is_none()));
+        let has_failed = |at: usize| {
+            results.get(at).is_some_and(|result| result.as_ref().is_some_and(|result| result.value.is_none()))
+        };
         let unfinished = rows.clone().enumerate().map(|(at, row)| (row, has_failed(at))).collect();
         let input_bytes = inputs.iter().map(|input| input.get().len()).sum();
         self.input_bytes += input_bytes;
         self.unstarted.extend(rows.zip(inputs));
-        self.open.insert(page, OpenPage { slots: slots.into_iter().collect(), tally: Tally::default(), unfinished, input_bytes });
+        self.open.insert(
+            page,
+            OpenPage { slots: slots.into_iter().collect(), tally: Tally::default(), unfinished, input_bytes },
+        );
     }
 
     pub fn page(&mut self, page: Page) -> Option<&mut OpenPage> {
@@ -103,7 +108,8 @@ impl Rows {
             self.closed += page.tally;
             self.input_bytes -= page.input_bytes;
             self.open.remove(&Page::of(row));
-            self.new_failures = self.new_failures.split_off(&self.in_order().saturating_sub(FAILURE_STREAK + Page::ROWS));
+            self.new_failures =
+                self.new_failures.split_off(&self.in_order().saturating_sub(FAILURE_STREAK + Page::ROWS));
         }
         result.value.is_none() && !has_failed_before && self.streak_through(row) >= FAILURE_STREAK
     }
@@ -111,7 +117,8 @@ impl Rows {
     fn streak_through(&mut self, row: usize) -> usize {
         self.new_failures.insert(row);
         let has_failed = |row: &usize| self.new_failures.contains(row);
-        (0..row).rev().take(FAILURE_STREAK).take_while(has_failed).count() + (row..).take(FAILURE_STREAK).take_while(has_failed).count()
+        (0..row).rev().take(FAILURE_STREAK).take_while(has_failed).count()
+            + (row..).take(FAILURE_STREAK).take_while(has_failed).count()
     }
 
     /// Every row before this one has ended.
@@ -139,6 +146,10 @@ impl Rows {
     }
 
     pub fn paging(&self) -> Paging {
-        Paging { open: self.open.keys().chain(&self.to_reopen).copied().collect(), next_row: self.next_row, closed: self.closed }
+        Paging {
+            open: self.open.keys().chain(&self.to_reopen).copied().collect(),
+            next_row: self.next_row,
+            closed: self.closed,
+        }
     }
 }

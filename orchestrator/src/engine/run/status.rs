@@ -10,6 +10,8 @@ use crate::engine::scheduler::Obstacle;
 
 /// Counts alone are written no more often than this. A change of state is written at once.
 const STATUS_INTERVAL_MS: Millis = 25;
+const MILESTONE_INTERVAL_MS: Millis = 20_000;
+const MILESTONES_KEPT: usize = 6;
 const LONGEST_THROTTLE_MS: Millis = 15 * 60_000;
 
 impl LiveRun {
@@ -25,7 +27,7 @@ impl LiveRun {
         let mut wake = (status != *stored || written_ms.is_none() || is_urgent).then_some(due);
         if wake.take_if(|due| *due <= desk.now).is_some() {
             self.update.status = Some(status.clone());
-            self.stored = (status, Some(desk.now));
+            (self.stored, self.has_reused) = ((status, Some(desk.now)), false);
         }
         if !self.update.is_empty() {
             desk.commit.runs.push(std::mem::replace(&mut self.update, RunUpdate::of(&self.spec)));
@@ -40,14 +42,20 @@ impl LiveRun {
     }
 
     fn pause_if_hopeless(&mut self, desk: &mut Desk) {
-        let Some((obstacle, queue)) = desk.scheduler.why_waiting(self.spec.key, desk.now).filter(|_| self.is_running()) else { return };
+        let Some((obstacle, queue)) = desk.scheduler.why_waiting(self.spec.key, desk.now).filter(|_| self.is_running())
+        else {
+            return;
+        };
         let queue = queue.clone();
         match obstacle {
             Obstacle::NoWorker if desk.only_queues.as_ref().is_some_and(|offered| !offered.contains(&queue)) => {
                 self.pause(format!("{queue} is not in the configuration, or one of its secrets is not set"));
             }
             Obstacle::Throttled if desk.scheduler.supply(&queue).throttled_for(desk.now) >= LONGEST_THROTTLE_MS => {
-                self.pause(format!("{queue} has answered nothing but 429 for {} minutes", LONGEST_THROTTLE_MS / 60_000));
+                self.pause(format!(
+                    "{queue} has answered nothing but 429 for {} minutes",
+                    LONGEST_THROTTLE_MS / 60_000
+                ));
             }
             _ => return,
         }
@@ -70,13 +78,29 @@ impl LiveRun {
             tally: if is_behind && !self.rows.have_all_ended() { stored.tally } else { self.rows.tally() },
             rows_in_order: self.rows.in_order().max(stored.rows_in_order),
             paging: self.rows.paging(),
+            milestones: self.milestones(desk.now),
             ended_ms: stored.ended_ms.or(state.has_ended().then_some(desk.now)),
         }
     }
 
+    /// Starts afresh while results come from the store rather than from work, which would overstate the rate.
+    fn milestones(&self, now: Millis) -> Vec<(Millis, usize)> {
+        let (tally, mut milestones) = (self.rows.tally(), self.stored.0.milestones.clone());
+        let done = if self.spec.batch.is_some() { tally.rows() } else { tally.items_succeeded + tally.items_failed };
+        if self.has_reused {
+            milestones.clear();
+        }
+        if milestones.last().is_none_or(|(at, done_then)| now >= at + MILESTONE_INTERVAL_MS && done > *done_then) {
+            milestones.push((now, done));
+            milestones.drain(..milestones.len().saturating_sub(MILESTONES_KEPT));
+        }
+        milestones
+    }
+
     fn why_waiting(&self, desk: &Desk) -> Option<String> {
         let in_line = self.items.len() > self.admitted + self.resting;
-        let obstacle = || desk.scheduler.why_waiting(self.spec.key, desk.now).map(|(obstacle, queue)| obstacle.explain(queue));
+        let obstacle =
+            || desk.scheduler.why_waiting(self.spec.key, desk.now).map(|(obstacle, queue)| obstacle.explain(queue));
         (desk.halt.clone().filter(|_| in_line))
             .or_else(obstacle)
             .or_else(|| (self.resting > 0).then(|| "items are waiting to be retried".into()))

@@ -77,7 +77,12 @@ type Standing = (Reverse<i32>, usize, u64, RunKey);
 impl<Item> Share<Item> {
     fn standing(&self, run: RunKey) -> Option<Standing> {
         let has_room = self.terms.jobs.is_none_or(|jobs| self.held < jobs.get() as usize);
-        (self.is_open && has_room && !self.lanes.is_empty()).then_some((Reverse(self.terms.priority), self.held, self.last_served, run))
+        (self.is_open && has_room && !self.lanes.is_empty()).then_some((
+            Reverse(self.terms.priority),
+            self.held,
+            self.last_served,
+            run,
+        ))
     }
 }
 
@@ -179,7 +184,8 @@ impl<Item> Scheduler<Item> {
         }
         let (run, at) = self.standings.iter().find_map(|(.., run)| {
             let share = &self.shares[run];
-            let clear = share.lanes.iter().enumerate().filter(|(_, (lane, _))| self.obstacle(share, lane, now).is_none());
+            let clear =
+                share.lanes.iter().enumerate().filter(|(_, (lane, _))| self.obstacle(share, lane, now).is_none());
             clear.min_by_key(|(_, (_, items))| items.keys().next()).map(|(at, _)| (*run, at))
         })?;
         self.served += 1;
@@ -236,7 +242,10 @@ impl<Item> Scheduler<Item> {
     fn obstacle(&self, share: &Share<Item>, lane: &Lane, now: Millis) -> Option<Obstacle> {
         let full_gate = || {
             let limit = |gate: &u32| share.terms.gates[*gate as usize];
-            lane.gates.iter().find(|gate| share.held_by_gate.get(gate).is_some_and(|held| *held >= limit(gate).get())).map(limit)
+            lane.gates
+                .iter()
+                .find(|gate| share.held_by_gate.get(gate).is_some_and(|held| *held >= limit(gate).get()))
+                .map(limit)
         };
         (self.supplies[&lane.queue].obstacle(now))
             .or_else(|| full_gate().map(Obstacle::StepConcurrency))
@@ -273,7 +282,9 @@ impl Obstacle {
             (Self::Rpm(rpm), _) => format!("{queue} is paced to its `rpm` of {rpm}"),
             (Self::StepConcurrency(most), _) => format!("a step is at its `concurrency` of {most}"),
             (Self::Suspect, _) => "items that were running when workers died are run one at a time".into(),
-            (Self::WorkersFull, _) => format!("every worker's slots for {queue} are in use; add workers or raise --slots"),
+            (Self::WorkersFull, _) => {
+                format!("every worker's slots for {queue} are in use; add workers or raise --slots")
+            }
         }
     }
 }

@@ -70,7 +70,8 @@ impl Supply {
         self.held += 1;
         if let Some(rpm) = self.rpm {
             let earliest = u128::from(now.saturating_sub(CATCH_UP_MS)) * NANOS_PER_MILLI;
-            self.next_start_ns = self.next_start_ns.max(earliest) + (60_000 * NANOS_PER_MILLI).div_ceil(rpm.get().into());
+            self.next_start_ns =
+                self.next_start_ns.max(earliest) + (60_000 * NANOS_PER_MILLI).div_ceil(rpm.get().into());
         }
     }
 

@@ -19,16 +19,29 @@ use crate::language::vote::{Threshold, Vote};
 
 impl Compiler<'_> {
     /// Each arm compiles all of its keys before it gives up on any, so that every mistake is reported.
-    pub(super) fn action(&mut self, name: &At<Arc<str>>, form: &StepForm, policy: &Policy, tolerance: Tolerance) -> Option<Action> {
+    pub(super) fn action(
+        &mut self,
+        name: &At<Arc<str>>,
+        form: &StepForm,
+        policy: &Policy,
+        tolerance: Tolerance,
+    ) -> Option<Action> {
         self.expect_one_action(name, form);
         if let Some(http) = form.http.get() {
             self.http(http).map(Action::Queued)
         } else if let Some(exec) = form.exec.get() {
             let (command, stdin, parse) = (self.field(&exec.command), self.value(&exec.stdin), self.field(&exec.parse));
-            Some(Action::Queued(Queued::Exec { command: command?, stdin, parse: parse.unwrap_or(Field::Fixed(Parse::Text)) }))
+            Some(Action::Queued(Queued::Exec {
+                command: command?,
+                stdin,
+                parse: parse.unwrap_or(Field::Fixed(Parse::Text)),
+            }))
         } else if let Some(sleep) = form.sleep.get() {
             let (duration, then) = (self.field(&sleep.duration), self.value(&sleep.then));
-            Some(Action::Queued(Queued::Sleep { duration: duration?, then: then.unwrap_or(Expr::Literal(data::null())) }))
+            Some(Action::Queued(Queued::Sleep {
+                duration: duration?,
+                then: then.unwrap_or(Expr::Literal(data::null())),
+            }))
         } else if let Some(vote) = form.vote.get() {
             let (ballots, distinct) = (self.expression_field(&vote.ballots), self.field(&vote.distinct));
             let threshold = self.field(&vote.threshold).unwrap_or(Field::Fixed(Threshold::Majority));
@@ -84,7 +97,12 @@ impl Compiler<'_> {
         let default = form.default.get().and_then(|At { value: step, span }| {
             self.case(&At { value: "default".into(), span: span.clone() }, step, policy)
         });
-        let cases = form.cases.get()?.0.iter().map(|(name, step)| Some((name.value.clone(), self.case(name, step.as_ref()?, policy)?)));
+        let cases = form
+            .cases
+            .get()?
+            .0
+            .iter()
+            .map(|(name, step)| Some((name.value.clone(), self.case(name, step.as_ref()?, policy)?)));
         let cases = Vec::from_iter(cases).into_iter().collect::<Option<_>>();
         Some(Action::Route { by: by?, cases: cases?, default })
     }
@@ -118,9 +136,15 @@ impl Compiler<'_> {
             let remedy = suggest(&name.value, declared.keys().map(|field| &**field));
             self.report(Problem::new(Kind::UnknownName, name.span.clone(), message, remedy));
         }
-        let missing = declared.iter().find(|(field, declared)| declared.default.is_none() && given.iter().all(|name| name.value != **field));
+        let missing = declared
+            .iter()
+            .find(|(field, declared)| declared.default.is_none() && given.iter().all(|name| name.value != **field));
         if let Some((field, _)) = missing.filter(|_| self.problems.len() == known_problems) {
-            self.invalid(file.span.clone(), format!("{} requires the input `{field}`", file.value), format!("add `with: {{{field}: …}}`"));
+            self.invalid(
+                file.span.clone(),
+                format!("{} requires the input `{field}`", file.value),
+                format!("add `with: {{{field}: …}}`"),
+            );
         }
     }
 }

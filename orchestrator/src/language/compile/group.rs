@@ -45,7 +45,11 @@ impl Compiler<'_> {
             return Tolerance::UpTo(max_failures.copied().unwrap_or(FailureLimit::Percent(100.0)));
         }
         if let Some(span) = max_failures.span() {
-            self.invalid(span, "`max_failures` has no effect, as the first failure stops everything", "add `on_error: continue`");
+            self.invalid(
+                span,
+                "`max_failures` has no effect, as the first failure stops everything",
+                "add `on_error: continue`",
+            );
         }
         Tolerance::None
     }
@@ -96,36 +100,59 @@ impl Compiler<'_> {
         }
     }
 
-    fn shared_keys(&mut self, steps: &Steps, step_names: &IndexSet<Arc<str>>, reducers: &Key<Named<Reducer>>) -> IndexMap<Arc<str>, SharedKey> {
+    fn shared_keys(
+        &mut self,
+        steps: &Steps,
+        step_names: &IndexSet<Arc<str>>,
+        reducers: &Key<Named<Reducer>>,
+    ) -> IndexMap<Arc<str>, SharedKey> {
         let reducers = reducers.get().map_or(&[][..], |reducers| &reducers.0);
         let declared: IndexMap<_, _> = reducers.iter().map(|(key, reducer)| (&key.value, *reducer)).collect();
         let mut keys = IndexMap::<Arc<str>, SharedKey>::new();
         for (member, (name, step)) in steps.iter().enumerate() {
             let Some((step, into)) = step.as_ref().and_then(|step| Some((step, step.into.get()?))) else { continue };
             let (key, writer) = (&into.value, &name.value);
-            let collision = |message: String, remedy: String| Problem::new(Kind::CollidingWrites, into.span.clone(), message, remedy);
+            let collision = |message: String, remedy: String| {
+                Problem::new(Kind::CollidingWrites, into.span.clone(), message, remedy)
+            };
             if step_names.contains(key) {
-                self.report(collision(format!("`{writer}` writes into `{key}`, which is also a step"), "rename the key or the step".into()));
+                self.report(collision(
+                    format!("`{writer}` writes into `{key}`, which is also a step"),
+                    "rename the key or the step".into(),
+                ));
                 continue;
             }
             self.expect_free_name(into);
-            let shared = keys.entry(key.clone()).or_insert(SharedKey { reducer: declared.get(key).copied().flatten(), writers: Vec::new() });
+            let shared = keys
+                .entry(key.clone())
+                .or_insert(SharedKey { reducer: declared.get(key).copied().flatten(), writers: Vec::new() });
             shared.writers.push(member);
             let writers = match shared.writers[..] {
                 _ if declared.contains_key(key) => continue,
                 [first, _, ..] => format!("`{}` and `{writer}` both write", step_names[first]),
-                _ if step.for_each.is_written() || step.repeat.is_written() => format!("every element of `{writer}` writes"),
+                _ if step.for_each.is_written() || step.repeat.is_written() => {
+                    format!("every element of `{writer}` writes")
+                }
                 _ => continue,
             };
-            let remedy = format!("add `reducers: {{{key}: append}}` beside `steps`, or choose `concat`, `merge`, `sum` or `last`");
+            let remedy = format!(
+                "add `reducers: {{{key}: append}}` beside `steps`, or choose `concat`, `merge`, `sum` or `last`"
+            );
             self.report(collision(format!("{writers} `{key}`, which has no reducer"), remedy));
         }
-        for (key, _) in reducers.iter().filter(|(key, _)| !keys.contains_key(&key.value) && !step_names.contains(&key.value)) {
+        for (key, _) in
+            reducers.iter().filter(|(key, _)| !keys.contains_key(&key.value) && !step_names.contains(&key.value))
+        {
             let remedy = match keys.is_empty() {
                 true => format!("add `into: {}` to a step of this group", key.value),
                 false => suggest(&key.value, keys.keys().map(|key| &**key)),
             };
-            self.report(Problem::new(Kind::UnknownName, key.span.clone(), format!("no step writes into `{}`", key.value), remedy));
+            self.report(Problem::new(
+                Kind::UnknownName,
+                key.span.clone(),
+                format!("no step writes into `{}`", key.value),
+                remedy,
+            ));
         }
         keys
     }
@@ -145,7 +172,8 @@ impl Compiler<'_> {
                 1 => format!("`{listed}` waits for itself"),
                 _ => format!("`{listed}` wait for each other"),
             };
-            let remedy = "a step waits for every step that its templates or `needs` name; remove one of those references";
+            let remedy =
+                "a step waits for every step that its templates or `needs` name; remove one of those references";
             self.report(Problem::new(Kind::Cycle, steps[ring[0]].0.span.clone(), message, remedy));
         }
         components.concat()

@@ -47,7 +47,11 @@ impl Program {
 fn read_file(path: &str) -> io::Result<String> {
     let mut text = String::new();
     let file = std::fs::File::open(path)?.take(BUNDLE_BYTES as u64 + 1);
-    encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file).read_to_string(&mut text)?;
+    encoding_rs_io::DecodeReaderBytesBuilder::new()
+        .utf8_passthru(true)
+        .strip_bom(true)
+        .build(file)
+        .read_to_string(&mut text)?;
     Ok(text)
 }
 
@@ -104,7 +108,8 @@ impl<'r> Compiler<'r> {
             return Err(Problems::new(self.bundle, self.problems));
         };
         let declared_name = self.form(0).and_then(|form| form.name.get().cloned());
-        let name = declared_name.unwrap_or_else(|| Path::new(path).file_stem().unwrap_or_default().to_string_lossy().into());
+        let name =
+            declared_name.unwrap_or_else(|| Path::new(path).file_stem().unwrap_or_default().to_string_lossy().into());
         let Self { bundle, gates, has_estimates, has_deadlines, services, .. } = self;
         Ok(Program { name, bundle, workflow, gates, has_estimates, has_deadlines, input_fields, services })
     }
@@ -128,7 +133,10 @@ impl<'r> Compiler<'r> {
         }
         let text = (self.read)(path).map_err(|error| format!("cannot read {path}: {error}"))?;
         if self.bundle.0.values().map(String::len).sum::<usize>() + text.len() > BUNDLE_BYTES {
-            return Err(format!("with {path}, the workflow and its files are over the limit of {} MiB", BUNDLE_BYTES / MIB));
+            return Err(format!(
+                "with {path}, the workflow and its files are over the limit of {} MiB",
+                BUNDLE_BYTES / MIB
+            ));
         }
         Ok(self.bundle.0.insert_full(path.into(), text).0)
     }
@@ -161,8 +169,14 @@ impl<'r> Compiler<'r> {
         let file = self.fetch_beside(relative)?;
         if let Some(first) = self.open_files.iter().position(|open| *open == file) {
             let ring = self.open_files[first..].iter().chain([&file]).filter_map(|file| self.bundle.0.get_index(*file));
-            let message = format!("a workflow uses itself: {}", Vec::from_iter(ring.map(|(path, _)| &**path)).join(" → "));
-            self.report(Problem::new(Kind::Cycle, relative.span.clone(), message, "a workflow cannot recurse; use `for_each`"));
+            let message =
+                format!("a workflow uses itself: {}", Vec::from_iter(ring.map(|(path, _)| &**path)).join(" → "));
+            self.report(Problem::new(
+                Kind::Cycle,
+                relative.span.clone(),
+                message,
+                "a workflow cannot recurse; use `for_each`",
+            ));
             return None;
         }
         self.workflow(file, policy).map(|(workflow, _)| workflow)
@@ -216,7 +230,10 @@ impl<'r> Compiler<'r> {
         let content = match Path::new(&path.value.to_lowercase()).extension().and_then(|extension| extension.to_str()) {
             Some("json") => data::parse(text).map_err(|error| {
                 let message = format!("{} is not valid JSON: {error}", path.value);
-                (self.file(), Problem::invalid(path.span.clone(), message, "correct it, or rename it to read it as text"))
+                (
+                    self.file(),
+                    Problem::invalid(path.span.clone(), message, "correct it, or rename it to read it as text"),
+                )
             }),
             Some("yaml" | "yml") => document::parse_value(text).map_err(|problem| (file, problem)),
             _ => Ok(Value::from(text.as_str())),

@@ -47,8 +47,17 @@ impl Names {
         let fields = input.into_iter().flat_map(|declared| &declared.0);
         Self {
             input_fields: fields.map(|(name, field)| (name.clone(), need(&field.default))).collect(),
-            declared_input: form.input.get().map(|fields| fields.0.iter().map(|(name, _)| name.value.clone()).collect()),
-            files: form.files.get().into_iter().flat_map(|files| &files.0).map(|(name, _)| name.value.clone()).collect(),
+            declared_input: form
+                .input
+                .get()
+                .map(|fields| fields.0.iter().map(|(name, _)| name.value.clone()).collect()),
+            files: form
+                .files
+                .get()
+                .into_iter()
+                .flat_map(|files| &files.0)
+                .map(|(name, _)| name.value.clone())
+                .collect(),
             ..Self::default()
         }
     }
@@ -66,7 +75,9 @@ impl Names {
                 }
                 Level::Group(members) => {
                     let found = members.names.get_index_of(name);
-                    if let Some(member) = found.filter(|member| reading != Reading::Errors || *member < members.step_count) {
+                    if let Some(member) =
+                        found.filter(|member| reading != Reading::Errors || *member < members.step_count)
+                    {
                         members.current.into_iter().for_each(|reader| members.waits_for[reader].push(member));
                         self.waits.push(Wait { outward, member, inherits_failure: reading != Reading::Errors });
                         return true;
@@ -75,7 +86,8 @@ impl Names {
                 }
             }
         }
-        reading == Reading::Value && (name == "input" || self.files.iter().any(|file| **file == *name) || Template::is_function(name))
+        reading == Reading::Value
+            && (name == "input" || self.files.iter().any(|file| **file == *name) || Template::is_function(name))
     }
 
     fn choices(&self, reading: Reading) -> Vec<&str> {
@@ -83,7 +95,9 @@ impl Names {
         for level in self.levels.iter().rev() {
             match level {
                 Level::Group(members) => choices.extend(members.names.iter().map(|name| &**name)),
-                Level::Element { name, .. } if reading == Reading::Value => choices.extend(name.as_deref().into_iter().chain(["index"])),
+                Level::Element { name, .. } if reading == Reading::Value => {
+                    choices.extend(name.as_deref().into_iter().chain(["index"]))
+                }
                 Level::Element { .. } => {}
             }
         }
@@ -114,7 +128,8 @@ impl Compiler<'_> {
         let At { value: name, span } = name;
         if matches!(&**name, "input" | "errors") {
             self.invalid(span.clone(), format!("the name `{name}` is reserved"), "choose another name");
-        } else if name.is_empty() || name.len() > 100 || !name.chars().all(|c| c.is_alphanumeric() || "_-".contains(c)) {
+        } else if name.is_empty() || name.len() > 100 || !name.chars().all(|c| c.is_alphanumeric() || "_-".contains(c))
+        {
             self.invalid(span.clone(), format!("`{name}` cannot be a name"), "use up to 100 letters, digits and `_`");
         }
     }
@@ -124,13 +139,22 @@ impl Compiler<'_> {
             return;
         }
         let remedy = match name {
-            "item" | "index" => format!("`{name}` exists only in the action of a step with `for_each`, and not in its `when`; `as` renames `item`"),
-            _ if self.names.input_fields.contains_key(name) && reading == Reading::Value => format!("did you mean `input.{name}`?"),
+            "item" | "index" => format!(
+                "`{name}` exists only in the action of a step with `for_each`, and not in its `when`; `as` renames `item`"
+            ),
+            _ if self.names.input_fields.contains_key(name) && reading == Reading::Value => {
+                format!("did you mean `input.{name}`?")
+            }
             _ if self.problems.len() > MOST_SUGGESTIONS => "check its spelling".into(),
             _ => suggest(name, self.names.choices(reading)),
         };
         let what = if reading == Reading::Value { "nothing" } else { "no step" };
-        self.report(Problem::new(Kind::UnknownName, self.narrow(span, name), format!("{what} is named `{name}` here"), remedy));
+        self.report(Problem::new(
+            Kind::UnknownName,
+            self.narrow(span, name),
+            format!("{what} is named `{name}` here"),
+            remedy,
+        ));
     }
 
     fn resolve_read(&mut self, read: &Read, span: &Span) {
@@ -138,9 +162,12 @@ impl Compiler<'_> {
             (name, ..) if read.guard == Guard::MaybeLocal => drop(self.names.resolve(name, Reading::Value)),
             ("errors", Some(step), _) => self.resolve(step, Reading::Errors, span),
             ("errors", None, _) => self.invalid(span.clone(), "`errors` must name a step", "write `errors.STEP`"),
-            ("input", Some(field), None) => self.names.note_input_field(field, read.guard == Guard::Optional && read.path.len() == 2),
+            ("input", Some(field), None) => {
+                self.names.note_input_field(field, read.guard == Guard::Optional && read.path.len() == 2)
+            }
             ("input", Some(field), Some(declared)) if !declared.iter().any(|name| **name == **field) => {
-                let (message, remedy) = (format!("`input` declares no `{field}`"), suggest(field, declared.iter().map(|name| &**name)));
+                let (message, remedy) =
+                    (format!("`input` declares no `{field}`"), suggest(field, declared.iter().map(|name| &**name)));
                 self.report(Problem::new(Kind::UnknownName, self.narrow(span, field), message, remedy));
             }
             (name, ..) => self.resolve(name, Reading::Value, span),
@@ -151,7 +178,8 @@ impl Compiler<'_> {
     fn narrow(&self, span: &Span, word: &str) -> Span {
         let text = self.bundle.0[self.file()].get(span.clone()).unwrap_or_default();
         let is_word = |c: char| c.is_alphanumeric() || c == '_';
-        let stands_alone = |at: &usize| !text[..*at].ends_with(is_word) && !text[at + word.len()..].starts_with(is_word);
+        let stands_alone =
+            |at: &usize| !text[..*at].ends_with(is_word) && !text[at + word.len()..].starts_with(is_word);
         let first_tag = text.find('{').unwrap_or(0);
         let found = text.match_indices(word).map(|(at, _)| at).filter(|at| *at >= first_tag).find(stands_alone);
         found.map_or(span.clone(), |at| span.start + at..span.start + at + word.len())
@@ -162,7 +190,8 @@ impl Compiler<'_> {
         let template = match self.templates.get(&key) {
             Some(template) => template.clone(),
             None => {
-                let compiled = Template::compile(text, quoting).map_err(|(cause, remedy)| self.invalid(span.clone(), cause, remedy));
+                let compiled = Template::compile(text, quoting)
+                    .map_err(|(cause, remedy)| self.invalid(span.clone(), cause, remedy));
                 self.templates.entry(key).or_insert(compiled.ok()?.into()).clone()
             }
         };
@@ -183,7 +212,8 @@ impl Compiler<'_> {
                 Expr::List(items.into_iter().collect::<Option<_>>()?)
             }
             Tree::Map(entries) => {
-                let fields = Vec::from_iter(entries.iter().map(|(key, field)| Some((key.value.clone(), self.expr(field)?))));
+                let fields =
+                    Vec::from_iter(entries.iter().map(|(key, field)| Some((key.value.clone(), self.expr(field)?))));
                 Expr::Map(fields.into_iter().collect::<Option<_>>()?)
             }
         };
@@ -220,10 +250,13 @@ impl Compiler<'_> {
         let Some(text) = node.value.as_str().map(str::trim) else { return self.field(key) };
         let expr = if Template::is_in(text) { Some(self.template(text, &node.span, Quoting::None)?) } else { None };
         match expr {
-            Some(Expr::Template(template)) if template.is_expression() => self.typed(key.name, Expr::Template(template), &node.span),
+            Some(Expr::Template(template)) if template.is_expression() => {
+                self.typed(key.name, Expr::Template(template), &node.span)
+            }
             _ => {
                 let example = if Template::is_in(text) || text.len() > 60 { "…" } else { text };
-                let message = format!("`{}` must be {} or exactly one `{{{{ }}}}`, but this is text", key.name, T::expected());
+                let message =
+                    format!("`{}` must be {} or exactly one `{{{{ }}}}`, but this is text", key.name, T::expected());
                 self.invalid(node.span.clone(), message, format!("write `{}: \"{{{{ {example} }}}}\"`", key.name));
                 None
             }
@@ -234,7 +267,11 @@ impl Compiler<'_> {
         let Expr::Literal(value) = &expr else { return Some(Field::Rendered { key, expr }) };
         let fixed = T::from_value(value);
         if fixed.is_none() {
-            self.invalid(span.clone(), mismatch::<T>(key, value), format!("write {}, or a template that gives one", T::expected()));
+            self.invalid(
+                span.clone(),
+                mismatch::<T>(key, value),
+                format!("write {}, or a template that gives one", T::expected()),
+            );
         }
         fixed.map(Field::Fixed)
     }

@@ -25,11 +25,19 @@ impl Compiler<'_> {
         (compiled, waits)
     }
 
-    pub(super) fn step(&mut self, name: &At<Arc<str>>, form: &StepForm, into: Option<usize>, outer: &Policy) -> Option<Arc<Step>> {
+    pub(super) fn step(
+        &mut self,
+        name: &At<Arc<str>>,
+        form: &StepForm,
+        into: Option<usize>,
+        outer: &Policy,
+    ) -> Option<Arc<Step>> {
         self.steps += 1;
         if self.steps > WORKFLOW_STEPS {
             if self.steps == WORKFLOW_STEPS + 1 {
-                let message = format!("with each use of a file counted, the workflow is over the limit of {WORKFLOW_STEPS} steps");
+                let message = format!(
+                    "with each use of a file counted, the workflow is over the limit of {WORKFLOW_STEPS} steps"
+                );
                 self.invalid(name.span.clone(), message, "use `for_each` in place of repeated steps");
             }
             return None;
@@ -46,7 +54,8 @@ impl Compiler<'_> {
         let when = self.when(form);
         let tolerance = self.tolerance(&form.on_error, &form.max_failures);
         let fans_out = form.for_each.is_written() || form.repeat.is_written();
-        let element = form.for_each.is_written().then(|| form.alias.get().map_or("item".into(), |alias| alias.value.clone()));
+        let element =
+            form.for_each.is_written().then(|| form.alias.get().map_or("item".into(), |alias| alias.value.clone()));
         let fan_out = self.fan_out(form, element.clone(), tolerance);
 
         let policy = self.policy(form, outer, fans_out && tolerance != Tolerance::None);
@@ -54,8 +63,13 @@ impl Compiler<'_> {
         self.names.levels.extend(fans_out.then(|| Level::Element { name: element.clone(), is_read: false }));
         let action = self.action(name, form, &policy, if fans_out { Tolerance::None } else { tolerance });
         let is_sound = action.is_some() && self.problems.len() == known_problems && !form.has_strays;
-        if let (Some(element), Some(Level::Element { is_read: false, .. }), true) = (element, self.names.levels.last(), is_sound) {
-            let message = format!("`{}` never reads `{element}` or `index`, so every element would do the same thing", name.value);
+        if let (Some(element), Some(Level::Element { is_read: false, .. }), true) =
+            (element, self.names.levels.last(), is_sound)
+        {
+            let message = format!(
+                "`{}` never reads `{element}` or `index`, so every element would do the same thing",
+                name.value
+            );
             let remedy = format!("use `{{{{ {element} }}}}` in the action, or `repeat` if identical copies are meant");
             self.report(Problem::new(Kind::DecorativePlan, form.for_each.span()?, message, remedy));
         }
@@ -68,9 +82,15 @@ impl Compiler<'_> {
     fn when(&mut self, form: &StepForm) -> Option<Field<bool>> {
         let node = &form.when.get()?.0;
         match &node.value {
-            Tree::Scalar(value) if value.as_str().is_some() || value.kind() == minijinja::value::ValueKind::Bool => self.expression_field(&form.when),
+            Tree::Scalar(value) if value.as_str().is_some() || value.kind() == minijinja::value::ValueKind::Bool => {
+                self.expression_field(&form.when)
+            }
             _ => {
-                self.invalid(node.span.clone(), "`when` must be a boolean or exactly one `{{ }}`", "write `when: \"{{ … }}\"`, with the quotes");
+                self.invalid(
+                    node.span.clone(),
+                    "`when` must be a boolean or exactly one `{{ }}`",
+                    "write `when: \"{{ … }}\"`, with the quotes",
+                );
                 None
             }
         }
@@ -79,7 +99,11 @@ impl Compiler<'_> {
     fn fan_out(&mut self, form: &StepForm, element: Option<Arc<str>>, tolerance: Tolerance) -> Option<FanOut> {
         form.alias.get().into_iter().for_each(|alias| self.expect_free_name(alias));
         if let Some(At { span, .. }) = form.max_items.get().filter(|most| !(1..=ITEMS).contains(&most.value)) {
-            self.invalid(span.clone(), format!("`max_items` is outside the limits of 1 to {ITEMS}"), "for more, make the elements rows and use --each");
+            self.invalid(
+                span.clone(),
+                format!("`max_items` is outside the limits of 1 to {ITEMS}"),
+                "for more, make the elements rows and use --each",
+            );
         }
         let source = match element {
             Some(name) => Source::ForEach { list: self.expression_field(&form.for_each)?, name },
@@ -117,12 +141,27 @@ impl Compiler<'_> {
             span.filter(|_| !is_in_place).into_iter().for_each(|span| self.invalid(span, message, remedy));
         };
         let add_for_each = "add `for_each`, or remove this";
-        refuse(form.repeat.span(), !for_each, "a step cannot have both `for_each` and `repeat`", "nest one of them under `steps`");
+        refuse(
+            form.repeat.span(),
+            !for_each,
+            "a step cannot have both `for_each` and `repeat`",
+            "nest one of them under `steps`",
+        );
         refuse(form.alias.span(), for_each, "`as` renames the element of a `for_each`", add_for_each);
         refuse(form.max_items.span(), fans_out, "`max_items` applies to a `for_each` or `repeat`", add_for_each);
         refuse(form.on_empty.span(), fans_out, "`on_empty` applies to a `for_each` or `repeat`", add_for_each);
-        refuse(form.output.span(), group, "`output` belongs beside `steps`", "move it there, or shape this result in a `value` step");
-        refuse(form.reducers.span(), group, "`reducers` belongs beside `steps`", "move it to the group whose steps have `into`");
+        refuse(
+            form.output.span(),
+            group,
+            "`output` belongs beside `steps`",
+            "move it there, or shape this result in a `value` step",
+        );
+        refuse(
+            form.reducers.span(),
+            group,
+            "`reducers` belongs beside `steps`",
+            "move it to the group whose steps have `into`",
+        );
         let remedy = "use `fallback` here, or put `on_error` beside the `steps` that hold this step";
         refuse(form.on_error.span(), fans_out || group, "`on_error` applies to a fan-out or a group", remedy);
     }

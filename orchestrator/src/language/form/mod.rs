@@ -10,8 +10,8 @@ use fanfold_common::action::{Method, Parse};
 use schemars::generate::SchemaSettings;
 use schemars::{Schema, SchemaGenerator, json_schema};
 
-pub use self::read::{Key, Named, Read, Templated};
 use self::read::form;
+pub use self::read::{Key, Named, Read, Templated};
 use super::data::Value;
 use super::document::{At, Node, Tree};
 use super::field::{Command, Items, Pairs, Typed};
@@ -219,9 +219,12 @@ impl Read for Retry {
 
 fn stray_key(name: &At<Arc<str>>, within: &str, known: &[&str]) -> Problem {
     let At { value: name, span } = name;
-    let homes = [("http", HttpForm::KEYS), ("exec", ExecForm::KEYS), ("sleep", SleepForm::KEYS), ("retry", RetryForm::KEYS)];
+    let homes =
+        [("http", HttpForm::KEYS), ("exec", ExecForm::KEYS), ("sleep", SleepForm::KEYS), ("retry", RetryForm::KEYS)];
     let remedy = match homes.iter().find(|(_, keys)| keys.contains(&&**name)) {
-        _ if StepForm::KEYS.contains(&&**name) => format!("`{name}` is a key of a step: write it beside the step's action"),
+        _ if StepForm::KEYS.contains(&&**name) => {
+            format!("`{name}` is a key of a step: write it beside the step's action")
+        }
         Some((home, _)) if known == StepForm::KEYS => format!("`{name}` is a key of `{home}`: indent it under that"),
         _ => suggest(name, known.iter().copied()),
     };

@@ -118,7 +118,11 @@ pub fn entries<'n>(key: &str, node: &'n Node, keys: &[&str], problems: &mut Vec<
 
 pub fn require(key: &str, node: &Node, entries: &[Entry], required: &[&str], problems: &mut Vec<Problem>) {
     for missing in required.iter().filter(|name| entries.iter().all(|(written, _)| *written.value != ***name)) {
-        problems.push(Problem::invalid(node.span.clone(), format!("`{key}` has no `{missing}`"), format!("add `{missing}: …`")));
+        problems.push(Problem::invalid(
+            node.span.clone(),
+            format!("`{key}` has no `{missing}`"),
+            format!("add `{missing}: …`"),
+        ));
     }
 }
 
@@ -128,7 +132,11 @@ impl<T: Typed> Read for T {
         let typed = T::from_value(&value);
         if typed.is_none() {
             let is_template = value.as_str().is_some_and(|text| text.contains("{{"));
-            let remedy = if is_template { "write the value itself: this key takes no template".into() } else { format!("write {}", T::expected()) };
+            let remedy = if is_template {
+                "write the value itself: this key takes no template".into()
+            } else {
+                format!("write {}", T::expected())
+            };
             problems.push(Problem::invalid(node.span.clone(), mismatch::<T>(key, &value), remedy));
         }
         typed

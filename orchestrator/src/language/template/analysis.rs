@@ -15,8 +15,19 @@ use crate::language::data::Value;
 /// Parsing, compiling and dropping all recurse, so these keep a template from overflowing the stack.
 const OPERATORS_PER_TAG: usize = 500;
 const BRACKETS_PER_TEMPLATE: usize = 2000;
-const TEXT_FILTERS: [&str; 11] =
-    ["upper", "lower", "title", "capitalize", "trim", "replace", "indent", "split", "lines", "regex_search", "from_json"];
+const TEXT_FILTERS: [&str; 11] = [
+    "upper",
+    "lower",
+    "title",
+    "capitalize",
+    "trim",
+    "replace",
+    "indent",
+    "split",
+    "lines",
+    "regex_search",
+    "from_json",
+];
 
 /// A name from outside the template, with the fields that are taken from it.
 #[derive(Clone, Debug)]
@@ -67,7 +78,8 @@ pub fn syntax_error(error: Error) -> Mistake {
 }
 
 pub fn analyse(text: &str, may_be_expression: bool) -> Result<Analysis, Mistake> {
-    let tokens: Vec<_> = tokenize(text, false, environment::syntax()).collect::<Result<_, _>>().map_err(syntax_error)?;
+    let tokens: Vec<_> =
+        tokenize(text, false, environment::syntax()).collect::<Result<_, _>>().map_err(syntax_error)?;
     check_complexity(&tokens)?;
     let tree = parse(text, "", environment::syntax()).map_err(syntax_error)?;
     let mut walk = Walk { tokens: &tokens, locals: Vec::new(), reads: Vec::new(), edits: Vec::new(), mistake: None };
@@ -97,12 +109,15 @@ fn check_complexity(tokens: &[(Token, Span)]) -> Result<(), Mistake> {
         match token {
             Token::VariableEnd | Token::BlockEnd => operators = 0,
             Token::Str(_) | Token::String(_) | Token::Int(_) | Token::Float(_) | Token::Comma | Token::Colon => {}
-            Token::BracketOpen | Token::BraceOpen | Token::ParenOpen => (operators, brackets) = (operators + 1, brackets + 1),
+            Token::BracketOpen | Token::BraceOpen | Token::ParenOpen => {
+                (operators, brackets) = (operators + 1, brackets + 1)
+            }
             Token::BracketClose | Token::BraceClose | Token::ParenClose => {}
             _ => operators += 1,
         }
         if operators > OPERATORS_PER_TAG || brackets > BRACKETS_PER_TEMPLATE {
-            let limits = format!("{OPERATORS_PER_TAG} names and operators in a tag, or {BRACKETS_PER_TEMPLATE} brackets");
+            let limits =
+                format!("{OPERATORS_PER_TAG} names and operators in a tag, or {BRACKETS_PER_TEMPLATE} brackets");
             return Err((format!("this template is over the limit of {limits}"), "split it over several steps".into()));
         }
     }
@@ -240,7 +255,9 @@ impl<'t> Walk<'t> {
     }
 
     fn arguments(&mut self, arguments: &[CallArg<'t>]) {
-        for CallArg::Pos(value) | CallArg::Kwarg(_, value) | CallArg::PosSplat(value) | CallArg::KwargSplat(value) in arguments {
+        for CallArg::Pos(value) | CallArg::Kwarg(_, value) | CallArg::PosSplat(value) | CallArg::KwargSplat(value) in
+            arguments
+        {
             self.expression(value);
         }
     }
@@ -264,7 +281,9 @@ impl<'t> Walk<'t> {
         }
         match expression {
             Expr::Var(_) | Expr::Const(_) => {}
-            Expr::Slice(slice) => self.expressions([&slice.expr].into_iter().chain(&slice.start).chain(&slice.stop).chain(&slice.step)),
+            Expr::Slice(slice) => {
+                self.expressions([&slice.expr].into_iter().chain(&slice.start).chain(&slice.stop).chain(&slice.step))
+            }
             Expr::UnaryOp(unary) => self.expression(&unary.expr),
             // `a ~ b ~ c` becomes `([a, b, c]|join)`, because `~` prints `True` and `None` whatever the formatter.
             Expr::BinOp(chain) if matches!(chain.op, BinOpKind::Concat) => {
@@ -273,8 +292,12 @@ impl<'t> Walk<'t> {
                 self.insert(chain.span().end_offset, "]|join)");
             }
             Expr::BinOp(binary) => self.expressions([&binary.left, &binary.right]),
-            Expr::Compare(chain) => self.expressions([&chain.expr].into_iter().chain(chain.ops.iter().map(|op| &op.expr))),
-            Expr::IfExpr(choice) => self.expressions([&choice.test_expr, &choice.true_expr].into_iter().chain(&choice.false_expr)),
+            Expr::Compare(chain) => {
+                self.expressions([&chain.expr].into_iter().chain(chain.ops.iter().map(|op| &op.expr)))
+            }
+            Expr::IfExpr(choice) => {
+                self.expressions([&choice.test_expr, &choice.true_expr].into_iter().chain(&choice.false_expr))
+            }
             Expr::Filter(filter) => {
                 self.expect_known("filter", filter.name, tests::is_filter);
                 let is_guard = matches!(filter.name, "default" | "d");

@@ -3,13 +3,13 @@
 use std::borrow::Cow;
 use std::sync::LazyLock;
 
+use fanfold_common::action::percent_encode;
 use fanfold_common::failure::Code;
 use indexmap::IndexMap;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Kwargs;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, UndefinedBehavior};
 use parking_lot::Mutex;
-use fanfold_common::action::percent_encode;
 use regex::{Regex, RegexBuilder};
 use rustc_hash::FxHashMap;
 
@@ -108,7 +108,13 @@ fn string(state: &State, value: Value) -> Result<Value, Error> {
     Ok(text(state, &defined(value)?)?.into_owned().into())
 }
 
-fn join(state: &State, items: &Value, joiner: Option<&str>, attribute: Option<&str>, named: Kwargs) -> Result<String, Error> {
+fn join(
+    state: &State,
+    items: &Value,
+    joiner: Option<&str>,
+    attribute: Option<&str>,
+    named: Kwargs,
+) -> Result<String, Error> {
     let joiner = joiner.or(named.get("d")?).unwrap_or_default();
     let attribute = attribute.or(named.get("attribute")?);
     named.assert_all_used()?;
@@ -125,7 +131,8 @@ fn join(state: &State, items: &Value, joiner: Option<&str>, attribute: Option<&s
 
 fn most_common(state: &State, items: &Value) -> Result<Value, Error> {
     let items = settled(state, items)?;
-    let items = data::as_list(&items).ok_or_else(|| invalid(format!("`most_common` needs a list, not {}", data::kind(&items))))?;
+    let items = data::as_list(&items)
+        .ok_or_else(|| invalid(format!("`most_common` needs a list, not {}", data::kind(&items))))?;
     let mut counts = IndexMap::new();
     for item in items.iter().filter(|item| !item.is_none()) {
         counts.entry(data::identity(item)).or_insert((item, 0)).1 += 1;

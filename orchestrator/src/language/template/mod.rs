@@ -33,7 +33,9 @@ impl Expr {
         let built = match self {
             Self::Literal(value) => return Ok(value.clone()),
             Self::Template(template) => return render(template),
-            Self::List(items) => data::list(items.iter().map(|item| item.render_with(render)).collect::<Result<_, _>>()?),
+            Self::List(items) => {
+                data::list(items.iter().map(|item| item.render_with(render)).collect::<Result<_, _>>()?)
+            }
             Self::Map(fields) => {
                 let fields = fields.iter().map(|(key, field)| Ok((key.clone(), field.render_with(render)?)));
                 data::object(fields.collect::<Result<_, _>>()?)
@@ -71,7 +73,9 @@ impl Template {
         let analysis::Analysis { source, is_expression, reads } = analysis::analyse(text, quoting == Quoting::None)?;
         let environment = environment::get(quoting);
         let compiled = if is_expression {
-            environment.compile_expression_owned(source.clone()).map(|expression| Compiled::Expression(expression.into()))
+            environment
+                .compile_expression_owned(source.clone())
+                .map(|expression| Compiled::Expression(expression.into()))
         } else {
             let mut environment = environment.clone();
             environment.add_template_owned(NAME, source.clone()).map(|()| Compiled::Text(environment.into()))
@@ -128,13 +132,16 @@ impl Template {
     fn explain(&self, error: &Error, scope: &Value) -> Failure {
         let cause = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
         match error.kind() {
-            ErrorKind::OutOfFuel => {
-                Failure::new(Code::TooLarge, "a template is over the limit of work and output; move that work to a step")
-            }
+            ErrorKind::OutOfFuel => Failure::new(
+                Code::TooLarge,
+                "a template is over the limit of work and output; move that work to a step",
+            ),
             _ if ["too large", "too many elements", "recursion limit"].iter().any(|words| cause.contains(words)) => {
                 Failure::new(Code::TooLarge, format!("a template is over a limit: {cause}"))
             }
-            _ if error.to_string().contains("undefined") => self.undefined_read(scope).unwrap_or(Failure::new(Code::Template, cause)),
+            _ if error.to_string().contains("undefined") => {
+                self.undefined_read(scope).unwrap_or(Failure::new(Code::Template, cause))
+            }
             _ => Failure::new(Code::Template, cause),
         }
     }

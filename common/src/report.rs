@@ -1,0 +1,86 @@
+//! A run as users see it, in `status --json` and elsewhere.
+
+use serde::Serialize;
+
+use crate::clock::{Clock, Millis};
+use crate::ids::RunId;
+use crate::run::{Run, State};
+
+#[derive(Debug, Serialize)]
+pub struct Report {
+    pub id: RunId,
+    pub workflow: String,
+    pub state: State,
+    /// Why it is waiting, paused or failed.
+    pub reason: Option<String>,
+    pub items: ItemCounts,
+    /// Only in a batch.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rows: Option<RowCounts>,
+    /// Rows of a batch, or else items, lately.
+    pub per_second: Option<f64>,
+    pub seconds_left: Option<u64>,
+    pub created_ms: Millis,
+    pub ended_ms: Option<Millis>,
+}
+
+/// Of the items planned so far.
+#[derive(Debug, Serialize)]
+pub struct ItemCounts {
+    pub waiting: usize,
+    pub running: usize,
+    pub succeeded: usize,
+    pub failed: usize,
+}
+
+#[derive(Debug, Serialize)]
+pub struct RowCounts {
+    pub total: usize,
+    pub succeeded: usize,
+    pub partial: usize,
+    pub failed: usize,
+}
+
+impl Report {
+    pub fn of(Run { spec, status, .. }: &Run) -> Self {
+        let tally = &status.tally;
+        let (succeeded, partial, failed) = (tally.rows_succeeded, tally.rows_partial, tally.rows_failed);
+        let mut report = Self {
+            id: spec.id.clone(),
+            workflow: spec.name.clone(),
+            state: status.state,
+            reason: status.reason.clone(),
+            items: ItemCounts {
+                waiting: status.items_waiting,
+                running: status.items_running,
+                succeeded: tally.items_succeeded,
+                failed: tally.items_failed,
+            },
+            rows: spec.batch.as_ref().map(|_| RowCounts { total: spec.rows, succeeded, partial, failed }),
+            per_second: None,
+            seconds_left: None,
+            created_ms: spec.created_ms,
+            ended_ms: status.ended_ms,
+        };
+        let ((done, total), now) = (report.progress(), Clock::system().now());
+        if let Some(&(since, done_then)) = status
+            .milestones
+            .first()
+            .filter(|(since, then)| status.state == State::Running && now > *since && done > *then)
+        {
+            let rate = (done - done_then) as f64 * 1000.0 / (now - since) as f64;
+            (report.per_second, report.seconds_left) =
+                (Some(rate), Some((total.saturating_sub(done) as f64 / rate).ceil() as u64));
+        }
+        report
+    }
+
+    /// How many have ended, and of how many: rows in a batch, or else items.
+    pub fn progress(&self) -> (usize, usize) {
+        let ItemCounts { waiting, running, succeeded, failed } = self.items;
+        match &self.rows {
+            Some(rows) => (rows.succeeded + rows.partial + rows.failed, rows.total),
+            None => (succeeded + failed, succeeded + failed + waiting + running),
+        }
+    }
+}

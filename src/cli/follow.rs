@@ -1,0 +1,158 @@
+//! Follows a run to its end, writing its events and its result as they come.
+
+use std::fs::File;
+use std::io::Write;
+
+use anyhow::{Context, Result};
+use fanfold::table::write::Writer;
+use fanfold_common::client::Watch;
+use fanfold_common::report::Report;
+use fanfold_common::run::{Run, State};
+use tokio_util::sync::CancellationToken;
+
+use super::output::Output;
+use super::progress::{Progress, summary};
+use super::session::Session;
+use super::{Exit, daemon, note};
+
+const MOST_ERRORS_SHOWN: usize = 10;
+
+#[derive(Default)]
+pub struct Follow {
+    /// Without one, only progress is shown.
+    pub output: Option<Output>,
+    pub events: Option<File>,
+    /// Whether a local run is run here, rather than only watched.
+    pub attends: bool,
+}
+
+impl Follow {
+    /// Once a run exists, an error here is no longer one of usage.
+    pub async fn run(self, session: &Session, run: Run) -> Result<Exit> {
+        let (interrupted, id) = (CancellationToken::new(), &session.id);
+        let interrupt = interrupted.clone();
+        daemon::on_signals(move || interrupt.cancel(), || std::process::exit(Exit::Interrupted as i32))?;
+        let (attends, runner) = (self.attends, self.attends.then(|| session.attend(&run)).flatten());
+        let broken = async {
+            match &session.file {
+                Some(file) => file.store.broken().await,
+                None => std::future::pending().await,
+            }
+        };
+        let outcome = tokio::select! {
+            biased;
+            cause = broken => Err(anyhow::anyhow!("{cause}\nfinished work is kept; make room, then continue with `fanfold resume {id}`")),
+            outcome = self.until_at_rest(session, run) => outcome,
+            () = interrupted.cancelled() => {
+                note(match session.file.is_some() && attends {
+                    true => format!("run {id} interrupted; finished work is kept, so continue with `fanfold resume {id}`"),
+                    false => format!("run {id} goes on; get its result with `fanfold resume {id}` or `fanfold result {id}`, or stop it with `fanfold cancel {id}`"),
+                });
+                Ok(Exit::Interrupted)
+            }
+        };
+        if let Some(runner) = runner {
+            runner.stop().await;
+        }
+        Ok(outcome.unwrap_or_else(|error| {
+            note(format!("error: {error:#}"));
+            Exit::Failed
+        }))
+    }
+
+    async fn until_at_rest(mut self, session: &Session, run: Run) -> Result<Exit> {
+        let unwritten = || format!("cannot write the result; `fanfold result {}` gives it again", session.id);
+        let table = self.output.as_ref().zip(run.spec.batch.as_ref()).map(|(output, batch)| output.table(batch, true));
+        let mut table = table.transpose().with_context(unwritten)?;
+        let mut progress =
+            Progress::new(table.is_some() && self.output.as_ref().is_some_and(Output::is_standard_output));
+        let (mut watch, mut errors) = (session.client.watch(run).await?, Vec::new());
+        loop {
+            self.write_events(&mut watch).await?;
+            if let Some(table) = &mut table {
+                write_rows(&mut watch, &mut **table, &mut errors).await.with_context(unwritten)?;
+            }
+            if watch.run().is_at_rest() {
+                break;
+            }
+            if progress.is_due()
+                && let Ok(run) = session.run().await
+            {
+                if run.status.state == State::Interrupted && !self.attends {
+                    return Ok(conclude(&run, &[]));
+                }
+                progress.show(&Report::of(&run));
+            }
+            watch.changed().await?;
+        }
+        drop(progress);
+        let mut is_whole = watch.run().status.rows_in_order == watch.run().spec.rows;
+        if watch.run().spec.batch.is_none() {
+            let result = watch.results().await?.pop();
+            errors.extend(result.iter().flat_map(|result| &result.errors).map(ToString::to_string));
+            let value = result.and_then(|result| result.value);
+            is_whole = value.is_some();
+            self.output
+                .as_ref()
+                .zip(value)
+                .map_or(Ok(()), |(output, value)| output.write_value(&value))
+                .with_context(unwritten)?;
+        }
+        if is_whole {
+            table
+                .map_or(Ok(()), Writer::finish)
+                .and_then(|()| self.output.map_or(Ok(()), Output::publish))
+                .with_context(unwritten)?;
+        }
+        Ok(conclude(watch.run(), &errors))
+    }
+
+    async fn write_events(&mut self, watch: &mut Watch) -> Result<()> {
+        while let Some(file) = &mut self.events
+            && let lines = watch.events().await?
+            && !lines.is_empty()
+        {
+            file.write_all(&lines).context("cannot write the events")?;
+        }
+        Ok(())
+    }
+}
+
+async fn write_rows(watch: &mut Watch, table: &mut dyn Writer, errors: &mut Vec<String>) -> Result<()> {
+    while let rows = watch.rows().await?
+        && !rows.is_empty()
+    {
+        for (row, result) in &rows {
+            table.write(&row.1, Some(result))?;
+            errors.extend(
+                result
+                    .errors
+                    .iter()
+                    .take((MOST_ERRORS_SHOWN + 1).saturating_sub(errors.len()))
+                    .map(ToString::to_string),
+            );
+        }
+    }
+    table.flush()
+}
+
+/// Says how the run stands, and what can be done about it.
+pub fn conclude(run: &Run, errors: &[String]) -> Exit {
+    let (report, id) = (Report::of(run), &run.spec.id);
+    errors.iter().take(MOST_ERRORS_SHOWN).for_each(|error| note(format!("error: {error}")));
+    if errors.len() > MOST_ERRORS_SHOWN {
+        note("and more errors");
+    }
+    let reason = report.reason.as_ref().filter(|reason| !errors.contains(reason)).map(|reason| format!(": {reason}"));
+    note(format!("run {id} {} ({}){}", report.state, summary(&report), reason.unwrap_or_default()));
+    match report.state {
+        State::Succeeded | State::Running => {}
+        State::Failed | State::Partial => {
+            note(format!("to run again only what has not succeeded: `fanfold resume {id}`"))
+        }
+        State::Paused | State::Cancelled | State::Interrupted => {
+            note(format!("finished work is kept; continue with `fanfold resume {id}`"))
+        }
+    }
+    report.state.into()
+}

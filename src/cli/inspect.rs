@@ -1,0 +1,113 @@
+//! The commands that look at runs, or stop them.
+
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use fanfold::fleet;
+use fanfold_common::config::Config;
+use fanfold_common::ids::RunId;
+use fanfold_common::report::Report;
+use fanfold_common::run::State;
+
+use super::progress::summary;
+use super::session::{Session, local_shelf};
+use super::{Exit, note, print};
+
+/// How long `pause` and `cancel` wait to see their wish carried out. It is stored, so it holds either way.
+const LEADER_PATIENCE: Duration = Duration::from_secs(3);
+
+pub async fn status(id: &RunId, json: bool, config: Config) -> Result<Exit> {
+    let report = Report::of(&Session::open(id, config).await?.run().await?);
+    if json {
+        return print(serde_json::to_string(&report)?);
+    }
+    let items = &report.items;
+    let mut lines = vec![
+        ("run", format!("{id} ({})", report.workflow)),
+        ("state", report.state.to_string()),
+        ("started", time(report.created_ms)),
+        ("progress", summary(&report)),
+        (
+            "items",
+            format!(
+                "{} waiting, {} running, {} succeeded, {} failed",
+                items.waiting, items.running, items.succeeded, items.failed
+            ),
+        ),
+    ];
+    lines.extend(
+        report.reason.clone().map(|reason| (if report.state == State::Running { "waiting" } else { "reason" }, reason)),
+    );
+    print(columns(lines.into_iter().map(|(label, text)| [label.to_owned(), text])))
+}
+
+pub async fn runs(json: bool, config: Config) -> Result<Exit> {
+    let mut runs = match local_shelf(&config).await {
+        Some(shelf) => shelf.runs().await?,
+        None => fleet::client(&config).await?.runs().await?,
+    };
+    runs.sort_by_key(|run| run.spec.created_ms);
+    let reports = Vec::from_iter(runs.iter().map(Report::of));
+    if json {
+        return print(serde_json::to_string(&reports)?);
+    }
+    let row = |report: &Report| {
+        [
+            report.id.to_string(),
+            report.state.to_string(),
+            time(report.created_ms),
+            report.workflow.clone(),
+            summary(report),
+        ]
+    };
+    print(columns(
+        [["ID", "STATE", "STARTED", "WORKFLOW", "PROGRESS"].map(String::from)]
+            .into_iter()
+            .chain(reports.iter().map(row)),
+    ))
+}
+
+pub async fn halt(id: &RunId, cancels: bool, config: Config) -> Result<Exit> {
+    let session = Session::open(id, config).await?;
+    let run = if cancels { session.client.cancel(id).await? } else { session.client.pause(id).await? };
+    let runner = session.attend(&run);
+    let mut watch = session.client.watch(run).await?;
+    let obeyed = async {
+        while !(watch.run().is_at_rest() || !cancels && watch.run().status.state != State::Running) {
+            watch.changed().await?;
+        }
+        anyhow::Ok(())
+    };
+    tokio::time::timeout(LEADER_PATIENCE, obeyed).await.unwrap_or(Ok(()))?;
+    if let Some(runner) = runner {
+        runner.stop().await;
+    }
+    match watch.run().status.state {
+        State::Running => note(format!("run {id} will stop as soon as an orchestrator sees this")),
+        state => note(format!("run {id} is {state}")),
+    }
+    Ok(Exit::Succeeded)
+}
+
+pub async fn delete(id: &RunId, config: Config) -> Result<Exit> {
+    let session = Session::open(id, config).await?;
+    session.client.delete(id).await?;
+    session.tidy().await?;
+    note(format!("run {id} is deleted"));
+    Ok(Exit::Succeeded)
+}
+
+pub fn time(unix_ms: u64) -> String {
+    humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_millis(unix_ms)).to_string()
+}
+
+/// Lines whose cells are aligned.
+pub fn columns<const N: usize>(rows: impl Iterator<Item = [String; N]>) -> String {
+    let rows = Vec::from_iter(rows);
+    let widths: [usize; N] =
+        std::array::from_fn(|at| rows.iter().map(|row| row[at].chars().count()).max().unwrap_or(0).min(40));
+    let line = |row: &[String; N]| {
+        String::from_iter(row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "))).trim_end().to_owned()
+    };
+    Vec::from_iter(rows.iter().map(line)).join("\n")
+}

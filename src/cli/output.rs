@@ -1,0 +1,103 @@
+//! Where a result goes. A file appears under its name only once it is whole.
+
+use std::fs::{self, Permissions};
+use std::io::Write;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use fanfold::table::Format;
+use fanfold::table::write::{MOST_XLSX_ROWS, Writer, writer};
+use fanfold_common::run::Batch;
+use serde_json::value::RawValue;
+use tempfile::NamedTempFile;
+
+use super::args::OutputArgs;
+
+pub struct Output {
+    format: Format,
+    always_json: bool,
+    /// The draft and its final name. Without one, the result goes to standard output.
+    file: Option<(NamedTempFile, PathBuf)>,
+}
+
+impl Output {
+    /// Fails now, rather than after the work is paid for, if the result could not be written.
+    pub fn prepare(OutputArgs { output, json }: &OutputArgs, is_batch: bool, inputs: &[PathBuf]) -> Result<Self> {
+        let Some(path) = output.as_deref().filter(|path| *path != Path::new("-")) else {
+            return Ok(Self { format: Format::Jsonl, always_json: *json, file: None });
+        };
+        let format = match (Format::of(path), is_batch) {
+            (None | Some(Format::Lines), true) => {
+                bail!("name the output {} .csv, .tsv, .jsonl, .json or .xlsx", path.display())
+            }
+            (Some(Format::Csv | Format::Tsv | Format::Xlsx), false) => {
+                bail!("only a batch makes a table; add --each, or write .json")
+            }
+            (format, _) => format.unwrap_or(Format::Lines),
+        };
+        protect(path, inputs)?;
+        let existing = fs::metadata(path).ok();
+        anyhow::ensure!(
+            existing.as_ref().is_none_or(|file| file.is_file()),
+            "{} is not a regular file; give -o a file's name",
+            path.display()
+        );
+        let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+        let permissions = existing.map_or(Permissions::from_mode(0o666), |file| file.permissions());
+        let draft = tempfile::Builder::new()
+            .prefix(".fanfold-")
+            .suffix(".part")
+            .permissions(permissions)
+            .tempfile_in(path.with_file_name(""));
+        let draft = draft
+            .map_err(|error| anyhow::anyhow!("cannot write {}: {}; check its folder", path.display(), error.kind()))?;
+        Ok(Self { format, always_json: *json || format != Format::Lines, file: Some((draft, path)) })
+    }
+
+    pub fn check_size(&self, rows: usize) -> Result<()> {
+        anyhow::ensure!(
+            self.format != Format::Xlsx || rows <= MOST_XLSX_ROWS,
+            "a sheet holds at most {MOST_XLSX_ROWS} rows; write CSV instead"
+        );
+        Ok(())
+    }
+
+    pub fn is_standard_output(&self) -> bool {
+        self.file.is_none()
+    }
+
+    fn stream(&self) -> Result<Box<dyn Write + Send>> {
+        Ok(match &self.file {
+            Some((draft, _)) => Box::new(draft.as_file().try_clone()?),
+            None => Box::new(std::io::stdout()),
+        })
+    }
+
+    pub fn table(&self, batch: &Batch, with_results: bool) -> Result<Box<dyn Writer>> {
+        writer(self.format, batch, with_results, self.stream()?)
+    }
+
+    pub fn write_value(&self, value: &RawValue) -> Result<()> {
+        let text = serde_json::from_str::<String>(value.get()).ok().filter(|_| !self.always_json);
+        Ok(writeln!(self.stream()?, "{}", text.as_deref().unwrap_or(value.get()))?)
+    }
+
+    pub fn publish(self) -> Result<()> {
+        if let Some((draft, path)) = self.file {
+            draft.as_file().sync_all()?;
+            draft.persist(&path).with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        Ok(())
+    }
+}
+
+/// Refuses to write over one of the run's inputs, under any of its names.
+pub fn protect(path: &Path, inputs: &[PathBuf]) -> Result<()> {
+    let identity =
+        |path: &Path| fs::metadata(path).ok().filter(|file| file.is_file()).map(|file| (file.dev(), file.ino()));
+    if identity(path).is_some_and(|target| inputs.iter().any(|input| identity(input) == Some(target))) {
+        bail!("{} is an input of this run, and would be replaced; choose another name", path.display());
+    }
+    Ok(())
+}

@@ -1,0 +1,182 @@
+//! The commands that end in a result.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use fanfold::{Actions, local};
+use fanfold_common::action::QueueName;
+use fanfold_common::client::{Options, Resume, Submission};
+use fanfold_common::config::Config;
+use fanfold_common::ids::RunId;
+use fanfold_common::run::{Batch, Page, Run, State};
+use fanfold_orchestrator::language::Program;
+
+use super::args::{InputArgs, ResultArgs, ResumeArgs, RunArgs, RunningArgs};
+use super::follow::{Follow, conclude};
+use super::output::{Output, protect};
+use super::session::Session;
+use super::{Exit, print};
+
+const ROWS_PER_HANDOVER: usize = 1024;
+
+pub async fn run(RunArgs { workflow, input, output, running, id }: RunArgs, config: Config) -> Result<Exit> {
+    let program = Arc::new(Program::load(&workflow)?);
+    check_can_run(&program, &running, &config)?;
+    let given = input
+        .each
+        .iter()
+        .chain(&input.input)
+        .map(|path| if path == Path::new("-") { "/dev/stdin".into() } else { path.clone() });
+    let files = given.chain(program.bundle.0.keys().map(PathBuf::from));
+    let sources =
+        Vec::from_iter(files.filter_map(|path| path.canonicalize().ok()).filter(|path| path.to_str().is_some()));
+    let output = Output::prepare(&output, input.each.is_some(), &sources)?;
+    let events = events_file(running.events.as_deref(), &sources)?;
+    let whole = input.each.is_none().then(|| input.whole(&program)).transpose()?;
+
+    let session = Session::create(&id.unwrap_or_else(RunId::random), config).await?;
+    let options = Options {
+        id: Some(session.id.clone()),
+        name: program.name.clone(),
+        sources,
+        jobs: running.jobs,
+        priority: running.priority.unwrap_or(0),
+        events: events.is_some(),
+    };
+    let submitted = async {
+        if let Some(whole) = whole {
+            return Ok(session.client.submit(&program.bundle, whole, options).await?);
+        }
+        let mut submission = session.client.begin(&program.bundle);
+        match upload(input, program, &mut submission)
+            .await
+            .and_then(|batch| output.check_size(submission.rows()).map(|()| batch))
+        {
+            Ok(batch) => Ok(submission.seal(Some(batch), options).await?),
+            Err(error) => {
+                let _else_it_expires = submission.abandon().await;
+                Err(error)
+            }
+        }
+    };
+    match submitted.await {
+        Ok(run) if running.detach => print(run.spec.id),
+        Ok(run) => Follow { output: Some(output), events, attends: true }.run(&session, run).await,
+        Err(error) => session.tidy().await.and(Err(error)),
+    }
+}
+
+/// The table is read and checked on a thread of its own while its rows go to the store.
+async fn upload(input: InputArgs, program: Arc<Program>, submission: &mut Submission) -> Result<Batch> {
+    let (sender, mut chunks) = tokio::sync::mpsc::channel(2);
+    let reading = tokio::task::spawn_blocking(move || {
+        let (mut chunk, mut bytes) = (Vec::new(), 0);
+        let batch = input.rows(input.each.as_deref().unwrap_or(Path::new("-")), &program, &mut |row| {
+            bytes += row.1.get().len();
+            chunk.push(row);
+            if chunk.len() == ROWS_PER_HANDOVER || bytes > 1 << 20 {
+                bytes = 0;
+                sender.blocking_send(std::mem::take(&mut chunk))?;
+            }
+            Ok(())
+        })?;
+        sender.blocking_send(chunk)?;
+        Ok(batch)
+    });
+    while let Some(chunk) = chunks.recv().await {
+        for row in chunk {
+            submission.push_row(&row).await?;
+        }
+    }
+    reading.await?
+}
+
+/// In local mode no other worker will come, so what this process cannot do is refused now.
+fn check_can_run(program: &Program, running: &RunningArgs, config: &Config) -> Result<()> {
+    check_detach(running, config)?;
+    if config.redis_url.is_some() {
+        return Ok(());
+    }
+    let (_, unusable) = Actions::new(config, local::capacity(config, None));
+    for name in &program.services {
+        if !config.services.contains_key(&**name) {
+            bail!("the workflow calls the service `{name}`; add `[services.{name}]` with a `base_url` to fanfold.toml");
+        }
+        if let Some((_, error)) = unusable.iter().find(|(queue, _)| *queue == QueueName::Service(name.clone())) {
+            bail!("{error}");
+        }
+    }
+    Ok(())
+}
+
+fn check_detach(running: &RunningArgs, config: &Config) -> Result<()> {
+    anyhow::ensure!(
+        !running.detach || config.redis_url.is_some(),
+        "--detach leaves the run to a fleet; set `redis_url`, or leave it out"
+    );
+    Ok(())
+}
+
+fn events_file(path: Option<&Path>, inputs: &[PathBuf]) -> Result<Option<File>> {
+    let create = |path: &Path| {
+        protect(path, inputs)?;
+        File::create(path).with_context(|| format!("cannot write {}", path.display()))
+    };
+    path.map(create).transpose()
+}
+
+pub async fn resume(ResumeArgs { id, fallbacks, output, running }: ResumeArgs, config: Config) -> Result<Exit> {
+    check_detach(&running, &config)?;
+    let session = Session::open(&id, config).await?;
+    let Run { spec, .. } = session.run().await?;
+    let output = Output::prepare(&output, spec.batch.is_some(), &spec.sources)?;
+    output.check_size(spec.rows)?;
+    let events = events_file(running.events.as_deref(), &spec.sources)?;
+    let resume = Resume { jobs: running.jobs, priority: running.priority, fallbacks, events: events.is_some() };
+    let run = session.client.resume(&id, &resume).await?;
+    if running.detach {
+        print(id)
+    } else {
+        Follow { output: Some(output), events, attends: true }.run(&session, run).await
+    }
+}
+
+pub async fn watch(id: &RunId, events: Option<PathBuf>, config: Config) -> Result<Exit> {
+    let session = Session::open(id, config).await?;
+    let run = session.run().await?;
+    let events = events_file(events.as_deref(), &run.spec.sources)?;
+    if events.is_some() {
+        session.client.record_events(id).await?;
+    }
+    Follow { events, ..Follow::default() }.run(&session, run).await
+}
+
+pub async fn result(ResultArgs { id, partial, failed, output }: ResultArgs, config: Config) -> Result<Exit> {
+    let session = Session::open(&id, config).await?;
+    let run = session.run().await?;
+    let output = Output::prepare(&output, run.spec.batch.is_some(), &run.spec.sources)?;
+    if !partial && !failed {
+        return Follow { output: Some(output), ..Follow::default() }.run(&session, run).await;
+    }
+    let batch = run.spec.batch.as_ref().context("--partial and --failed choose rows, and this run is not a batch")?;
+    let mut table = output.table(batch, !failed)?;
+    for page in run.spec.pages().step_by(4) {
+        for (row, result) in session
+            .client
+            .finished_rows(&run.spec, page.rows(run.spec.rows).start..Page(page.0 + 3).rows(run.spec.rows).end)
+            .await?
+        {
+            match failed {
+                true if result.errors.is_empty() => {}
+                true => table.write(&row.1, None)?,
+                false => table.write(&row.1, Some(&result))?,
+            }
+        }
+    }
+    table.finish()?;
+    output.publish()?;
+    let exit = conclude(&run, &[]);
+    Ok(if run.status.state == State::Running { Exit::Succeeded } else { exit })
+}

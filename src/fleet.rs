@@ -1,0 +1,40 @@
+//! Connects to the fleet's servers.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use fanfold_common::config::Config;
+use fanfold_common::queue::amqp::AmqpQueue;
+use fanfold_common::store::StoreError;
+use fanfold_common::store::redis::RedisStore;
+use fanfold_common::{Client, Queue, Store};
+
+pub async fn store(config: &Config) -> Result<Arc<dyn Store>> {
+    let address = config
+        .redis_url
+        .as_ref()
+        .context("a fleet needs Redis; set `redis_url` in fanfold.toml, or FANFOLD_REDIS_URL")?;
+    match RedisStore::connect(address, config).await {
+        Ok(store) => Ok(Arc::new(store)),
+        Err(StoreError::Unavailable(cause)) => {
+            anyhow::bail!("{cause}; check that it is running, and that `redis_url` is right")
+        }
+        Err(error) => Err(error.into()),
+    }
+}
+
+pub async fn queue(config: &Config) -> Result<Arc<dyn Queue>> {
+    let address = config
+        .amqp_url
+        .as_ref()
+        .context("a fleet needs RabbitMQ; set `amqp_url` in fanfold.toml, or FANFOLD_AMQP_URL")?;
+    match AmqpQueue::connect(address, config).await {
+        Ok(queue) => Ok(Arc::new(queue)),
+        Err(cause) => anyhow::bail!("{cause}; check that it is running, and that `amqp_url` is right"),
+    }
+}
+
+/// A client needs only Redis.
+pub async fn client(config: &Config) -> Result<Client> {
+    store(config).await.map(Client::new)
+}

@@ -1,0 +1,14 @@
+//! Fanfold as a library: submit runs with a [`Client`], or embed a [`Worker`] or an [`Orchestrator`].
+
+pub mod fleet;
+pub mod local;
+pub mod table;
+
+pub use fanfold_common::client::{Client, ClientError, Options, Resume};
+pub use fanfold_common::config::Config;
+pub use fanfold_common::run::{RowResult, Run, State};
+pub use fanfold_common::{Json, to_json};
+pub use fanfold_orchestrator::Orchestrator;
+pub use fanfold_orchestrator::language::Program;
+pub use fanfold_worker::actions::Capacity;
+pub use fanfold_worker::{Actions, Shutdown, Worker};
