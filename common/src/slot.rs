@@ -38,6 +38,18 @@ pub struct Attempt {
     pub losses: u32,
 }
 
+impl Slot {
+    pub fn by_leader(attempt: Attempt, now: Millis, outcome: Outcome) -> Self {
+        Self { attempt, worker: None, started_ms: now, ended_ms: now, outcome }
+    }
+}
+
+impl Attempt {
+    pub fn first(action: Digest, generation: u32) -> Self {
+        Self { action, generation, number: 1, losses: 0 }
+    }
+}
+
 fn is_zero(count: &u32) -> bool {
     *count == 0
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
+use tokio::sync::Notify;
 
 use crate::ids::RunKey;
 
@@ -19,42 +19,43 @@ pub enum Topic {
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Bell(Arc<Mutex<FxHashMap<Topic, watch::Sender<()>>>>);
+pub(super) struct Bell(Arc<Mutex<FxHashMap<Topic, Vec<Arc<Notify>>>>>);
 
 impl Bell {
     pub fn listen(&self, topic: Topic) -> Listener {
-        let rings = self.0.lock().entry(topic).or_default().subscribe();
-        Listener { bell: self.clone(), topic, rings }
+        let rung = Arc::<Notify>::default();
+        self.0.lock().entry(topic).or_default().push(rung.clone());
+        Listener { bell: self.clone(), topic, rung }
     }
 
     pub fn ring(&self, topic: Topic) {
-        if let Some(listeners) = self.0.lock().get(&topic) {
-            listeners.send_replace(());
-        }
+        self.0.lock().get(&topic).into_iter().flatten().for_each(|listener| listener.notify_one());
     }
 
     pub fn ring_all(&self) {
-        self.0.lock().values().for_each(|listeners| listeners.send_replace(()));
+        self.0.lock().values().flatten().for_each(|listener| listener.notify_one());
     }
 }
 
 pub struct Listener {
     bell: Bell,
     topic: Topic,
-    rings: watch::Receiver<()>,
+    rung: Arc<Notify>,
 }
 
 impl Listener {
     /// Returns once the bell has rung since the last call, or after `patience`.
     pub async fn wait(&mut self, patience: Duration) {
-        let _rang = tokio::time::timeout(patience, self.rings.changed()).await;
+        let _rang = tokio::time::timeout(patience, self.rung.notified()).await;
     }
 }
 
 impl Drop for Listener {
     fn drop(&mut self) {
         let mut topics = self.bell.0.lock();
-        if topics.get(&self.topic).is_some_and(|listeners| listeners.receiver_count() == 1) {
+        let listeners = topics.entry(self.topic).or_default();
+        listeners.retain(|listener| !Arc::ptr_eq(listener, &self.rung));
+        if listeners.is_empty() {
             topics.remove(&self.topic);
         }
     }

@@ -50,6 +50,12 @@ pub struct Offer {
     pub rpm: Option<NonZeroU32>,
 }
 
+impl Offer {
+    pub fn new(queue: QueueName, slots: u32) -> Self {
+        Self { queue, slots, concurrency: None, rpm: None }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Heartbeat {
     pub worker: WorkerId,

@@ -49,13 +49,7 @@ impl Sweeper {
                 Some(worker) if live.contains(&worker) || now < self.patient_until => continue,
                 Some(_) if now < self.blameless_until => Landing::empty(token),
                 Some(_) => {
-                    let slot = Slot {
-                        attempt: admission.attempt,
-                        worker: holder,
-                        started_ms: now,
-                        ended_ms: now,
-                        outcome: Outcome::Lost,
-                    };
+                    let slot = Slot { worker: holder, ..Slot::by_leader(admission.attempt, now, Outcome::Lost) };
                     Landing { token, fill: Some((admission.slot.clone(), slot)) }
                 }
             };

@@ -53,12 +53,7 @@ pub struct Capacity {
 impl Actions {
     /// Also returns the services that are left out because they cannot be used, each with the reason.
     pub fn new(config: &Config, Capacity { slots, allow_exec }: Capacity) -> (Self, Vec<(QueueName, ConfigError)>) {
-        let offer = |queue, usual: u32| Offer {
-            queue,
-            slots: slots.map_or(usual, NonZeroU32::get),
-            concurrency: None,
-            rpm: None,
-        };
+        let offer = |queue, usual: u32| Offer::new(queue, slots.map_or(usual, NonZeroU32::get));
         let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
         let mut offers = vec![offer(QueueName::Sleep, USUAL_SLOTS)];
         offers.extend(allow_exec.then(|| offer(QueueName::Exec, cores)));

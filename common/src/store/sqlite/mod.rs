@@ -67,6 +67,16 @@ impl SqliteStore {
         })))
     }
 
+    /// An independent store in memory, with all that this one holds now.
+    #[cfg(feature = "simulation")]
+    pub fn copy(&self) -> Result<Self> {
+        let mut database = Connection::open_in_memory()?;
+        rusqlite::backup::Backup::new(&self.0.database.lock(), &mut database)?.step(-1)?;
+        let copy = Self::over(database)?;
+        *copy.0.ledger.lock() = self.0.ledger.lock().clone();
+        Ok(copy)
+    }
+
     /// Waits until a write has failed, and says why.
     pub async fn broken(&self) -> &str {
         self.0.broken.wait().await

@@ -77,12 +77,7 @@ impl LiveRun {
         let (step, queued) = node.item();
         let rendered = queued.render(&node.place.scope.value(), &step.policy)?;
         let generation = self.controls.generation;
-        let first = || {
-            (
-                Attempt { action: Digest::of(rendered.action.get().as_bytes()), generation, number: 1, losses: 0 },
-                rendered.retry,
-            )
-        };
+        let first = || (Attempt::first(Digest::of(rendered.action.get().as_bytes()), generation), rendered.retry);
         let attempt = self.items[id].attempt.get_or_insert_with(first).0;
         Ok((rendered, attempt))
     }
@@ -253,7 +248,7 @@ impl LiveRun {
                 let failure =
                     Failure::new(Code::Deadline, format!("it had no result within its `deadline` of {deadline}"));
                 let outcome = Outcome::Failed(failure.clone());
-                let slot = Slot { attempt, worker: None, started_ms: desk.now, ended_ms: desk.now, outcome };
+                let slot = Slot::by_leader(attempt, desk.now, outcome);
                 self.update.slots.push((self.address(id), slot));
                 (failure, attempt.number)
             }

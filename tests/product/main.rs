@@ -1,0 +1,40 @@
+//! The product from outside: the real binary, real servers, and a witness that sees every call.
+
+mod chaos;
+mod commands;
+mod examples;
+mod faults;
+mod fixtures;
+mod harness;
+mod language;
+mod mistakes;
+mod relay;
+mod scheduling;
+mod security;
+#[path = "../support/servers.rs"]
+mod servers;
+mod stores;
+mod tables;
+mod witness;
+
+/// Declares tests that run in local mode and on a fleet.
+macro_rules! in_both_modes {
+    ($(fn $name:ident($site:ident) $body:block)*) => {$(
+        mod $name {
+            use super::*;
+
+            fn check($site: &mut Site) $body
+
+            #[test]
+            fn local() {
+                check(&mut Site::local());
+            }
+
+            #[test]
+            fn fleet() {
+                check(&mut Site::fleet());
+            }
+        }
+    )*};
+}
+use in_both_modes;

@@ -1,0 +1,214 @@
+//! One conformance suite for both stores.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fanfold_common::action::QueueName;
+use fanfold_common::client::Options;
+use fanfold_common::config::Config;
+use fanfold_common::ids::{CandidateId, Digest, Token, WorkerId};
+use fanfold_common::run::{Bundle, Controls, Page, Row, RowResult, Run, State, Status};
+use fanfold_common::slot::{Attempt, Outcome, Slot, SlotAddress};
+use fanfold_common::store::redis::RedisStore;
+use fanfold_common::store::sqlite::SqliteStore;
+use fanfold_common::store::*;
+use fanfold_common::{Client, to_json};
+
+use crate::servers::Server;
+
+const LONG: Duration = Duration::from_secs(600);
+
+macro_rules! on_both_stores {
+    ($(async fn $name:ident($stage:ident) $body:block)*) => {$(
+        mod $name {
+            use super::*;
+
+            async fn check($stage: Stage) $body
+
+            #[tokio::test]
+            async fn sqlite() {
+                check(Stage::over(Arc::new(SqliteStore::in_memory().unwrap())).await).await;
+            }
+
+            #[tokio::test]
+            async fn redis() {
+                let server = Server::redis(&[]);
+                let store = RedisStore::connect(&server.url().parse().unwrap(), &Config::default()).await.unwrap();
+                check(Stage::over(Arc::new(store)).await).await;
+            }
+        }
+    )*};
+}
+
+/// A store with a leader and one run.
+struct Stage {
+    store: Arc<dyn Store>,
+    candidate: CandidateId,
+    term: Box<dyn Term>,
+    run: Run,
+}
+
+impl Stage {
+    async fn over(store: Arc<dyn Store>) -> Self {
+        let candidate = CandidateId::random();
+        let term = store.lead(candidate, LONG).await.unwrap().unwrap();
+        let run = Client::new(store.clone()).submit(&Bundle::default(), to_json(&1), Options::default()).await.unwrap();
+        Self { store, candidate, term, run }
+    }
+
+    fn admission(&self, path: &str) -> Admission {
+        let slot = SlotAddress { run: self.run.spec.key, page: Page(0), path: path.into() };
+        let attempt = Attempt::first(Digest::of(b""), 0);
+        Admission { slot, attempt, queue: QueueName::Sleep, gates: [].into() }
+    }
+
+    async fn admit(&self, path: &str) -> Token {
+        let token = Token::random();
+        self.term.commit(&Commit { admitted: vec![(token, self.admission(path))], ..Commit::default() }).await.unwrap();
+        token
+    }
+
+    async fn beat(&self, worker: WorkerId, lease: Duration, joining: bool) -> Pulse {
+        self.store.heartbeat(&Heartbeat { worker, lease, joining, offers: Vec::new() }).await.unwrap()
+    }
+
+    async fn worker(&self) -> WorkerId {
+        let worker = WorkerId::random();
+        self.beat(worker, LONG, true).await;
+        worker
+    }
+
+    async fn claim(&self, worker: WorkerId, token: Token) -> bool {
+        self.store.claim(worker, &[token], false).await.unwrap()[0]
+    }
+
+    fn landing(&self, token: Token, path: &str, value: &str) -> Landing {
+        let Admission { slot, attempt, .. } = self.admission(path);
+        Landing { token, fill: Some((slot, Slot::by_leader(attempt, 0, Outcome::Succeeded(to_json(&value))))) }
+    }
+
+    async fn values(&self) -> Vec<String> {
+        let slots = self.store.slots(self.run.spec.key, Page(0)).await.unwrap();
+        let value = |(_, slot): (_, Slot)| {
+            if let Outcome::Succeeded(json) = slot.outcome { json.to_string() } else { String::new() }
+        };
+        slots.into_iter().map(value).collect()
+    }
+
+    async fn landed(&self) -> Vec<Token> {
+        let (_, notices) = self.term.notices(Cursor::default()).await.unwrap();
+        notices
+            .into_iter()
+            .filter_map(|notice| if let Notice::Landed(token, _) = notice { Some(token) } else { None })
+            .collect()
+    }
+}
+
+on_both_stores! {
+    async fn a_token_is_claimed_by_one_live_worker(stage) {
+        let (token, first, second) = (stage.admit("a").await, stage.worker().await, stage.worker().await);
+        assert!(!stage.claim(WorkerId::random(), token).await && !stage.claim(first, Token::random()).await);
+        assert!(stage.claim(first, token).await && stage.claim(first, token).await && !stage.claim(second, token).await);
+        assert_eq!(stage.term.roster().await.unwrap().holders, [(token, Some(first))]);
+    }
+
+    async fn only_the_holder_lands_and_only_once(stage) {
+        let (token, holder, other) = (stage.admit("a").await, stage.worker().await, stage.worker().await);
+        stage.claim(holder, token).await;
+        for (worker, value) in [(other, "stolen"), (holder, "first"), (holder, "again")] {
+            stage.store.land(worker, &[stage.landing(token, "a", value)]).await.unwrap();
+        }
+        assert_eq!((stage.values().await, stage.landed().await), (vec!["\"first\"".into()], vec![token]));
+        assert!(!stage.claim(holder, token).await);
+    }
+
+    async fn only_unclaimed_tokens_and_those_of_lapsed_workers_are_revoked(stage) {
+        let (claimed, unclaimed, worker) = (stage.admit("a").await, stage.admit("b").await, stage.worker().await);
+        stage.claim(worker, claimed).await;
+        stage.term.revoke(None, &[claimed, unclaimed].map(Landing::empty)).await.unwrap();
+        stage.term.revoke(Some(worker), &[Landing::empty(claimed)]).await.unwrap();
+        assert_eq!(stage.landed().await, [unclaimed]);
+
+        stage.beat(worker, Duration::from_millis(1), false).await;
+        while !stage.term.roster().await.unwrap().workers.is_empty() {}
+        assert_eq!(stage.beat(worker, LONG, false).await, Pulse::Lapsed);
+        stage.term.revoke(Some(worker), &[Landing::empty(claimed)]).await.unwrap();
+        stage.store.land(worker, &[stage.landing(claimed, "a", "late")]).await.unwrap();
+        assert_eq!((stage.landed().await, stage.values().await), (vec![unclaimed, claimed], vec![]));
+    }
+
+    async fn a_new_term_fences_the_old_and_inherits_its_work(stage) {
+        let token = stage.admit("a").await;
+        assert!(stage.store.lead(CandidateId::random(), LONG).await.unwrap().is_none());
+        let successor = stage.store.lead(stage.candidate, LONG).await.unwrap().unwrap();
+        let late = Commit { closed: vec![token], ..Commit::default() };
+        for refused in [stage.term.commit(&late).await, stage.term.renew().await, stage.term.resign().await, stage.term.revoke(None, &[Landing::empty(token)]).await] {
+            assert!(matches!(refused, Err(StoreError::Deposed)));
+        }
+        assert_eq!(successor.recover().await.unwrap().admissions, [(token, stage.admission("a"))]);
+        successor.resign().await.unwrap();
+        assert!(!stage.store.has_leader().await.unwrap());
+    }
+
+    async fn notices_stay_until_they_are_committed(stage) {
+        let (cursor, first) = stage.term.notices(Cursor::default()).await.unwrap();
+        assert!(matches!(&first[..], [Notice::RunChanged(id)] if *id == stage.run.spec.id));
+        stage.worker().await;
+        assert_eq!(stage.term.notices(Cursor::default()).await.unwrap().1.len(), 2);
+        stage.term.commit(&Commit { applied: Some(cursor), ..Commit::default() }).await.unwrap();
+        assert!(matches!(stage.term.notices(Cursor::default()).await.unwrap().1[..], [Notice::WorkersChanged]));
+    }
+
+    async fn a_stop_rings_the_bell_and_is_repeated_in_heartbeats(stage) {
+        let (kept, stopped, worker) = (stage.admit("a").await, stage.admit("b").await, stage.worker().await);
+        stage.store.claim(worker, &[kept, stopped], false).await.unwrap();
+        let mut bell = stage.store.listen(Topic::Stops).await.unwrap();
+        stage.term.commit(&Commit { to_stop: vec![stopped], ..Commit::default() }).await.unwrap();
+        tokio::time::timeout(LONG / 10, bell.wait(LONG)).await.unwrap();
+        assert_eq!(stage.beat(worker, LONG, false).await, Pulse::Renewed { running: vec![kept], to_stop: vec![stopped] });
+    }
+
+    async fn steering_and_erasing_need_the_controls_that_were_read(stage) {
+        let Stage { store, run, .. } = &stage;
+        let controls = Controls { revision: 1, priority: 5, ..Controls::default() };
+        assert!(store.steer(run, &controls).await.unwrap() && !store.steer(run, &controls).await.unwrap() && !store.erase(run).await.unwrap());
+        let steered = store.run(&run.spec.id).await.unwrap().unwrap();
+        assert!(steered.controls == controls && store.erase(&steered).await.unwrap());
+    }
+
+    async fn nothing_is_written_for_an_erased_run(stage) {
+        let (token, worker, Stage { store, run, term, .. }) = (stage.admit("a").await, stage.worker().await, &stage);
+        stage.claim(worker, token).await;
+        let status = Some(Status { state: State::Succeeded, ended_ms: Some(5), ..Status::default() });
+        let results = vec![(0, RowResult { value: Some(to_json(&())), errors: Vec::new() })];
+        let commit = Commit { runs: vec![RunUpdate { status, results, events: b"x\n".into(), ..RunUpdate::of(&run.spec) }], ..Commit::default() };
+        term.commit(&commit).await.unwrap();
+        assert_eq!(store.results(run.spec.key, 0..1).await.unwrap()[0].as_ref().unwrap().value.as_ref().unwrap().get(), "null");
+        assert_eq!((term.ended_before(5).await.unwrap().len(), term.ended_before(6).await.unwrap().len()), (0, 1));
+
+        assert!(store.erase(run).await.unwrap());
+        store.land(worker, &[stage.landing(token, "a", "late")]).await.unwrap();
+        term.commit(&commit).await.unwrap();
+        assert!(store.run(&run.spec.id).await.unwrap().is_none() && store.run_ids().await.unwrap().is_empty());
+        assert!(stage.values().await.is_empty() && store.events(run.spec.key, 0).await.unwrap().is_empty());
+        assert!(store.results(run.spec.key, 0..1).await.unwrap()[0].is_none() && stage.landed().await == [token]);
+    }
+
+    async fn large_inputs_and_batches_arrive_whole_and_in_order(stage) {
+        let client = Client::new(stage.store.clone());
+        let mut submission = client.begin(&Bundle::default());
+        for line in 0..20_000 {
+            submission.push_row(&Row(line, to_json(&"x".repeat(100)))).await.unwrap();
+        }
+        let run = submission.seal(None, Options::default()).await.unwrap();
+        assert!(client.rows(&run.spec, 0..20_000).await.unwrap().iter().map(|row| row.0).eq(0..20_000));
+
+        let admitted = Vec::from_iter((0..9000).map(|index| (Token::random(), stage.admission(&format!("a[{index}]")))));
+        stage.term.commit(&Commit { admitted: admitted.clone(), ..Commit::default() }).await.unwrap();
+        let (worker, tokens) = (stage.worker().await, Vec::from_iter(admitted.iter().map(|(token, _)| *token)));
+        assert_eq!(stage.store.claim(worker, &tokens, true).await.unwrap(), [true; 9000]);
+        let landings = Vec::from_iter(admitted.iter().map(|(token, admission)| stage.landing(*token, admission.slot.path.as_str(), "")));
+        stage.store.land(worker, &landings).await.unwrap();
+        assert_eq!((stage.values().await.len(), stage.landed().await), (9000, tokens));
+    }
+}

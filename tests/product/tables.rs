@@ -1,0 +1,173 @@
+//! Tables as people save them.
+
+use std::io::Write;
+
+use calamine::{Data, Reader, Xlsx};
+use rust_xlsxwriter::{ExcelDateTime, Format, Workbook};
+use serde_json::{Value, json};
+
+use crate::harness::Site;
+
+const SHOUT: &str = "steps: {loud: {sleep: {for: 0s, then: '{{ input.text | upper }}'}}}";
+
+fn utf16(text: &str) -> Vec<u8> {
+    format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect()
+}
+
+#[test]
+fn every_way_of_saving_a_table_reads_like_the_clean_one() {
+    let mut site = Site::local();
+    let clean = [
+        json!({"id": "007", "text": "café, s'il", "loud": "CAFÉ, S'IL", "_error": null}),
+        json!({"id": "8", "text": "b", "loud": "B", "_error": null}),
+    ];
+    for (file, content) in [
+        ("t.csv", "\u{feff}id,text\n007,\"café, s'il\"\n8,b".as_bytes()),
+        ("t.csv", "id;text\r\n007;café, s'il\r\n8;b\r\n".as_bytes()),
+        ("t.csv", "id,text\r007,\"café, s'il\"\r8,b\r".as_bytes()),
+        ("t.csv", "sep=;\nid;text\n007;café, s'il\n8;b\n".as_bytes()),
+        ("t.CSV", &utf16("id\ttext\r\n007\tcafé, s'il\r\n8\tb\r\n")),
+        ("t.csv", "\n id , text ,,\n\n007,\"café, s'il\",,\n,,,\n8,b,,\n\n".as_bytes()),
+        ("t.csv", "Tickets, January, 2027\n\nid,text\n007,\"café, s'il\"\n8,b\n".as_bytes()),
+        ("t.csv", "Tickets\nid,text\n007,\"café, s'il\"\n8,b\n".as_bytes()),
+        ("t.csv --encoding latin1", b"id,text\n007,\"caf\xe9, s'il\"\n8,b\n"),
+        ("t.tsv", "id\ttext\n007\tcafé, s'il\n8\tb\n".as_bytes()),
+        ("t.jsonl", "{\"id\":\"007\",\"text\":\"café, s'il\"}\r\n\r\n{\"id\":\"8\",\"text\":\"b\"}".as_bytes()),
+        (
+            "t.json",
+            "[\n{\n \"id\": \"007\",\n \"text\": \"café, s'il\"\n},\n{\"id\":\"8\",\"text\":\"b\"}\n]".as_bytes(),
+        ),
+    ] {
+        site.write(file.split(' ').next().unwrap(), content);
+        assert_eq!(
+            site.run(SHOUT, &format!("--each {file}"), Value::Null).rows(0),
+            clean,
+            "{}",
+            String::from_utf8_lossy(content)
+        );
+    }
+    site.write("t.csv", "TEXT\none, two\n\"\"\n");
+    let rows = site.run(SHOUT, "--each t.csv", Value::Null).rows(0);
+    assert_eq!(
+        rows,
+        [
+            json!({"TEXT": "one, two", "loud": "ONE, TWO", "_error": null}),
+            json!({"TEXT": "", "loud": "", "_error": null})
+        ]
+    );
+}
+
+#[test]
+fn a_bad_or_ambiguous_table_is_refused_by_line_or_column() {
+    let mut site = Site::local();
+    for (file, content, words) in [
+        ("t.csv", &b"id,txet\n1,a\n"[..], &["no column `text`", "did you mean `txet`"][..]),
+        ("t.csv", b"id,body\n1,text\n2,b\n", &["no column `text`"]),
+        ("t.csv", b"text,Loud\na,b\n", &["column `loud`"]),
+        ("t.csv", b"text,text\na,b\n", &["two columns"]),
+        ("t.csv", b"text\n", &["t.csv has no rows"]),
+        ("t.csv", b"id,text\r\n1,\"a\r\nb\"\r\n\r\n2,b,c\r\n", &["line 5 has 3 cells"]),
+        ("t.csv", b"id,text\n1,a\n2\n", &["line 3 has 1 cells"]),
+        ("t.csv", b"id,text\n1,\"a\n2,b\n", &["line 2", "never closes"]),
+        ("t.csv", b"id,text\n1,\"a\n2,\"b\n", &["line 2", "middle of a cell"]),
+        ("t.csv", b"id,text\n1,caf\xe9\n", &["line 2", "--encoding"]),
+        ("t.jsonl", b"{\"text\": 1}\n\n{\"text\": \n", &["line 3"]),
+        ("t.jsonl", b"{\"text\": 1}\n[2]\n", &["line 2", "a list"]),
+        ("t.dat", b"text\na\n", &["--format"]),
+    ] {
+        site.write(file, content);
+        site.run(SHOUT, &format!("--each {file} -o out.csv"), Value::Null).expect(2, words);
+    }
+    site.write("t.csv", "a,b;c\n1,2;3\n");
+    site.run("steps: {x: {value: '{{ input }}'}}", "--each t.csv", Value::Null).expect(2, &["--delimiter"]);
+    site.write("t.csv", "n\n1\nmany\n");
+    site.run("input: {n: {type: integer}}\nsteps: {x: {value: 1}}", "--each t.csv", Value::Null)
+        .expect(2, &["line 3", "`n`"]);
+    site.run(SHOUT, "--each t.csv -o ./t.csv", Value::Null).expect(2, &["would be replaced"]);
+    assert!(site.cli("runs --json").value(0) == json!([]) && !site.path("out.csv").exists());
+}
+
+#[test]
+fn output_columns_come_from_the_workflow_and_generated_text_stays_text() {
+    let mut site = Site::local();
+    site.write("t.csv", "text,n\n=own,0\n1+1,\n@x,2\n");
+    let workflow = r#"
+        input: {text: {}, n: {type: integer, default: 5}, sign: {}}
+        steps:
+          ratio: {value: "{{ -10 // input.n }}"}
+          formula: {value: "{{ input.sign }}{{ input.text }}"}
+          nested: {when: "{{ input.n == 2 }}", value: {k: [1]}}
+    "#;
+    site.run(workflow, "--each t.csv --set sign== -o out.tsv --id r", Value::Null).expect(4, &["[0].ratio: template"]);
+    let lines = Vec::from_iter(site.read("out.tsv").lines().map(str::to_owned));
+    assert_eq!(lines[0], "text\tn\tratio\tformula\tnested\t_error");
+    assert!(lines[1].starts_with("=own\t0\t\t\t\t[0].ratio: template"), "{}", lines[1]);
+    assert_eq!(lines[2..], ["1+1\t\t-2\t'=1+1\t\t", "@x\t2\t-5\t'=@x\t\"{\"\"k\"\":[1]}\"\t"]);
+    site.cli("result r --failed -o failed.csv").expect(4, &[]);
+    assert_eq!(site.read("failed.csv"), "text,n\n=own,0\n");
+    site.cli("result r -o t.csv").expect(2, &["would be replaced"]);
+}
+
+#[test]
+fn a_workbook_keeps_its_numbers_and_dates_and_gains_no_formula() {
+    let mut site = Site::local();
+    let mut book = Workbook::new();
+    book.add_worksheet().write_column(0, 0, ["Notes", "Read me"]).unwrap();
+    let sheet = book.add_worksheet().write(0, 0, "Tickets").unwrap().write_row(1, 0, ["id", "text", "day"]).unwrap();
+    let day = ExcelDateTime::from_ymd(2027, 1, 4).unwrap();
+    sheet
+        .write(2, 0, 8)
+        .unwrap()
+        .write(2, 1, "=a")
+        .unwrap()
+        .write_with_format(2, 2, day, &Format::new().set_num_format("d/m/yy"))
+        .unwrap();
+    sheet.write(4, 0, 1.5).unwrap().write(4, 1, "007").unwrap();
+    book.save(site.path("t.xlsx")).unwrap();
+    site.run(SHOUT, "--each t.xlsx -o out.xlsx", Value::Null).expect(0, &[]);
+    let mut written: Xlsx<_> = calamine::open_workbook(site.path("out.xlsx")).unwrap();
+    let (text, range) = (|text: &str| Data::String(text.into()), written.worksheet_range_at(0).unwrap().unwrap());
+    assert_eq!(
+        Vec::from_iter(range.rows().skip(1)),
+        [
+            [Data::Float(8.0), text("=a"), text("2027-01-04"), text("=A"), Data::Empty],
+            [Data::Float(1.5), text("007"), Data::Empty, text("007"), Data::Empty]
+        ]
+    );
+    site.run("steps: {a: {value: 1}}", "--each t.xlsx", Value::Null).expect(2, &["--sheet"]);
+}
+
+#[test]
+fn standard_input_limits_and_samples_choose_rows() {
+    let mut site = Site::local();
+    let workflow = "steps: {a: {value: '{{ input.line | int }}'}}\noutput: '{{ a }}'";
+    let mut numbers = |options: &str| {
+        let mut run = site.begin(workflow, &format!("--each - --format lines {options}"), Value::Null);
+        run.child
+            .stdin
+            .take()
+            .unwrap()
+            .write_all(String::from_iter((0..1000).map(|n| format!("{n}\n"))).as_bytes())
+            .unwrap();
+        Vec::from_iter(run.finish().rows(0).iter().map(|row| row["result"].as_u64().unwrap()))
+    };
+    assert_eq!(numbers("--limit 3"), [0, 1, 2]);
+    let (few, more) = (numbers("--sample 5"), numbers("--sample 50"));
+    assert!(
+        few.len() == 5
+            && more.len() == 50
+            && more.is_sorted()
+            && more[49] > 500
+            && few.iter().all(|n| more.contains(n))
+    );
+}
+
+#[test]
+fn a_table_can_be_the_whole_input() {
+    let mut site = Site::local();
+    site.write("t.csv", "a,b\n1,2\n3,4\n");
+    assert_eq!(
+        site.run("steps: {x: {value: '{{ input[1].b }}'}}", "--input t.csv", Value::Null).value(0),
+        json!({"x": "4"})
+    );
+}

@@ -1,0 +1,163 @@
+//! Several runs through random faults.
+
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fanfold::{Options, Resume, Run, State};
+use fanfold_common::failure::{Code, Failure};
+use fanfold_common::slot::Outcome;
+use serde_json::{Value, json};
+use tokio::time::sleep;
+
+use crate::link::up_to;
+use crate::store::Fence;
+use crate::world::World;
+use crate::{Verdict, for_seeds, simulate};
+
+const WORKFLOW: &str = "
+steps:
+  parts: {for_each: '{{ input }}', retry: {attempts: 2, backoff: 50ms}, sleep: {for: 0s, then: '{{ item }}'}}
+  merged: {sleep: {for: 0s, then: '{{ parts }}'}}
+output: '{{ merged }}'
+";
+
+fn plan(count: usize) -> Value {
+    json!(Vec::from_iter(0..count))
+}
+
+/// Returns the calls that were made.
+async fn scenario(removed: Option<Fence>) -> Result<String, String> {
+    let longest = [20, 300, 300, 5000][fastrand::usize(..4)];
+    let mut world = World::new(
+        fastrand::usize(1..6),
+        removed,
+        Arc::new(move |message, value| {
+            let is_flaky = value.as_u64().is_some_and(|index| index % 5 == 3) && message.attempt.number == 1;
+            (up_to(longest), is_flaky.then(|| Outcome::retryable(Failure::new(Code::Connection, ""))))
+        }),
+    );
+    (0..2).for_each(|_| world.add_orchestrator());
+    (0..2).for_each(|_| world.add_worker(fastrand::u32(1..5)));
+    let mut runs = Vec::new();
+    for _ in 0..fastrand::usize(1..4) {
+        let options =
+            Options { jobs: NonZeroU32::new(fastrand::u32(..3)), priority: fastrand::i32(0..2), ..Options::default() };
+        let count = fastrand::usize(1..9);
+        runs.push((world.submit(WORKFLOW, &plan(count), options).await, count));
+    }
+
+    *world.broker.weather.0.lock() = [0.0, 0.005, 0.03][fastrand::usize(..3)];
+    for _ in 0..fastrand::usize(..8) {
+        sleep(up_to(longest.min(1500))).await;
+        strike(&mut world, &runs[fastrand::usize(..runs.len())].0).await;
+    }
+    *world.broker.weather.0.lock() = 0.0;
+
+    for (run, count) in runs {
+        let (mut run, mut result) = world.finish(run).await?;
+        // A wish that was rolled back or made late, or an item that met four lost workers, leaves it to be resumed.
+        while run.status.state != State::Succeeded {
+            let is_explained = run.status.state != State::Failed
+                || result.is_some_and(|result| result.errors[0].code == Code::WorkerLost);
+            world.observer.expect(is_explained, "a run fails for no reason", &run.status);
+            (run, result) = world.finish(world.client.resume(&run.spec.id, &Resume::default()).await.unwrap()).await?;
+        }
+        let value = result.and_then(|result| result.value).map(|json| json.to_string());
+        world.observer.expect(value == Some(plan(count).to_string()), "results are lost or out of order", value);
+        let calls = world.observer.calls.lock();
+        let merges = calls.iter().filter(|(key, path, _)| *key == run.spec.key && path.as_str() == "merged");
+        let whole = json!({"sleep": {"micros": 0, "then": plan(count)}}).to_string();
+        let is_whole = merges
+            .map(|(.., action)| *action == fanfold_common::ids::Digest::of(whole.as_bytes()))
+            .reduce(|a, b| a && b);
+        world.observer.expect(is_whole == Some(true), "the merge is released without every part", run.spec.key);
+    }
+    world.observer.verdict().map(|()| format!("{:?}", world.observer.calls.lock()))
+}
+
+async fn strike(world: &mut World, run: &Run) {
+    let (one, id) = (fastrand::usize(..2), &run.spec.id);
+    match fastrand::u8(..13) {
+        fault @ 0..=2 => {
+            let (link, shutdown) = world.workers.swap_remove(one);
+            match fault {
+                0 => link.crashed.cancel(),
+                1 => shutdown.drain(),
+                _ => shutdown.hand_back(),
+            }
+            world.add_worker(fastrand::u32(1..5));
+        }
+        fault @ 3..=4 => {
+            let (link, shutdown) = world.orchestrators.swap_remove(one);
+            if fault == 3 { link.crashed } else { shutdown }.cancel();
+            world.add_orchestrator();
+        }
+        5..=6 => world.workers[one].0.cut_for(up_to(5000)),
+        7 => world.orchestrators[one].0.cut_for(up_to(5000)),
+        8 => world.broker.restart(fastrand::bool()),
+        9 => {
+            let copy = world.server.current().copy().unwrap();
+            sleep(up_to(1000)).await;
+            world.server.roll_back_to(copy);
+            world.observer.filled.lock().clear();
+        }
+        10 => drop(world.client.pause(id).await.unwrap()),
+        11 => drop(world.client.cancel(id).await.unwrap()),
+        _ => drop(world.client.resume(id, &Resume::default()).await.unwrap()),
+    }
+}
+
+#[test]
+fn the_promises_hold_through_any_faults() {
+    for_seeds(2000, |seed| simulate(seed, async || scenario(None).await).map(drop));
+}
+
+#[test]
+fn a_seed_always_gives_the_same_history() {
+    for seed in 0..20 {
+        assert_eq!(simulate(seed, async || scenario(None).await), simulate(seed, async || scenario(None).await));
+    }
+}
+
+#[test]
+fn taking_out_any_fence_breaks_a_promise() {
+    for fence in [Fence::Epoch, Fence::Claim, Fence::Land, Fence::Revoke, Fence::Lease, Fence::Quiet] {
+        let caught =
+            (0..5000).find_map(|seed| Some((seed, simulate(seed, async || scenario(Some(fence)).await).err()?)));
+        let (seed, broken) = caught.unwrap_or_else(|| panic!("nothing depends on the {fence:?} fence"));
+        println!("without {fence:?}, seed {seed}: {}", broken.split(':').next().unwrap());
+    }
+}
+
+#[test]
+fn an_item_that_runs_for_hours_runs_once_and_takes_one_slot() {
+    let verdict: Verdict = simulate(0, async || {
+        let mut world =
+            World::new(2, None, Arc::new(|_, value| (Duration::from_secs(if value == 0 { 4000 } else { 400 }), None)));
+        world.add_orchestrator();
+        world.add_worker(2);
+        let (run, _) = world.finish(world.submit(WORKFLOW, &plan(9), Options::default()).await).await?;
+        let seconds = (run.status.ended_ms.unwrap() - 1_800_000_000_000) / 1000;
+        assert_eq!((run.status.state, world.observer.calls.lock().len(), seconds), (State::Succeeded, 10, 4400));
+        Ok(())
+    });
+    verdict.unwrap();
+}
+
+#[test]
+fn fifteen_minutes_of_429s_pause_the_run() {
+    let verdict: Verdict = simulate(0, async || {
+        let throttled = Outcome::Throttled { failure: Failure::new(Code::HttpStatus, ""), retry_after_ms: None };
+        let mut world = World::new(1, None, Arc::new(move |_, _| (Duration::ZERO, Some(throttled.clone()))));
+        world.add_orchestrator();
+        world.add_worker(1);
+        let (run, _) = world.finish(world.submit(WORKFLOW, &plan(3), Options::default()).await).await?;
+        assert_eq!(
+            (run.status.state, run.status.tally.items_failed, world.observer.calls.lock().len()),
+            (State::Paused, 0, 20)
+        );
+        Ok(())
+    });
+    verdict.unwrap();
+}

@@ -1,0 +1,85 @@
+//! One process's network. Requests can be delayed, lost, answered into the void, or held up by a partition.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fanfold_common::store::{Result, StoreError};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio_util::sync::CancellationToken;
+
+const TIMEOUT: Duration = Duration::from_millis(700);
+
+pub fn up_to(ms: u64) -> Duration {
+    Duration::from_millis(fastrand::u64(..=ms))
+}
+
+/// The chance that any one request or message meets a fault.
+#[derive(Clone, Default)]
+pub struct Weather(pub Arc<Mutex<f64>>);
+
+impl Weather {
+    pub fn strikes(&self) -> bool {
+        fastrand::f64() < *self.0.lock()
+    }
+}
+
+#[derive(Clone)]
+pub struct Link {
+    weather: Weather,
+    cut_until: Arc<Mutex<Instant>>,
+    pub crashed: CancellationToken,
+}
+
+impl Link {
+    pub fn new(weather: &Weather) -> Self {
+        Self {
+            weather: weather.clone(),
+            cut_until: Arc::new(Mutex::new(Instant::now())),
+            crashed: CancellationToken::new(),
+        }
+    }
+
+    pub fn cut_for(&self, duration: Duration) {
+        *self.cut_until.lock() = Instant::now() + duration;
+    }
+
+    /// A crashed process's leftover tasks stop here for good.
+    pub async fn cross(&self) {
+        let cut_until = *self.cut_until.lock();
+        if cut_until > Instant::now() {
+            sleep_until(cut_until).await;
+        }
+        if self.crashed.is_cancelled() {
+            std::future::pending().await
+        }
+    }
+
+    /// A request that times out is still on its way, and may be carried out much later.
+    pub async fn call<T: Send + 'static>(
+        &self,
+        request: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        let (link, lost) = (self.clone(), || StoreError::Unavailable("lost".into()));
+        let exchange = tokio::spawn(async move {
+            link.cross().await;
+            if link.weather.strikes() {
+                return Err(lost());
+            }
+            if link.weather.strikes() {
+                sleep(up_to(4000)).await;
+            }
+            let reply = request.await;
+            if fastrand::u8(..4) == 0 {
+                sleep(up_to(3)).await;
+            }
+            link.cross().await;
+            if link.weather.strikes() { Err(lost()) } else { reply }
+        });
+        let answer = timeout(TIMEOUT, exchange).await;
+        if self.crashed.is_cancelled() {
+            std::future::pending().await
+        }
+        answer.map_or(Err(lost()), |exchange| exchange.unwrap())
+    }
+}

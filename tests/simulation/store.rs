@@ -1,0 +1,301 @@
+//! The real local store behind a faulty link. It can be rolled back as Redis can, and any one fence can be taken out.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use fanfold_common::Json;
+use fanfold_common::clock::Millis;
+use fanfold_common::ids::{CandidateId, Path, RunId, RunKey, Token, WorkerId};
+use fanfold_common::run::{Bundle, Controls, Page, RowResult, Run, Spec};
+use fanfold_common::slot::Slot;
+use fanfold_common::store::sqlite::SqliteStore;
+use fanfold_common::store::*;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use crate::link::Link;
+use crate::observer::Observer;
+use crate::world::LEASE;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fence {
+    /// Only the current leader writes.
+    Epoch,
+    /// Only one worker gets a token, and only while it is admitted.
+    Claim,
+    /// Only a token's holder lands.
+    Land,
+    /// Only a lapsed worker's tokens are revoked.
+    Revoke,
+    /// A worker that cannot renew its lease stops its items.
+    Lease,
+    /// Nothing is admitted for one lease after the store has lost writes.
+    Quiet,
+}
+
+pub struct Server {
+    /// The store, and a signal that ends every term on it, as a restart ends a term's connections.
+    history: Mutex<(SqliteStore, CancellationToken)>,
+    pub removed: Option<Fence>,
+    pub observer: Arc<Observer>,
+    has_forgotten: Mutex<bool>,
+    quiet_until: Mutex<Instant>,
+    latest_term: Mutex<Option<Arc<dyn Term>>>,
+}
+
+impl Server {
+    pub fn new(removed: Option<Fence>, observer: Arc<Observer>) -> Self {
+        let (history, quiet_until) =
+            (Mutex::new((SqliteStore::in_memory().unwrap(), CancellationToken::new())), Mutex::new(Instant::now()));
+        Self { history, removed, observer, has_forgotten: false.into(), quiet_until, latest_term: None.into() }
+    }
+
+    pub fn current(&self) -> SqliteStore {
+        self.history.lock().0.clone()
+    }
+
+    pub fn roll_back_to(&self, copy: SqliteStore) {
+        *self.has_forgotten.lock() = true;
+        std::mem::replace(&mut *self.history.lock(), (copy, CancellationToken::new())).1.cancel();
+    }
+
+    fn lacks(&self, fence: Fence) -> bool {
+        self.removed == Some(fence)
+    }
+
+    /// What a store without the guard would do: land on whichever admission of the same item is open.
+    async fn land_unguarded(&self, landings: &[Landing]) -> Result<()> {
+        let Some(term) = self.latest_term.lock().clone() else { return Ok(()) };
+        let (admissions, holders) =
+            (term.recover().await?.admissions, BTreeMap::from_iter(term.roster().await?.holders));
+        for (token, admission) in admissions {
+            let stale = landings
+                .iter()
+                .find(|landing| landing.fill.as_ref().is_some_and(|(address, _)| *address == admission.slot));
+            if let (Some(stale), Some(Some(holder))) = (stale, holders.get(&token)) {
+                self.current().land(*holder, &[Landing { token, ..stale.clone() }]).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+pub struct SimulatedStore {
+    pub server: Arc<Server>,
+    pub link: Link,
+    /// Every token that this process has been granted.
+    pub claimed: Mutex<Vec<Token>>,
+}
+
+/// Sends a request over the link, with copies of the arguments that it borrows.
+macro_rules! remote {
+    ($self:ident, $server:ident, [$($borrowed:ident),*], $request:expr) => {{
+        let $server = $self.server.clone();
+        $(let $borrowed = $borrowed.to_owned();)*
+        $self.link.call(async move { $request }).await
+    }};
+}
+
+#[async_trait]
+impl Store for SimulatedStore {
+    async fn upload(&self, run: RunKey, first: usize, rows: &[Json]) -> Result<()> {
+        remote!(self, server, [rows], server.current().upload(run, first, &rows).await)
+    }
+
+    async fn discard(&self, run: RunKey) -> Result<()> {
+        remote!(self, server, [], server.current().discard(run).await)
+    }
+
+    async fn submit(&self, spec: &Spec, controls: &Controls, bundle: &Json, rows: &[Json]) -> Result<Submitted> {
+        remote!(
+            self,
+            server,
+            [spec, controls, bundle, rows],
+            server.current().submit(&spec, &controls, &bundle, &rows).await
+        )
+    }
+
+    async fn steer(&self, run: &Run, controls: &Controls) -> Result<bool> {
+        remote!(self, server, [run, controls], server.current().steer(&run, &controls).await)
+    }
+
+    async fn erase(&self, run: &Run) -> Result<bool> {
+        remote!(self, server, [run], server.current().erase(&run).await)
+    }
+
+    async fn run(&self, id: &RunId) -> Result<Option<Run>> {
+        remote!(self, server, [id], server.current().run(&id).await)
+    }
+
+    async fn run_ids(&self) -> Result<Vec<RunId>> {
+        remote!(self, server, [], server.current().run_ids().await)
+    }
+
+    async fn bundle(&self, run: RunKey) -> Result<Option<Bundle>> {
+        remote!(self, server, [], server.current().bundle(run).await)
+    }
+
+    async fn inputs(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Json>> {
+        remote!(self, server, [], server.current().inputs(run, rows).await)
+    }
+
+    async fn results(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Option<RowResult>>> {
+        remote!(self, server, [], server.current().results(run, rows).await)
+    }
+
+    async fn slots(&self, run: RunKey, page: Page) -> Result<Vec<(Path, Slot)>> {
+        remote!(self, server, [], server.current().slots(run, page).await)
+    }
+
+    async fn events(&self, run: RunKey, first: usize) -> Result<Vec<Vec<u8>>> {
+        remote!(self, server, [], server.current().events(run, first).await)
+    }
+
+    async fn listen(&self, topic: Topic) -> Result<Listener> {
+        remote!(self, server, [], server.current().listen(topic).await)
+    }
+
+    async fn heartbeat(&self, beat: &Heartbeat) -> Result<Pulse> {
+        match remote!(self, server, [beat], server.current().heartbeat(&beat).await) {
+            Err(_) if self.server.lacks(Fence::Lease) && !beat.joining => {
+                Ok(Pulse::Renewed { running: self.claimed.lock().clone(), to_stop: Vec::new() })
+            }
+            pulse => pulse,
+        }
+    }
+
+    async fn leave(&self, worker: WorkerId) -> Result<()> {
+        remote!(self, server, [], server.current().leave(worker).await)
+    }
+
+    async fn claim(&self, worker: WorkerId, tokens: &[Token], announce: bool) -> Result<Vec<bool>> {
+        let granted = remote!(self, server, [tokens], server.current().claim(worker, &tokens, announce).await)?;
+        self.claimed
+            .lock()
+            .extend(tokens.iter().zip(&granted).filter(|(_, is_granted)| **is_granted).map(|(token, _)| *token));
+        Ok(granted.into_iter().map(|is_granted| is_granted || self.server.lacks(Fence::Claim)).collect())
+    }
+
+    async fn land(&self, worker: WorkerId, landings: &[Landing]) -> Result<()> {
+        remote!(self, server, [landings], {
+            server.current().land(worker, &landings).await?;
+            if server.lacks(Fence::Land) {
+                server.land_unguarded(&landings).await?;
+            }
+            server.observer.after_landing(&server.current(), &landings).await;
+            Ok(())
+        })
+    }
+
+    async fn lead(&self, candidate: CandidateId, lease: Duration) -> Result<Option<Box<dyn Term>>> {
+        let link = self.link.clone();
+        remote!(self, server, [], {
+            let Some(term) = server.current().lead(candidate, lease).await? else { return Ok(None) };
+            let restarted = server.history.lock().1.clone();
+            let term = server.latest_term.lock().insert(term.into()).clone();
+            Ok(Some(
+                Box::new(SimulatedTerm { restarted, server, link, term }) as Box<dyn Term>
+            ))
+        })
+    }
+
+    async fn has_leader(&self) -> Result<bool> {
+        remote!(self, server, [], server.current().has_leader().await)
+    }
+}
+
+#[derive(Clone)]
+struct SimulatedTerm {
+    server: Arc<Server>,
+    link: Link,
+    term: Arc<dyn Term>,
+    restarted: CancellationToken,
+}
+
+fn disconnected() -> StoreError {
+    StoreError::Unavailable("the store has restarted".into())
+}
+
+impl SimulatedTerm {
+    async fn call<T: Send + 'static, F: Future<Output = Result<T>> + Send>(
+        &self,
+        request: impl FnOnce(Self) -> F + Send + 'static,
+    ) -> Result<T> {
+        let mut this = self.clone();
+        let exchange = async move {
+            if this.restarted.is_cancelled() {
+                return Err(disconnected());
+            }
+            if this.server.lacks(Fence::Epoch) {
+                this.term = this.server.latest_term.lock().clone().unwrap();
+            }
+            request(this).await
+        };
+        self.link.call(exchange).await
+    }
+}
+
+#[async_trait]
+impl Term for SimulatedTerm {
+    async fn renew(&self) -> Result<()> {
+        self.call(async |this| this.term.renew().await).await
+    }
+
+    async fn resign(&self) -> Result<()> {
+        self.call(async |this| this.term.resign().await).await
+    }
+
+    async fn recover(&self) -> Result<Recovered> {
+        self.call(async |Self { server, term, .. }| {
+            let recovered = term.recover().await?;
+            if std::mem::take(&mut *server.has_forgotten.lock()) && !server.lacks(Fence::Quiet) {
+                *server.quiet_until.lock() = Instant::now() + LEASE;
+            }
+            let quiet_for = *server.quiet_until.lock() - Instant::now();
+            Ok(Recovered { quiet_for, ..recovered })
+        })
+        .await
+    }
+
+    async fn roster(&self) -> Result<Roster> {
+        let mut roster = self.call(async |this| this.term.roster().await).await?;
+        roster.workers.retain(|_| !self.server.lacks(Fence::Revoke) || fastrand::u8(..8) > 0);
+        Ok(roster)
+    }
+
+    async fn notices(&self, cursor: Cursor) -> Result<(Cursor, Vec<Notice>)> {
+        tokio::select! {
+            biased;
+            () = self.restarted.cancelled() => Err(disconnected()),
+            notices = self.term.notices(cursor) => self.link.call(async { notices }).await,
+        }
+    }
+
+    async fn revoke(&self, holder: Option<WorkerId>, landings: &[Landing]) -> Result<()> {
+        let landings = landings.to_vec();
+        self.call(async move |Self { server, term, .. }| match holder {
+            Some(worker) if server.lacks(Fence::Revoke) => server.current().land(worker, &landings).await,
+            _ => term.revoke(holder, &landings).await,
+        })
+        .await
+    }
+
+    async fn commit(&self, commit: &Commit) -> Result<()> {
+        let commit = commit.clone();
+        self.call(async move |Self { server, term, .. }| {
+            let open = term.recover().await?.admissions;
+            term.commit(&commit).await?;
+            server.observer.after_commit(&open, &commit);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn ended_before(&self, before_ms: Millis) -> Result<Vec<RunId>> {
+        self.call(async move |this| this.term.ended_before(before_ms).await).await
+    }
+}
