@@ -8,15 +8,82 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 
 use crate::Json;
+use crate::money::{Price, Usage};
 
 /// The hash of an action's JSON decides whether a stored result still answers it. A new field must therefore be left
 /// out of the JSON while it has its default, or every stored run would be paid for again on `resume`.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Action {
+    Llm(Llm),
     Http(Http),
+    Call(Call),
     Exec(Exec),
     Sleep(Sleep),
+}
+
+impl Action {
+    pub fn queue(&self) -> QueueName {
+        match self {
+            Self::Llm(llm) => QueueName::Provider(llm.provider.clone()),
+            Self::Http(http) => QueueName::Service(http.service.clone()),
+            Self::Call(call) => QueueName::Handler(call.handler.clone()),
+            Self::Exec(_) => QueueName::Exec,
+            Self::Sleep(_) => QueueName::Sleep,
+        }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Llm {
+    pub provider: Arc<str>,
+    pub system: Option<String>,
+    pub prompt: String,
+    pub schema: Option<Json>,
+    pub max_tokens: u32,
+    pub params: Option<Json>,
+}
+
+/// The size of a call to a model, before it is made.
+#[derive(Clone, Copy, Debug)]
+pub struct Demand {
+    pub input_bytes: usize,
+    pub max_tokens: u32,
+}
+
+impl Llm {
+    pub fn demand(&self) -> Demand {
+        // A schema is both described in the prompt, in a sentence, and sent as the response format.
+        let schema = self.schema.as_ref().map_or(0, |schema| 2 * (schema.get().len() + 64));
+        let others =
+            self.system.as_ref().map_or(0, String::len) + self.params.as_ref().map_or(0, |params| params.get().len());
+        Demand { input_bytes: self.prompt.len() + schema + others, max_tokens: self.max_tokens }
+    }
+}
+
+impl Demand {
+    /// What a chat template adds around the messages.
+    const FRAMING_TOKENS: u64 = 8;
+    const MOST_FRAMING_TOKENS: u64 = 64;
+
+    /// With the usual four bytes to a token, and an answer of full length.
+    pub fn estimate(self, price: Option<Price>) -> Usage {
+        Usage::at(price, self.input_bytes.div_ceil(4) as u64 + Self::FRAMING_TOKENS, self.max_tokens.into())
+    }
+
+    /// The estimated tokens, at a cost that no tokenizer can exceed: one token for every byte.
+    pub fn reservation(self, price: Option<Price>) -> Usage {
+        let worst = Usage::at(price, self.input_bytes as u64 + Self::MOST_FRAMING_TOKENS, self.max_tokens.into());
+        Usage { cost: worst.cost, ..self.estimate(price) }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Call {
+    pub handler: Arc<str>,
+    pub with: Json,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -85,6 +152,8 @@ pub enum QueueName {
     Sleep,
     Exec,
     Service(Arc<str>),
+    Provider(Arc<str>),
+    Handler(Arc<str>),
 }
 
 impl fmt::Display for QueueName {
@@ -93,6 +162,20 @@ impl fmt::Display for QueueName {
             Self::Sleep => f.write_str("sleep"),
             Self::Exec => f.write_str("exec"),
             Self::Service(name) => write!(f, "service.{name}"),
+            Self::Provider(name) => write!(f, "provider.{name}"),
+            Self::Handler(name) => write!(f, "handler.{name}"),
+        }
+    }
+}
+
+impl QueueName {
+    /// The section of the configuration that makes a worker offer it.
+    pub fn section(&self) -> Option<String> {
+        match self {
+            Self::Sleep | Self::Exec => None,
+            Self::Service(name) => Some(format!("[services.{name}]")),
+            Self::Provider(name) => Some(format!("[providers.{name}]")),
+            Self::Handler(name) => Some(format!("[handlers.{name}]")),
         }
     }
 }

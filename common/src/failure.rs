@@ -28,6 +28,11 @@ pub enum Code {
     HttpStatus,
     ExitStatus,
     CannotStart,
+    Refusal,
+    CutOff,
+    EmptyAnswer,
+    Handler,
+    HandlerDied,
     WorkerLost,
     UnknownFormat,
 }

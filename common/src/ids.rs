@@ -159,6 +159,28 @@ impl Path {
     pub fn as_str(&self) -> &str {
         &self.0
     }
+
+    /// Whether this is `outer`, or inside it.
+    pub fn is_under(&self, outer: &Self) -> bool {
+        self.0
+            .strip_prefix(&*outer.0)
+            .is_some_and(|rest| outer.0.is_empty() || rest.is_empty() || rest.starts_with(['.', '[']))
+    }
+
+    pub fn without_indices(&self) -> String {
+        let names = String::from_iter(self.0.split(['[', ']']).step_by(2));
+        names.trim_start_matches('.').into()
+    }
+
+    /// Where an earlier attempt of the item here is kept. No item has such a path.
+    pub fn of_attempt(&self, label: impl fmt::Display) -> Self {
+        Self(format!("{self}#{label}").into())
+    }
+
+    /// Undoes [`of_attempt`](Self::of_attempt).
+    pub fn of_item(self) -> Self {
+        self.0.split_once('#').map_or(self.clone(), |(item, _)| item.into())
+    }
 }
 
 impl From<&str> for Path {

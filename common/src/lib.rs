@@ -11,11 +11,13 @@ pub mod failure;
 pub mod ids;
 pub mod limits;
 pub mod message;
+pub mod money;
 pub mod queue;
 pub mod report;
 pub mod run;
 pub mod slot;
 pub mod store;
+pub mod tally;
 pub mod telemetry;
 pub mod tls;
 
@@ -40,6 +42,6 @@ pub fn to_json(value: &impl serde::Serialize) -> Json {
 }
 
 /// Reads an optional field so that an explicit `null` stays apart from an absent one.
-pub(crate) fn present<'de, D: serde::Deserializer<'de>>(field: D) -> Result<Option<Json>, D::Error> {
+pub fn present<'de, D: serde::Deserializer<'de>>(field: D) -> Result<Option<Json>, D::Error> {
     serde::Deserialize::deserialize(field).map(Some)
 }

@@ -2,8 +2,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::Json;
 use crate::clock::Millis;
-use crate::ids::{Digest, Token, WorkerId};
-use crate::slot::{Attempt, Outcome, Slot, SlotAddress};
+use crate::ids::{Digest, Token};
+use crate::slot::{Attempt, SlotAddress};
 
 /// The one AMQP message of one admitted item. Every format keeps these fields, so that a worker which cannot read the
 /// action can still say so.
@@ -18,6 +18,9 @@ pub struct Message {
     /// Whether the leader wants to hear of the claim, for a `started` event.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub announce: bool,
+    /// What was wrong with the last answer, for a model that is asked again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub correction: Option<String>,
     pub action: Json,
 }
 
@@ -25,9 +28,5 @@ impl Message {
     /// The same for every attempt of an item, and different for any other item or action.
     pub fn idempotency_key(&self) -> Digest {
         Digest::of(format!("{} {} {}", self.slot.run, self.slot.path, self.attempt.action).as_bytes())
-    }
-
-    pub fn slot(&self, worker: WorkerId, started_ms: Millis, ended_ms: Millis, outcome: Outcome) -> Slot {
-        Slot { attempt: self.attempt, worker: Some(worker), started_ms, ended_ms, outcome }
     }
 }

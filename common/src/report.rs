@@ -1,10 +1,15 @@
 //! A run as users see it, in `status --json` and elsewhere.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use serde::Serialize;
 
 use crate::clock::{Clock, Millis};
 use crate::ids::RunId;
+use crate::money::Money;
 use crate::run::{Run, State};
+use crate::tally::{ErrorTally, StepTally};
 
 #[derive(Debug, Serialize)]
 pub struct Report {
@@ -20,8 +25,21 @@ pub struct Report {
     /// Rows of a batch, or else items, lately.
     pub per_second: Option<f64>,
     pub seconds_left: Option<u64>,
+    pub spent: Spent,
+    pub budget_dollars: Option<f64>,
+    pub steps: BTreeMap<Arc<str>, StepTally>,
+    /// The most frequent first.
+    pub errors: Vec<ErrorTally>,
     pub created_ms: Millis,
     pub ended_ms: Option<Millis>,
+}
+
+/// Over all resumes. A call whose usage is unknown counts as its worst case.
+#[derive(Debug, Serialize)]
+pub struct Spent {
+    pub dollars: f64,
+    pub input_tokens: u64,
+    pub output_tokens: u64,
 }
 
 /// Of the items planned so far.
@@ -42,7 +60,7 @@ pub struct RowCounts {
 }
 
 impl Report {
-    pub fn of(Run { spec, status, .. }: &Run) -> Self {
+    pub fn of(Run { spec, status, controls }: &Run) -> Self {
         let tally = &status.tally;
         let (succeeded, partial, failed) = (tally.rows_succeeded, tally.rows_partial, tally.rows_failed);
         let mut report = Self {
@@ -59,9 +77,18 @@ impl Report {
             rows: spec.batch.as_ref().map(|_| RowCounts { total: spec.rows, succeeded, partial, failed }),
             per_second: None,
             seconds_left: None,
+            spent: Spent {
+                dollars: status.spent.cost.dollars(),
+                input_tokens: status.spent.input_tokens,
+                output_tokens: status.spent.output_tokens,
+            },
+            budget_dollars: controls.budget.map(Money::dollars),
+            steps: tally.steps.clone(),
+            errors: tally.errors.clone(),
             created_ms: spec.created_ms,
             ended_ms: status.ended_ms,
         };
+        report.errors.sort_by_key(|errors| std::cmp::Reverse(errors.count));
         let ((done, total), now) = (report.progress(), Clock::system().now());
         if let Some(&(since, done_then)) = status
             .milestones

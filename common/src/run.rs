@@ -2,7 +2,7 @@
 //! [`Controls`], and the leader writes the [`Status`].
 
 use std::num::NonZeroU32;
-use std::ops::{AddAssign, Range};
+use std::ops::Range;
 use std::path::PathBuf;
 
 use indexmap::IndexMap;
@@ -12,6 +12,8 @@ use crate::Json;
 use crate::clock::Millis;
 use crate::failure::StepFailure;
 use crate::ids::{Digest, RunId, RunKey};
+use crate::money::{Money, Usage};
+use crate::tally::Tally;
 
 /// Rows are opened, and their slots are stored, a page at a time. A run that is not a batch has one row.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -50,6 +52,8 @@ pub struct Spec {
     pub batch: Option<Batch>,
     /// The files that it was read from, so that no later `-o` replaces one.
     pub sources: Vec<PathBuf>,
+    /// Whether results of another run were stocked for it.
+    pub reuses: bool,
 }
 
 impl Spec {
@@ -89,6 +93,7 @@ pub struct Controls {
     pub jobs: Option<NonZeroU32>,
     pub priority: i32,
     pub events: bool,
+    pub budget: Option<Money>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -130,6 +135,8 @@ pub struct Status {
     pub items_waiting: usize,
     pub items_running: usize,
     pub tally: Tally,
+    /// Over all generations.
+    pub spent: Usage,
     /// Every row before this one has its result.
     pub rows_in_order: usize,
     pub paging: Paging,
@@ -142,33 +149,6 @@ impl Status {
     /// Whether the leader has let go of the run.
     pub fn is_at_rest(&self) -> bool {
         self.state != State::Running && self.items_running == 0
-    }
-}
-
-/// Counts of what has ended.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Tally {
-    pub items_succeeded: usize,
-    pub items_failed: usize,
-    pub rows_succeeded: usize,
-    /// Rows with a result, in which some failure was tolerated.
-    pub rows_partial: usize,
-    pub rows_failed: usize,
-}
-
-impl Tally {
-    pub fn rows(&self) -> usize {
-        self.rows_succeeded + self.rows_partial + self.rows_failed
-    }
-}
-
-impl AddAssign for Tally {
-    fn add_assign(&mut self, other: Self) {
-        self.items_succeeded += other.items_succeeded;
-        self.items_failed += other.items_failed;
-        self.rows_succeeded += other.rows_succeeded;
-        self.rows_partial += other.rows_partial;
-        self.rows_failed += other.rows_failed;
     }
 }
 
@@ -189,11 +169,11 @@ pub struct Run {
 }
 
 impl Run {
-    /// A status from before the latest `resume` no longer says anything, so it is dropped here.
+    /// A status from before the latest `resume` says nothing but what has been spent.
     pub fn new(spec: Spec, controls: Controls, status: Option<Status>) -> Self {
-        let generation = controls.generation;
+        let (generation, spent) = (controls.generation, status.as_ref().map(|status| status.spent).unwrap_or_default());
         let status = status.filter(|status| status.generation == generation);
-        Self { spec, controls, status: status.unwrap_or(Status { generation, ..Status::default() }) }
+        Self { spec, controls, status: status.unwrap_or(Status { generation, spent, ..Status::default() }) }
     }
 
     /// Whether it ended before `cutoff_ms`. An unfinished run never expires.

@@ -1,9 +1,12 @@
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use crate::Json;
 use crate::clock::Millis;
 use crate::failure::Failure;
 use crate::ids::{Digest, Path, RunKey, WorkerId};
+use crate::money::Usage;
 use crate::run::Page;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -22,6 +25,15 @@ pub struct Slot {
     pub started_ms: Millis,
     pub ended_ms: Millis,
     pub outcome: Outcome,
+    /// The model, or the handler's version.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub version: Option<Arc<str>>,
+    /// Absent if it is unknown, which is not the same as nothing.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Usage>,
+    /// The end of a failed response, or of standard error.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub output: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -36,17 +48,34 @@ pub struct Attempt {
     /// How many workers were lost while running this item, before this attempt.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub losses: u32,
+    /// Tells apart the copies that `repeat` makes of one action.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub copy: u32,
 }
 
 impl Slot {
     pub fn by_leader(attempt: Attempt, now: Millis, outcome: Outcome) -> Self {
-        Self { attempt, worker: None, started_ms: now, ended_ms: now, outcome }
+        Self {
+            attempt,
+            worker: None,
+            started_ms: now,
+            ended_ms: now,
+            outcome,
+            version: None,
+            usage: None,
+            output: None,
+        }
     }
 }
 
 impl Attempt {
     pub fn first(action: Digest, generation: u32) -> Self {
-        Self { action, generation, number: 1, losses: 0 }
+        Self { action, generation, number: 1, losses: 0, copy: 0 }
+    }
+
+    /// What `--reuse` matches on.
+    pub fn reuse_key(&self, version: Option<&str>) -> Digest {
+        Digest::of(format!("{} {} {}", self.action, self.copy, version.unwrap_or_default()).as_bytes())
     }
 }
 
@@ -74,9 +103,21 @@ pub enum Outcome {
     Blocked(Failure),
     /// The worker's lease ran out. It costs no attempt.
     Lost,
+    /// It had started when it was told to stop, so it may have been paid for. It costs no attempt.
+    Stopped,
 }
 
 impl Outcome {
+    pub fn failure(&self) -> Option<&Failure> {
+        match self {
+            Self::Failed(failure)
+            | Self::Blocked(failure)
+            | Self::Retryable { failure, .. }
+            | Self::Throttled { failure, .. } => Some(failure),
+            Self::Succeeded(_) | Self::Lost | Self::Stopped => None,
+        }
+    }
+
     pub fn retryable(failure: Failure) -> Self {
         Self::Retryable { failure, retry_after_ms: None }
     }

@@ -2,6 +2,7 @@
 //! without any I/O, and the [`leader`] connects an engine to the store and the queue.
 
 pub mod engine;
+pub mod history;
 pub mod language;
 pub mod leader;
 mod metrics;

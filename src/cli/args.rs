@@ -6,12 +6,15 @@ use clap::{Args, Parser, Subcommand};
 use encoding_rs::Encoding;
 use fanfold::table::Format;
 use fanfold_common::ids::RunId;
+use fanfold_common::money::Money;
 
 const EXAMPLES: &str = "\
 Examples:
   fanfold run answer.yaml --set question='Can I export my data?'
-  fanfold run enrich.yaml --each tickets.csv -o enriched.csv -j 16
-  fanfold resume 3f9c0a12b7de -o enriched.csv
+  fanfold run enrich.yaml --each tickets.csv --dry-run
+  fanfold run enrich.yaml --each tickets.csv --sample 20 --id trial
+  fanfold run enrich.yaml --each tickets.csv --reuse trial --budget 5 --id full -o enriched.csv
+  fanfold resume full -o enriched.csv
 
 Exit status: 0 succeeded, 1 failed or cancelled, 2 bad usage or input, 3 paused, 4 partial, 130 interrupted.";
 
@@ -41,6 +44,12 @@ pub enum Command {
         /// Print JSON
         #[arg(long)]
         json: bool,
+    },
+    /// Show each item under a path: its input line, its rendered action and its attempts
+    Show {
+        id: RunId,
+        /// Such as `answers[1]` or, in a batch, `[17]` [default: every item]
+        path: Option<String>,
     },
     /// Follow a run's progress until it stops
     Watch {
@@ -88,6 +97,12 @@ pub struct RunArgs {
     /// Name the run. The same name with the same workflow and input joins that run, and repeats nothing
     #[arg(long, value_name = "NAME")]
     pub id: Option<RunId>,
+    /// Take that run's result for every item whose rendered action is unchanged, at any row
+    #[arg(long, value_name = "ID")]
+    pub reuse: Option<RunId>,
+    /// Print the first requests and the estimated counts, cost and time, calling nothing
+    #[arg(long)]
+    pub dry_run: bool,
 }
 
 #[derive(Args)]
@@ -136,6 +151,9 @@ pub struct RunningArgs {
     /// At most N items of this run at once; in local mode, the cap [default: `concurrency`]
     #[arg(short, long, value_name = "N")]
     pub jobs: Option<NonZeroU32>,
+    /// The most that the run may spend on models, resumes included; it then pauses
+    #[arg(long, value_name = "USD")]
+    pub budget: Option<Money>,
     /// Runs of higher priority get free slots first [default: 0]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     pub priority: Option<i32>,

@@ -28,8 +28,8 @@ pub async fn orchestrator(listen: ListenArgs, config: Config) -> Result<Exit> {
 }
 
 pub async fn worker(WorkerArgs { slots, allow_exec, listen }: WorkerArgs, config: Config) -> Result<Exit> {
-    let (actions, unusable) = Actions::new(&config, Capacity { slots: slots.map(Into::into), allow_exec });
-    if let Some((_, error)) = unusable.into_iter().next() {
+    let mut actions = Actions::new(&config, Capacity { slots: slots.map(Into::into), allow_exec });
+    if let Some((_, error)) = actions.unusable.pop() {
         return Err(error.into());
     }
     let (store, queue) = (fleet::store(&config).await?, fleet::queue(&config).await?);

@@ -29,6 +29,13 @@ impl InputArgs {
         }
     }
 
+    pub fn each_source(&self, path: &Path) -> Result<Source> {
+        let unknown = || {
+            format!("cannot tell the format of {}; add --format csv, tsv, jsonl, json, xlsx or lines", path.display())
+        };
+        Ok(self.source(path, self.format.or(Format::of(path)).with_context(unknown)?))
+    }
+
     /// The input of a single run, checked.
     pub fn whole(&self, program: &Program) -> Result<Json> {
         let input = self.given(program)?;
@@ -46,7 +53,7 @@ impl InputArgs {
     }
 
     /// What `--input` and `--set` give.
-    fn given(&self, program: &Program) -> Result<Value> {
+    pub fn given(&self, program: &Program) -> Result<Value> {
         let input = self.input.as_deref().map_or(Ok(data::record([])), |path| self.read_input(path))?;
         if self.set.is_empty() && self.each.is_none() {
             return Ok(input);
@@ -87,10 +94,7 @@ impl InputArgs {
 
     /// Checks the rows of `--each` and passes them to `take`. Nothing may run unless this then succeeds.
     pub fn rows(&self, path: &Path, program: &Program, take: &mut dyn FnMut(Row) -> Result<()>) -> Result<Batch> {
-        let unknown = || {
-            format!("cannot tell the format of {}; add --format csv, tsv, jsonl, json, xlsx or lines", path.display())
-        };
-        let source = self.source(path, self.format.or(Format::of(path)).with_context(unknown)?);
+        let source = self.each_source(path)?;
         anyhow::ensure!(
             !source.is_standard_input() || self.input.as_deref() != Some(path),
             "--input and --each cannot both be `-`"

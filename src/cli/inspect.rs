@@ -6,8 +6,10 @@ use anyhow::Result;
 use fanfold::fleet;
 use fanfold_common::config::Config;
 use fanfold_common::ids::RunId;
-use fanfold_common::report::Report;
+use fanfold_common::money::Money;
+use fanfold_common::report::{Report, Spent};
 use fanfold_common::run::State;
+use fanfold_common::tally::StepTally;
 
 use super::progress::summary;
 use super::session::{Session, local_shelf};
@@ -15,6 +17,7 @@ use super::{Exit, note, print};
 
 /// How long `pause` and `cancel` wait to see their wish carried out. It is stored, so it holds either way.
 const LEADER_PATIENCE: Duration = Duration::from_secs(3);
+const TOP_ERRORS: usize = 5;
 
 pub async fn status(id: &RunId, json: bool, config: Config) -> Result<Exit> {
     let report = Report::of(&Session::open(id, config).await?.run().await?);
@@ -37,6 +40,21 @@ pub async fn status(id: &RunId, json: bool, config: Config) -> Result<Exit> {
     ];
     lines.extend(
         report.reason.clone().map(|reason| (if report.state == State::Running { "waiting" } else { "reason" }, reason)),
+    );
+    let Spent { dollars, input_tokens, output_tokens } = report.spent;
+    let budget = report.budget_dollars.map(|budget| format!(" of {}", Money::from_dollars(budget))).unwrap_or_default();
+    let spent = format!("{}{budget}, {input_tokens} tokens in and {output_tokens} out", Money::from_dollars(dollars));
+    lines.extend((input_tokens > 0 || !budget.is_empty()).then_some(("spent", spent)));
+    for (step, &StepTally { succeeded, fell_back, failed, total_ms, longest_ms }) in &report.steps {
+        let mean_ms = total_ms / (succeeded + fell_back + failed).max(1) as u64;
+        lines.push(("step", format!("{step}: {succeeded} succeeded, {fell_back} fell back, {failed} failed; mean {mean_ms}ms, longest {longest_ms}ms")));
+    }
+    lines.extend(
+        report
+            .errors
+            .iter()
+            .take(TOP_ERRORS)
+            .map(|errors| ("error", format!("{} like {}", errors.count, errors.example))),
     );
     print(columns(lines.into_iter().map(|(label, text)| [label.to_owned(), text])))
 }

@@ -2,6 +2,7 @@
 
 mod args;
 mod daemon;
+mod dry_run;
 mod follow;
 mod input;
 mod inspect;
@@ -10,6 +11,7 @@ mod output;
 mod progress;
 mod run;
 mod session;
+mod show;
 
 use std::io::{IsTerminal, Write};
 use std::process::ExitCode;
@@ -72,6 +74,7 @@ async fn dispatch(Cli { config, command }: Cli) -> Result<Exit> {
         Command::Result(args) => run::result(args, config()?).await,
         Command::Watch { id, events } => run::watch(&id, events, config()?).await,
         Command::Status { id, json } => inspect::status(&id, json, config()?).await,
+        Command::Show { id, path } => show::show(&id, &path.unwrap_or_default(), config()?).await,
         Command::Runs { json } => inspect::runs(json, config()?).await,
         Command::Pause { id } => inspect::halt(&id, false, config()?).await,
         Command::Cancel { id } => inspect::halt(&id, true, config()?).await,

@@ -3,6 +3,7 @@
 use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
+use fanfold_common::money::Money;
 use fanfold_common::report::Report;
 use indicatif::{ProgressBar, ProgressStyle};
 
@@ -34,7 +35,9 @@ impl Progress {
     }
 
     pub fn show(&mut self, report: &Report) {
-        let line = Vec::from_iter([summary(report)].into_iter().chain(report.reason.clone())).join("; ");
+        let top_error = report.errors.first().map(|top| format!("top error: {} in {}", top.code, top.step));
+        let line =
+            Vec::from_iter([summary(report)].into_iter().chain(top_error).chain(report.reason.clone())).join("; ");
         match &self.bar {
             Some(bar) => {
                 let (done, total) = report.progress();
@@ -65,5 +68,6 @@ pub fn summary(report: &Report) -> String {
     parts.extend(
         report.seconds_left.map(|left| format!("{} left", humantime::format_duration(Duration::from_secs(left)))),
     );
+    parts.extend((report.spent.dollars > 0.0).then(|| format!("{} spent", Money::from_dollars(report.spent.dollars))));
     parts.join(", ")
 }

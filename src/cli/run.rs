@@ -21,8 +21,14 @@ use super::{Exit, print};
 
 const ROWS_PER_HANDOVER: usize = 1024;
 
-pub async fn run(RunArgs { workflow, input, output, running, id }: RunArgs, config: Config) -> Result<Exit> {
+pub async fn run(
+    RunArgs { workflow, input, output, running, id, reuse, dry_run }: RunArgs,
+    config: Config,
+) -> Result<Exit> {
     let program = Arc::new(Program::load(&workflow)?);
+    if dry_run {
+        return super::dry_run::dry_run(program, &input, &running, &config);
+    }
     check_can_run(&program, &running, &config)?;
     let given = input
         .each
@@ -36,6 +42,14 @@ pub async fn run(RunArgs { workflow, input, output, running, id }: RunArgs, conf
     let events = events_file(running.events.as_deref(), &sources)?;
     let whole = input.each.is_none().then(|| input.whole(&program)).transpose()?;
 
+    let reused = match reuse {
+        Some(id) => {
+            let session = Session::open(&id, config.clone()).await?;
+            Some((session.run().await?.spec, session.client))
+        }
+        None => None,
+    };
+
     let session = Session::create(&id.unwrap_or_else(RunId::random), config).await?;
     let options = Options {
         id: Some(session.id.clone()),
@@ -44,17 +58,23 @@ pub async fn run(RunArgs { workflow, input, output, running, id }: RunArgs, conf
         jobs: running.jobs,
         priority: running.priority.unwrap_or(0),
         events: events.is_some(),
+        budget: running.budget,
     };
     let submitted = async {
-        if let Some(whole) = whole {
-            return Ok(session.client.submit(&program.bundle, whole, options).await?);
-        }
         let mut submission = session.client.begin(&program.bundle);
-        match upload(input, program, &mut submission)
-            .await
-            .and_then(|batch| output.check_size(submission.rows()).map(|()| batch))
-        {
-            Ok(batch) => Ok(submission.seal(Some(batch), options).await?),
+        let prepared = async {
+            let batch = match whole {
+                Some(whole) => submission.push_input(whole).await.map(|()| None)?,
+                None => Some(upload(input, program, &mut submission).await?),
+            };
+            output.check_size(submission.rows())?;
+            if let Some((spec, client)) = &reused {
+                submission.reuse(client, spec).await?;
+            }
+            anyhow::Ok(batch)
+        };
+        match prepared.await {
+            Ok(batch) => Ok(submission.seal(batch, options).await?),
             Err(error) => {
                 let _else_it_expires = submission.abandon().await;
                 Err(error)
@@ -96,17 +116,25 @@ async fn upload(input: InputArgs, program: Arc<Program>, submission: &mut Submis
 /// In local mode no other worker will come, so what this process cannot do is refused now.
 fn check_can_run(program: &Program, running: &RunningArgs, config: &Config) -> Result<()> {
     check_detach(running, config)?;
-    if config.redis_url.is_some() {
-        return Ok(());
-    }
-    let (_, unusable) = Actions::new(config, local::capacity(config, None));
-    for name in &program.services {
-        if !config.services.contains_key(&**name) {
-            bail!("the workflow calls the service `{name}`; add `[services.{name}]` with a `base_url` to fanfold.toml");
+    let unusable = config.redis_url.is_none().then(|| Actions::new(config, local::capacity(config, None)).unusable);
+    for queue in &program.queues {
+        let (offer, section) = (config.offer(queue), queue.section().unwrap_or_default());
+        let is_model = matches!(queue, QueueName::Provider(_));
+        if is_model && running.budget.is_some() && offer.as_ref().is_some_and(|offer| offer.limits.price.is_none()) {
+            bail!(
+                "--budget needs a `price`; add `price = {{ input = 0.15, output = 0.60 }}`, in USD for a million tokens, under {section}"
+            );
         }
-        if let Some((_, error)) = unusable.iter().find(|(queue, _)| *queue == QueueName::Service(name.clone())) {
+        let Some(unusable) = &unusable else { continue };
+        if let Some((_, error)) = unusable.iter().find(|(known, _)| known == queue) {
             bail!("{error}");
         }
+        let or_variables = if section == "[providers.default]" {
+            ", or set OPENAI_API_KEY, or OPENAI_BASE_URL and OPENAI_MODEL"
+        } else {
+            ""
+        };
+        anyhow::ensure!(offer.is_some(), "the workflow calls {queue}; add {section} to fanfold.toml{or_variables}");
     }
     Ok(())
 }
@@ -134,7 +162,13 @@ pub async fn resume(ResumeArgs { id, fallbacks, output, running }: ResumeArgs, c
     let output = Output::prepare(&output, spec.batch.is_some(), &spec.sources)?;
     output.check_size(spec.rows)?;
     let events = events_file(running.events.as_deref(), &spec.sources)?;
-    let resume = Resume { jobs: running.jobs, priority: running.priority, fallbacks, events: events.is_some() };
+    let resume = Resume {
+        jobs: running.jobs,
+        priority: running.priority,
+        budget: running.budget,
+        fallbacks,
+        events: events.is_some(),
+    };
     let run = session.client.resume(&id, &resume).await?;
     if running.detach {
         print(id)

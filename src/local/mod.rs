@@ -36,7 +36,7 @@ pub fn capacity(config: &Config, jobs: Option<NonZeroU32>) -> Capacity {
 impl Runner {
     pub fn start(file: RunFile, config: &Config, jobs: Option<NonZeroU32>) -> Self {
         let (store, queue) = (Arc::new(file.store.clone()), Arc::new(ChannelQueue::default()));
-        let (actions, _unusable) = Actions::new(config, capacity(config, jobs));
+        let actions = Actions::new(config, capacity(config, jobs));
         let only_queues = Some(actions.offers().into_iter().map(|offer| offer.queue).collect());
         let config = Config {
             concurrency: jobs.unwrap_or(config.concurrency),

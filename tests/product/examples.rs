@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use crate::harness::{Outcome, Site};
 use crate::in_both_modes;
+use crate::models::{says, with_model};
 use crate::servers::repository;
 
 fn example(site: &mut Site, line: &str) -> Outcome {
@@ -43,6 +44,31 @@ in_both_modes! {
 }
 
 #[test]
+fn the_examples_with_models_and_handlers_run() {
+    let mut site = Site::local();
+    with_model(&mut site, "");
+    site.witness.answer(|call| {
+        let properties = &call.body["response_format"]["json_schema"]["schema"]["properties"];
+        match properties.as_object().map(|properties| properties.keys().next().unwrap().as_str()) {
+            None => says("text"),
+            Some("sections") => says(json!({"sections": [{"name": "a", "description": "b"}]})),
+            Some("reason") => says(json!({"reason": "why", "flagged": true})),
+            Some(_) => says(json!({"value": if properties["value"]["type"] == "array" { json!(["topic"]) } else { json!("neutral") }})),
+        }
+    });
+    assert_eq!(example(&mut site, "models/support.yaml").out, "text\n");
+    assert_eq!(example(&mut site, "models/security.yaml").value(0)["flags"], 3);
+    let rows = example(&mut site, "models/enrich.yaml --each examples/tickets.csv --set language=French").rows(0);
+    assert!(
+        rows.iter()
+            .all(|row| row["sentiment"] == "neutral" && row["topics"][0] == "topic" && row["translation"] == "text")
+    );
+    let scored =
+        example(&mut site, "handler/score.yaml --each examples/tickets.csv --config examples/handler/fanfold.toml");
+    assert_eq!(scored.rows(0)[0]["score"], 15);
+}
+
+#[test]
 fn the_shipped_schema_is_current_and_tells_good_workflows_from_bad() {
     let mut site = Site::local();
     let schema = site.cli("schema").out;
@@ -51,8 +77,9 @@ fn the_shipped_schema_is_current_and_tells_good_workflows_from_bad() {
         "run `fanfold schema > docs/workflow.schema.json`"
     );
     let validator = jsonschema::validator_for(&serde_json::from_str(&schema).unwrap()).unwrap();
-    let files =
-        ["examples", "examples/parts"].into_iter().flat_map(|folder| repository().join(folder).read_dir().unwrap());
+    let files = ["examples", "examples/parts", "examples/models", "examples/handler"]
+        .into_iter()
+        .flat_map(|folder| repository().join(folder).read_dir().unwrap());
     for path in files
         .map(|entry| entry.unwrap().path())
         .filter(|path| path.extension().is_some_and(|extension| extension == "yaml"))

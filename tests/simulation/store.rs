@@ -8,7 +8,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use fanfold_common::Json;
 use fanfold_common::clock::Millis;
-use fanfold_common::ids::{CandidateId, Path, RunId, RunKey, Token, WorkerId};
+use fanfold_common::ids::{CandidateId, Digest, Path, RunId, RunKey, Token, WorkerId};
 use fanfold_common::run::{Bundle, Controls, Page, RowResult, Run, Spec};
 use fanfold_common::slot::Slot;
 use fanfold_common::store::sqlite::SqliteStore;
@@ -106,6 +106,14 @@ impl Store for SimulatedStore {
         remote!(self, server, [rows], server.current().upload(run, first, &rows).await)
     }
 
+    async fn stock(&self, run: RunKey, results: &[(Digest, Json)]) -> Result<()> {
+        remote!(self, server, [results], server.current().stock(run, &results).await)
+    }
+
+    async fn stocked(&self, run: RunKey, keys: &[Digest]) -> Result<Vec<Option<Json>>> {
+        remote!(self, server, [keys], server.current().stocked(run, &keys).await)
+    }
+
     async fn discard(&self, run: RunKey) -> Result<()> {
         remote!(self, server, [], server.current().discard(run).await)
     }
@@ -197,9 +205,7 @@ impl Store for SimulatedStore {
             let Some(term) = server.current().lead(candidate, lease).await? else { return Ok(None) };
             let restarted = server.history.lock().1.clone();
             let term = server.latest_term.lock().insert(term.into()).clone();
-            Ok(Some(
-                Box::new(SimulatedTerm { restarted, server, link, term }) as Box<dyn Term>
-            ))
+            Ok(Some(Box::new(SimulatedTerm { restarted, server, link, term }) as Box<dyn Term>))
         })
     }
 

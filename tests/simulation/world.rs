@@ -10,7 +10,7 @@ use fanfold_common::clock::Clock;
 use fanfold_common::message::Message;
 use fanfold_common::slot::{Outcome, SlotAddress};
 use fanfold_common::store::Offer;
-use fanfold_worker::Performer;
+use fanfold_worker::{Performed, Performer};
 use serde_json::Value;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -126,7 +126,7 @@ impl Performer for Calls {
         vec![Offer::new(QueueName::Sleep, self.slots)]
     }
 
-    async fn perform(&self, message: &Message) -> Outcome {
+    async fn perform(&self, message: &Message) -> Performed {
         let Ok(Action::Sleep(action)) = serde_json::from_str(message.action.get()) else {
             panic!("only `sleep` is simulated")
         };
@@ -138,7 +138,7 @@ impl Performer for Calls {
             failure.unwrap_or(Outcome::Succeeded(action.then))
         };
         match self.link.crashed.run_until_cancelled(call).await {
-            Some(outcome) => outcome,
+            Some(outcome) => outcome.into(),
             None => std::future::pending().await,
         }
     }

@@ -5,18 +5,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fanfold_common::backoff::{Backoff, until_answered};
-use fanfold_common::failure::{Code, Failure};
 use fanfold_common::message::Message;
 use fanfold_common::queue::{self, Delivery, Subscription};
-use fanfold_common::slot::Outcome;
-use fanfold_common::store::{Landing, Offer};
-use futures::FutureExt;
+use fanfold_common::store::Offer;
 use prometheus::Histogram;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
+use crate::item;
 use crate::lander::{Delivered, Receipt};
-use crate::tenure::{Stop, Tenure};
+use crate::tenure::Tenure;
 
 /// RabbitMQ closes a channel that holds a delivery for 30 minutes. Subscribing afresh returns every delivery, and
 /// those that are running are then acknowledged as repeats by whoever gets them.
@@ -126,7 +124,14 @@ impl Feed<'_> {
             self.running += 1;
             let receipt =
                 Receipt { feed: self.receipts.clone(), delivered: Delivered { subscription: self.subscription, tag } };
-            tokio::spawn(run_item(tenure.clone(), message, stop, receipt, self.durations.clone()));
+            tokio::spawn(item::run(
+                tenure.clone(),
+                message,
+                stop,
+                receipt,
+                self.offer.version.clone(),
+                self.durations.clone(),
+            ));
         }
         unwanted
     }
@@ -135,32 +140,4 @@ impl Feed<'_> {
 async fn widen(subscription: &mut dyn Subscription, more: u32) -> queue::Result<()> {
     // To RabbitMQ a prefetch of zero means no limit.
     if more == 0 { Ok(()) } else { subscription.widen(more.try_into().unwrap_or(u16::MAX)).await }
-}
-
-async fn run_item(tenure: Arc<Tenure>, message: Message, stop: Stop, receipt: Receipt, durations: Histogram) {
-    let (worker, began) = (&tenure.worker, Instant::now());
-    let started_ms = worker.clock.now();
-    let outcome = tokio::select! {
-        biased;
-        _ = stop => None,
-        outcome = async { Some(attempt(&tenure, &message).await) }, if tenure.is_valid() => outcome,
-    };
-    durations.observe(began.elapsed().as_secs_f64());
-    let slot = outcome.map(|outcome| message.slot(tenure.id, started_ms, worker.clock.now(), outcome));
-    tenure.land(Landing { token: message.token, fill: slot.map(|slot| (message.slot, slot)) }, Some(receipt));
-}
-
-async fn attempt(tenure: &Tenure, message: &Message) -> Outcome {
-    // A panic that ended the task would leave the token held for as long as the worker lives.
-    let performing = std::panic::AssertUnwindSafe(tenure.worker.performer.perform(message)).catch_unwind();
-    let performed = match message.timeout_ms.map(Duration::from_millis) {
-        Some(limit) => timeout(limit, performing).await.unwrap_or_else(|_| {
-            let message = format!("it was still running after its `timeout` of {}", humantime::format_duration(limit));
-            Ok(Outcome::retryable(Failure::new(Code::Timeout, message)))
-        }),
-        None => performing.await,
-    };
-    performed.unwrap_or_else(|_| {
-        Outcome::retryable(Failure::new(Code::WorkerLost, "the action panicked; see the worker's log"))
-    })
 }

@@ -7,6 +7,7 @@
 pub mod actions;
 mod feed;
 mod heartbeat;
+mod item;
 mod lander;
 mod metrics;
 mod tenure;
@@ -22,7 +23,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
-pub use self::actions::{Actions, Performer};
+pub use self::actions::{Actions, Performed, Performer};
 use self::lander::Lander;
 pub use self::metrics::Metrics;
 use self::tenure::Tenure;

@@ -9,8 +9,11 @@ use std::sync::Arc;
 
 pub use self::submission::{Options, Submission};
 pub use self::watch::Watch;
-use crate::ids::RunId;
-use crate::run::{Controls, Row, RowResult, Run, Spec, State, Wish};
+use crate::Json;
+use crate::ids::{Path, RunId};
+use crate::money::Money;
+use crate::run::{Bundle, Controls, Page, Row, RowResult, Run, Spec, State, Wish};
+use crate::slot::Slot;
 use crate::store::{self, Store, StoreError};
 
 #[derive(Debug, thiserror::Error)]
@@ -34,6 +37,8 @@ pub type Result<T> = std::result::Result<T, ClientError>;
 pub struct Resume {
     pub jobs: Option<NonZeroU32>,
     pub priority: Option<i32>,
+    /// The run's total, with what it has spent already.
+    pub budget: Option<Money>,
     /// Also run what fell back.
     pub fallbacks: bool,
     pub events: bool,
@@ -61,6 +66,15 @@ impl Client {
 
     pub async fn has_leader(&self) -> Result<bool> {
         Ok(self.store.has_leader().await?)
+    }
+
+    pub async fn bundle(&self, spec: &Spec) -> Result<Bundle> {
+        self.store.bundle(spec.key).await?.ok_or_else(|| ClientError::Lost(spec.id.clone()))
+    }
+
+    /// The inputs and the slots of one page, as they are stored.
+    pub async fn page(&self, spec: &Spec, page: Page) -> Result<(Vec<Json>, Vec<(Path, Slot)>)> {
+        Ok(futures::try_join!(self.store.inputs(spec.key, page.rows(spec.rows)), self.store.slots(spec.key, page))?)
     }
 
     /// Some rows of a batch.
@@ -105,6 +119,7 @@ impl Client {
                 controls.wish = Wish::Run;
                 controls.jobs = resume.jobs.or(controls.jobs);
                 controls.priority = resume.priority.unwrap_or(controls.priority);
+                controls.budget = resume.budget.or(controls.budget);
                 controls.events |= resume.events;
                 if resume.fallbacks {
                     controls.redo_fallbacks_before = controls.generation;

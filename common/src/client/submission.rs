@@ -7,7 +7,9 @@ use crate::backoff::Backoff;
 use crate::clock::Clock;
 use crate::ids::{Digest, RunId, RunKey};
 use crate::limits::{MIB, ROW_BYTES};
+use crate::money::Money;
 use crate::run::{Batch, Bundle, Controls, Row, Run, Spec};
+use crate::slot::Outcome;
 use crate::store::{self, StoreError, Submitted};
 use crate::{FORMAT, Json, encode, to_json};
 
@@ -25,6 +27,7 @@ pub struct Options {
     pub jobs: Option<NonZeroU32>,
     pub priority: i32,
     pub events: bool,
+    pub budget: Option<Money>,
 }
 
 /// A run whose input is on its way to the store. Nothing runs until it is sealed.
@@ -33,6 +36,7 @@ pub struct Submission {
     key: RunKey,
     bundle: Json,
     content: blake3::Hasher,
+    reuses: bool,
     uploaded: usize,
     pending: Vec<Json>,
     pending_bytes: usize,
@@ -41,8 +45,7 @@ pub struct Submission {
 impl Client {
     pub async fn submit(&self, bundle: &Bundle, input: Json, options: Options) -> Result<Run> {
         let mut submission = self.begin(bundle);
-        submission.content.update(input.get().as_bytes());
-        submission.push(input).await?;
+        submission.push_input(input).await?;
         submission.seal(None, options).await
     }
 
@@ -51,13 +54,34 @@ impl Client {
         let mut content = blake3::Hasher::new();
         content.update(&encode(&Vec::from_iter(bundle.0.values())));
         let (client, key, bundle) = (self.clone(), RunKey::random(), to_json(bundle));
-        Submission { client, key, bundle, content, uploaded: 0, pending: Vec::new(), pending_bytes: 0 }
+        Submission { client, key, bundle, content, reuses: false, uploaded: 0, pending: Vec::new(), pending_bytes: 0 }
     }
 }
 
 impl Submission {
     pub fn rows(&self) -> usize {
         self.uploaded + self.pending.len()
+    }
+
+    /// Stocks every result of another run, to be taken in place of an equal item's call. They are copied, so that
+    /// run may be deleted.
+    pub async fn reuse(&mut self, from: &Client, other: &Spec) -> Result<()> {
+        self.reuses = true;
+        for page in other.pages() {
+            let slots = patiently(|| from.store.slots(other.key, page)).await?;
+            let results = Vec::from_iter(slots.into_iter().filter_map(|(_, slot)| match slot.outcome {
+                Outcome::Succeeded(json) => Some((slot.attempt.reuse_key(slot.version.as_deref()), json)),
+                _ => None,
+            }));
+            patiently(|| self.client.store.stock(self.key, &results)).await?;
+        }
+        Ok(())
+    }
+
+    /// The input of a run that is not a batch.
+    pub async fn push_input(&mut self, input: Json) -> Result<()> {
+        self.content.update(input.get().as_bytes());
+        self.push(input).await
     }
 
     /// A row's line is not content: a blank line more or less makes the same run.
@@ -82,7 +106,7 @@ impl Submission {
 
     /// Starts the run, or returns the one that has its id and content already.
     pub async fn seal(mut self, batch: Option<Batch>, options: Options) -> Result<Run> {
-        let Options { id, name, sources, jobs, priority, events } = options;
+        let Options { id, name, sources, jobs, priority, events, budget } = options;
         let spec = Spec {
             format: FORMAT,
             id: id.unwrap_or_else(RunId::random),
@@ -94,8 +118,9 @@ impl Submission {
             rows: self.rows(),
             batch,
             sources,
+            reuses: self.reuses,
         };
-        let controls = Controls { jobs, priority, events, ..Controls::default() };
+        let controls = Controls { jobs, priority, events, budget, ..Controls::default() };
         let client = self.client.clone();
         match patiently(|| client.store.submit(&spec, &controls, &self.bundle, &self.pending)).await {
             Ok(Submitted::Created) => return Ok(Run::new(spec, controls, None)),

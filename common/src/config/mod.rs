@@ -12,8 +12,10 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 
 pub use self::address::Address;
-pub use self::service::{Provider, Service, Setting};
+pub use self::service::{Handler, Provider, Service, Setting};
+use crate::action::QueueName;
 use crate::ids::check_name;
+use crate::store::Offer;
 
 const DEFAULT_FILE: &str = "fanfold.toml";
 /// Variables with our prefix that are not settings of this file.
@@ -38,6 +40,7 @@ pub struct Config {
     pub state_dir: PathBuf,
     pub services: IndexMap<String, Service>,
     pub providers: IndexMap<String, Provider>,
+    pub handlers: IndexMap<String, Handler>,
 }
 
 impl Default for Config {
@@ -54,6 +57,7 @@ impl Default for Config {
             state_dir: ".fanfold".into(),
             services: IndexMap::new(),
             providers: IndexMap::new(),
+            handlers: IndexMap::new(),
         }
     }
 }
@@ -81,16 +85,24 @@ impl Config {
             }
             text => text.unwrap_or_default(),
         };
-        let environment = Environment::with_prefix("FANFOLD").prefix_separator("_").separator("__").ignore_empty(true);
-        let config: Self = config::Config::builder()
+        let variables = IndexMap::<_, _>::from_iter(variables.filter(|(_, value)| !value.is_empty()));
+        let environment = Environment::with_prefix("FANFOLD").prefix_separator("_").separator("__");
+        let mut config: Self = config::Config::builder()
             .add_source(File::from_str(&text, FileFormat::Toml))
-            .add_source(environment.source(Some(variables.filter(|(name, _)| names_a_setting(name)).collect())))
+            .add_source(
+                environment
+                    .source(Some(variables.clone().into_iter().filter(|(name, _)| names_a_setting(name)).collect())),
+            )
             .build()
             .and_then(config::Config::try_deserialize)
             .map_err(|error| {
                 let cause = without_values(&error.to_string());
                 ConfigError(format!("{cause}. Correct it in {} or in its FANFOLD_ variable", path.display()))
             })?;
+        if !config.providers.contains_key("default") {
+            let provider = Provider::of_variables(|name| variables.get(name).cloned()).map_err(ConfigError)?;
+            config.providers.extend(provider.map(|provider| ("default".into(), provider)));
+        }
         config.check().map_err(ConfigError)?;
         Ok(config)
     }
@@ -106,11 +118,44 @@ impl Config {
         if let Some(address) = &self.amqp_url {
             address.expect_scheme("amqp_url", &["amqp", "amqps"])?;
         }
+        for name in self.services.keys().chain(self.providers.keys()).chain(self.handlers.keys()) {
+            check_name(name).map_err(|remedy| format!("the name `{name}`: {remedy}"))?;
+        }
         for (name, service) in &self.services {
-            check_name(name).map_err(|remedy| format!("the name of service `{name}`: {remedy}"))?;
             service.base_url.expect_scheme(&format!("services.{name}.base_url"), &["http", "https"])?;
         }
+        for (name, provider) in &self.providers {
+            provider.base_url.expect_scheme(&format!("providers.{name}.base_url"), &["http", "https"])?;
+            if provider
+                .price
+                .is_some_and(|price| ![price.input, price.output].iter().all(|dollars| (0.0..1e9).contains(dollars)))
+            {
+                return Err(format!("`providers.{name}.price` must be US dollars for a million tokens, from 0 up"));
+            }
+            if provider
+                .api_key_env
+                .as_ref()
+                .is_some_and(|name| !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'))
+            {
+                return Err(format!(
+                    "`providers.{name}.api_key_env` must be the name of a variable, not the key itself"
+                ));
+            }
+        }
+        if let Some((name, _)) = self.handlers.iter().find(|(_, handler)| handler.command.is_empty()) {
+            return Err(format!("`handlers.{name}.command` must list a program and its arguments"));
+        }
         Ok(())
+    }
+
+    /// What a worker with this configuration offers for a service, provider or handler, apart from its slots.
+    pub fn offer(&self, queue: &QueueName) -> Option<Offer> {
+        match queue {
+            QueueName::Sleep | QueueName::Exec => None,
+            QueueName::Service(name) => self.services.get(&**name).map(|service| service.offer(name, 0)),
+            QueueName::Provider(name) => self.providers.get(&**name).map(|provider| provider.offer(name, 0)),
+            QueueName::Handler(name) => self.handlers.get(&**name).map(|handler| handler.offer(name, 0)),
+        }
     }
 
     pub fn tls_ca(&self) -> Result<Option<String>, ConfigError> {
@@ -128,14 +173,20 @@ impl Config {
         let of_providers =
             self.providers.values().flat_map(|provider| provider.headers.values().chain(provider.query.values()));
         let keys = self.providers.values().filter_map(|provider| provider.api_key_env.as_deref());
-        of_services.chain(of_providers).filter_map(Setting::variable).chain(keys).chain(["OPENAI_API_KEY"])
+        let of_handlers = self.handlers.values().flat_map(|handler| handler.env.values());
+        of_services
+            .chain(of_providers)
+            .chain(of_handlers)
+            .filter_map(Setting::variable)
+            .chain(keys)
+            .chain(["OPENAI_API_KEY"])
     }
 }
 
 /// Other programs may share our prefix, so only a variable that is close to a setting's name is taken for one. A
 /// misspelt `FANFOLD_REDIS_ULR` is then an error rather than a silent switch to local mode.
 fn names_a_setting(variable: &str) -> bool {
-    const SETTINGS: [&str; 11] = [
+    const SETTINGS: [&str; 12] = [
         "redis_url",
         "redis_sentinels",
         "amqp_url",
@@ -147,6 +198,7 @@ fn names_a_setting(variable: &str) -> bool {
         "state_dir",
         "services",
         "providers",
+        "handlers",
     ];
     let Some(name) = variable.strip_prefix("FANFOLD_").filter(|_| !OTHER_VARIABLES.contains(&variable)) else {
         return false;
@@ -185,6 +237,17 @@ mod tests {
             load("concurrency = 3\nlease = '2s'\n[services.crm]\nbase_url = 'http://crm'", &variables).unwrap();
         assert_eq!((config.concurrency.get(), config.lease.as_secs()), (7, 2));
         assert_eq!(config.services["crm"].rpm, NonZeroU32::new(60));
+    }
+
+    #[test]
+    fn the_openai_variables_define_the_default_provider_only_if_the_file_does_not() {
+        let variables = [("OPENAI_API_KEY", "k"), ("OPENAI_MODEL", "m")];
+        let implied = &load("", &variables).unwrap().providers["default"];
+        assert_eq!((&*implied.model, implied.max_tokens_field()), ("m", "max_completion_tokens"));
+        let written = &load("[providers.default]\nbase_url = 'http://ollama/v1'\nmodel = 'x'", &variables)
+            .unwrap()
+            .providers["default"];
+        assert_eq!((&written.api_key_env, written.max_tokens_field()), (&None, "max_tokens"));
     }
 
     #[test]

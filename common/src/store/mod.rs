@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 pub use self::bell::{Listener, Topic};
 pub use self::records::*;
 use crate::clock::Millis;
-use crate::ids::{CandidateId, Path, RunId, RunKey, Token, WorkerId};
+use crate::ids::{CandidateId, Digest, Path, RunId, RunKey, Token, WorkerId};
 use crate::run::{Bundle, Controls, Page, RowResult, Run, Spec};
 use crate::slot::Slot;
 use crate::{FORMAT, Json};
@@ -41,6 +41,8 @@ pub type Result<T> = std::result::Result<T, StoreError>;
 pub trait Store: Send + Sync {
     /// Stores input rows from position `first` on, ahead of [`submit`](Self::submit). Unsubmitted rows are swept.
     async fn upload(&self, run: RunKey, first: usize, rows: &[Json]) -> Result<()>;
+    /// Stores results for the run to reuse, likewise ahead of it.
+    async fn stock(&self, run: RunKey, results: &[(Digest, Json)]) -> Result<()>;
     /// Drops the uploaded rows of a run that will not be submitted.
     async fn discard(&self, run: RunKey) -> Result<()>;
     /// Creates the run from its uploaded rows and `last_rows`, unless its id is taken.
@@ -57,6 +59,7 @@ pub trait Store: Send + Sync {
     async fn inputs(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Json>>;
     async fn results(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Option<RowResult>>>;
     async fn slots(&self, run: RunKey, page: Page) -> Result<Vec<(Path, Slot)>>;
+    async fn stocked(&self, run: RunKey, keys: &[Digest]) -> Result<Vec<Option<Json>>>;
     /// Some chunks of JSON lines, from the chunk at `first` on.
     async fn events(&self, run: RunKey, first: usize) -> Result<Vec<Vec<u8>>>;
     /// Hears of every change to `topic` from now on.

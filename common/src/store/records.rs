@@ -1,6 +1,6 @@
 //! What goes into and comes out of a store's operations.
 
-use std::num::NonZeroU32;
+use std::num::{NonZeroU32, NonZeroU64};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::action::QueueName;
 use crate::ids::{RunId, RunKey, Token, WorkerId};
+use crate::money::{Price, Usage};
 use crate::run::{RowResult, Spec, Status};
 use crate::slot::{Attempt, Slot, SlotAddress};
 
@@ -25,13 +26,16 @@ pub struct Admission {
     pub queue: QueueName,
     /// The steps whose `concurrency` this item counts against.
     pub gates: Arc<[u32]>,
+    /// The worst that a call to a model could use.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reserved: Option<Usage>,
 }
 
 /// The end of an admission.
 #[derive(Clone, Debug)]
 pub struct Landing {
     pub token: Token,
-    /// Absent when the item was stopped or never ran, which leaves its slot as it was.
+    /// Absent when the item never ran, which leaves its slot as it was.
     pub fill: Option<(SlotAddress, Slot)>,
 }
 
@@ -46,13 +50,35 @@ impl Landing {
 pub struct Offer {
     pub queue: QueueName,
     pub slots: u32,
+    pub limits: Limits,
+    /// The model, or the handler's version.
+    pub version: Option<Arc<str>>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Limits {
     pub concurrency: Option<NonZeroU32>,
     pub rpm: Option<NonZeroU32>,
+    pub tpm: Option<NonZeroU64>,
+    pub price: Option<Price>,
+}
+
+impl Limits {
+    /// Where workers' configurations differ, the strictest holds.
+    pub fn strictest(self, other: Self) -> Self {
+        let dearer = |a: Price, b: Price| Price { input: a.input.max(b.input), output: a.output.max(b.output) };
+        Self {
+            concurrency: self.concurrency.into_iter().chain(other.concurrency).min(),
+            rpm: self.rpm.into_iter().chain(other.rpm).min(),
+            tpm: self.tpm.into_iter().chain(other.tpm).min(),
+            price: self.price.into_iter().chain(other.price).reduce(dearer),
+        }
+    }
 }
 
 impl Offer {
     pub fn new(queue: QueueName, slots: u32) -> Self {
-        Self { queue, slots, concurrency: None, rpm: None }
+        Self { queue, slots, limits: Limits::default(), version: None }
     }
 }
 

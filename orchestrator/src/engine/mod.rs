@@ -6,6 +6,7 @@
 mod admissions;
 mod events;
 mod planner;
+mod rehearsal;
 mod run;
 mod scheduler;
 mod scope;
@@ -16,9 +17,10 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fanfold_common::Json;
 use fanfold_common::action::QueueName;
 use fanfold_common::clock::Millis;
-use fanfold_common::ids::{RunId, RunKey, Token, WorkerId};
+use fanfold_common::ids::{Digest, RunId, RunKey, Token, WorkerId};
 use fanfold_common::run::{Page, Run, Spec, State, Status, Wish};
 use fanfold_common::slot::Slot;
 use fanfold_common::store::{Admission, Commit, Offer, RunUpdate};
@@ -26,10 +28,12 @@ use indexmap::IndexMap;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use self::admissions::Admissions;
-use self::planner::NodeId;
+pub use self::planner::NodeId;
+pub use self::rehearsal::{PlannedItem, Rehearsal};
 pub use self::run::StoredPage;
 use self::run::{LiveRun, Planning};
 use self::scheduler::Scheduler;
+pub(crate) use self::verdict::final_failure;
 use crate::Metrics;
 use crate::language::Program;
 
@@ -116,7 +120,12 @@ impl Engine {
     /// Counts an earlier leader's admission against the limits.
     pub fn inherit(&mut self, token: Token, admission: Admission) {
         let ticket = self.desk.admissions.open(token, admission, None, 0);
-        self.desk.scheduler.hold(ticket.admission.slot.run, &ticket.lane(), self.desk.now);
+        self.desk.scheduler.hold(
+            ticket.admission.slot.run,
+            &ticket.lane(),
+            ticket.admission.reserved.unwrap_or_default(),
+            self.desk.now,
+        );
     }
 
     /// An open admission, and when this engine made it.
@@ -130,16 +139,17 @@ impl Engine {
     }
 
     /// Takes what the store now has under `id`. Returns the run if it must be [started](Self::start).
-    pub fn run_changed(&mut self, id: &RunId, stored: Option<Run>) -> Option<Run> {
+    pub fn run_changed(&mut self, id: &RunId, mut stored: Option<Run>) -> Option<Run> {
         if let Some(key) = self.keys.get(id).copied() {
             self.touch(key);
             let live = self.runs.get_mut(&key)?;
-            match &stored {
+            match &mut stored {
                 Some(run) if run.spec.key == key && run.controls.generation == live.controls.generation => {
                     live.steer(run.controls.clone(), &mut self.desk);
                     return None;
                 }
-                Some(run) if run.spec.key == key => {}
+                // What has landed in this turn is not in the stored status yet.
+                Some(run) if run.spec.key == key => run.status.spent = live.spent,
                 _ => self.desk.admissions.stop_runs(|run| run == key),
             }
             self.let_go(key);
@@ -184,10 +194,19 @@ impl Engine {
         let Some(ticket) = self.desk.admissions.close(token) else { return };
         let key = ticket.admission.slot.run;
         self.desk.commit.closed.push(token);
-        self.desk.scheduler.release(key, &ticket.lane());
+        let reserved = ticket.admission.reserved.unwrap_or_default();
+        // A call that was made and whose usage is unknown may have used all that was reserved for it.
+        let used = slot.as_ref().map(|slot| slot.usage.unwrap_or(reserved)).unwrap_or_default();
+        self.desk.scheduler.release(key, &ticket.lane(), reserved);
+        if ticket.admission.reserved.is_some() {
+            self.desk.scheduler.supply(&ticket.admission.queue).settle(reserved.tokens(), used.tokens(), self.desk.now);
+        }
         self.touch(key);
         match self.runs.get_mut(&key) {
-            Some(run) => run.landed(ticket.item, ticket.admission.slot, slot, &mut self.desk),
+            Some(run) => {
+                run.spent += used;
+                run.landed(ticket.item, ticket.admission.slot, slot, &mut self.desk);
+            }
             None => self.desk.scheduler.forget(key),
         }
     }
@@ -204,6 +223,19 @@ impl Engine {
             }
         }
         wanted.into_iter().map(|(key, page)| (&self.runs[&key].spec, page)).collect()
+    }
+
+    /// For each run that reuses results, the items to look up and their keys. Each must be [answered](Self::found).
+    pub fn lookups(&mut self) -> Vec<(RunKey, Vec<(NodeId, Digest)>)> {
+        let seekers =
+            self.touched.keys().filter_map(|key| Some((*key, self.runs.get_mut(key)?.take_seekers(&mut self.desk))));
+        seekers.filter(|(_, seekers)| !seekers.is_empty()).collect()
+    }
+
+    pub fn found(&mut self, key: RunKey, results: impl Iterator<Item = (NodeId, Option<Json>)>) {
+        if let Some(run) = self.runs.get_mut(&key) {
+            results.for_each(|(item, result)| run.found(item, result, &mut self.desk));
+        }
     }
 
     pub fn load(&mut self, run: RunKey, page: Page, stored: StoredPage) {
@@ -235,7 +267,7 @@ impl Engine {
             let wake = run.report(&mut self.desk);
             if run.is_at_rest() {
                 self.let_go(key);
-            } else if planning != Planning::Done {
+            } else if planning != Planning::Done || run.can_seek(&self.desk) {
                 self.touched.insert(key, planning);
             } else {
                 self.wakes.extend(wake.map(|at| (at, key)));

@@ -21,6 +21,8 @@ pub enum Verdict {
         cause: Failure,
         after: After,
     },
+    /// It was stopped, so it runs as this attempt if it is still wanted.
+    Stopped(Attempt),
     /// The slot answers another action, or holds a failure that `resume` has set aside.
     Stale,
 }
@@ -46,6 +48,15 @@ pub fn judge(slot: Slot, current: &Attempt, retry: &Retry, falls_back: bool, con
     }
 }
 
+/// The failure in a slot, if no further attempt follows from it.
+pub fn final_failure(slot: &Slot, retry: &Retry) -> Option<Failure> {
+    if let Verdict::Failed(failure) = of_outcome(slot.outcome.clone(), slot.attempt, retry) {
+        Some(failure)
+    } else {
+        None
+    }
+}
+
 fn of_outcome(outcome: Outcome, made: Attempt, retry: &Retry) -> Verdict {
     match outcome {
         Outcome::Succeeded(json) => Verdict::Succeeded(json),
@@ -60,6 +71,7 @@ fn of_outcome(outcome: Outcome, made: Attempt, retry: &Retry) -> Verdict {
             Verdict::Again { next: made, cause: failure, after: After::Throttle(retry_after_ms) }
         }
         Outcome::Blocked(failure) => Verdict::Again { next: made, cause: failure, after: After::Resume },
+        Outcome::Stopped => Verdict::Stopped(made),
         Outcome::Lost if made.losses + 1 < FATAL_LOSSES => {
             let cause = Failure::new(Code::WorkerLost, "its worker stopped answering");
             Verdict::Again { next: Attempt { losses: made.losses + 1, ..made }, cause, after: After::Wait(0) }

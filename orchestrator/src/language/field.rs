@@ -39,6 +39,10 @@ impl<T: Typed> Field<T> {
         }
     }
 
+    pub fn optional(field: &Option<Self>, scope: &Value) -> Result<Option<T>, Failure> {
+        field.as_ref().map(|field| field.get(scope)).transpose()
+    }
+
     pub fn fixed(&self) -> Option<&T> {
         match self {
             Self::Fixed(value) => Some(value),

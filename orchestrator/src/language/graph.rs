@@ -1,5 +1,6 @@
 //! Draws a workflow as a Mermaid flowchart.
 
+use super::model::Question;
 use super::program::{Action, Group, Program, Source, Step};
 use super::queued::Queued;
 
@@ -70,6 +71,9 @@ impl Chart {
 
 fn describe(step: &Step) -> String {
     let action = match &step.action {
+        Action::Queued(Queued::Model(call)) if matches!(call.question, Question::Plan { .. }) => "plan",
+        Action::Queued(Queued::Model(_)) => "llm",
+        Action::Queued(Queued::Call { .. }) => "call",
         Action::Queued(Queued::Http(_)) => "http",
         Action::Queued(Queued::Exec { .. }) => "exec",
         Action::Queued(Queued::Sleep { .. }) => "sleep",

@@ -3,7 +3,10 @@
 
 use std::sync::Arc;
 
+use fanfold_common::Json;
 use fanfold_common::failure::{Code, Failure};
+use fanfold_common::ids::Path;
+use fanfold_common::run::Batch;
 use indexmap::IndexMap;
 use jsonschema::Validator;
 
@@ -122,6 +125,26 @@ impl Program {
             }
         };
         row.iter().filter_map(field).collect()
+    }
+
+    /// The fields that a batch supplies to every row.
+    pub fn shared_fields(batch: Option<&Batch>) -> Value {
+        batch.and_then(|batch| data::parse(batch.shared.get()).ok()).unwrap_or_default()
+    }
+
+    /// The path and the input of a row as it is stored.
+    pub fn stored_row(
+        &self,
+        batch: Option<&Batch>,
+        shared: &Value,
+        row: usize,
+        stored: &Json,
+    ) -> (Path, Result<Value, Failure>) {
+        let stored = data::parse_stored(stored.get());
+        let Some(batch) = batch else { return (Path::default(), stored.and_then(|input| self.workflow.accept(input))) };
+        let fields =
+            stored.map(|with_line| data::as_list(&with_line).and_then(<[_]>::last).cloned().unwrap_or_default());
+        (Path::default().element(row), fields.and_then(|fields| self.accept_row(&fields, shared, batch.cells)))
     }
 
     /// The input of one row of a batch.

@@ -9,6 +9,7 @@ pub mod field;
 mod form;
 mod graph;
 pub mod input;
+mod model;
 mod problem;
 pub mod program;
 pub mod queued;

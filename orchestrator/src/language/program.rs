@@ -4,6 +4,7 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fanfold_common::action::QueueName;
 use fanfold_common::run::Bundle;
 use indexmap::{IndexMap, IndexSet};
 use strum::VariantNames;
@@ -27,8 +28,8 @@ pub struct Program {
     pub has_deadlines: bool,
     /// The fields of the input that the workflow declares or reads.
     pub input_fields: IndexMap<Arc<str>, Need>,
-    /// The services that are named outright, rather than by a template.
-    pub services: IndexSet<Arc<str>>,
+    /// The services, providers and handlers that are named outright, rather than by a template.
+    pub queues: IndexSet<QueueName>,
 }
 
 /// One file.
@@ -64,6 +65,8 @@ pub struct SharedKey {
 
 #[derive(Debug)]
 pub struct Step {
+    /// Its path, without indices.
+    pub label: Arc<str>,
     /// What the step's own templates and `needs` name. Steps nested in it wait for themselves.
     pub waits: Vec<Wait>,
     pub when: Option<Field<bool>>,

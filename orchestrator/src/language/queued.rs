@@ -3,13 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use fanfold_common::action::{Action, Exec, Http, Method, Parse, QueueName, Sleep};
+use fanfold_common::action::{Action, Call, Demand, Exec, Http, Method, Parse, QueueName, Sleep};
 use fanfold_common::failure::{Code, Failure};
+use fanfold_common::ids::Digest;
 use fanfold_common::limits::ITEM_BYTES;
 use fanfold_common::{Json, to_json};
 
 use super::data::{self, Value};
 use super::field::{Command, Field, Pairs};
+use super::model::ModelCall;
 use super::program::{Policy, Retry};
 use super::template::Expr;
 
@@ -17,7 +19,9 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(600);
 
 #[derive(Debug)]
 pub enum Queued {
+    Model(Box<ModelCall>),
     Http(Box<HttpCall>),
+    Call { handler: Field<Arc<str>>, with: Expr },
     Exec { command: Field<Command>, stdin: Option<Expr>, parse: Field<Parse> },
     Sleep { duration: Field<Duration>, then: Expr },
 }
@@ -37,11 +41,21 @@ pub struct Rendered {
     pub action: Json,
     pub timeout: Option<Duration>,
     pub retry: Retry,
+    /// Only of a call to a model.
+    pub demand: Option<Demand>,
+}
+
+impl Rendered {
+    pub fn digest(&self) -> Digest {
+        Digest::of(self.action.get().as_bytes())
+    }
 }
 
 impl Queued {
     pub fn queue(&self, scope: &Value) -> Result<QueueName, Failure> {
         Ok(match self {
+            Self::Model(call) => QueueName::Provider(call.provider.get(scope)?),
+            Self::Call { handler, .. } => QueueName::Handler(handler.get(scope)?),
             Self::Http(call) => QueueName::Service(call.service.get(scope)?),
             Self::Exec { .. } => QueueName::Exec,
             Self::Sleep { .. } => QueueName::Sleep,
@@ -52,6 +66,10 @@ impl Queued {
         // Sizes are estimates until a value is written out, so this only spares writing one that is far too large.
         let payload = |expr: &Expr| data::within(expr.render(scope)?, 2 * ITEM_BYTES).map_err(|_| oversized());
         let action = match self {
+            Self::Model(call) => Action::Llm(call.render(scope)?),
+            Self::Call { handler, with } => {
+                Action::Call(Call { handler: handler.get(scope)?, with: to_json(&payload(with)?) })
+            }
             Self::Http(call) => Action::Http(Http {
                 service: call.service.get(scope)?,
                 method: call.method.get(scope)?,
@@ -73,10 +91,13 @@ impl Queued {
         };
         let (timeout, attempts) = match &action {
             Action::Http(http) => (Some(CALL_TIMEOUT), if http.method == Method::Get { 3 } else { 1 }),
-            Action::Exec(_) | Action::Sleep(_) => (None, 1),
+            Action::Llm(_) => (Some(CALL_TIMEOUT), 3),
+            Action::Call(_) | Action::Exec(_) | Action::Sleep(_) => (None, 1),
         };
+        let demand = if let Action::Llm(llm) = &action { Some(llm.demand()) } else { None };
         let action = Some(to_json(&action)).filter(|json| json.get().len() <= ITEM_BYTES).ok_or_else(oversized)?;
         Ok(Rendered {
+            demand,
             action,
             timeout: policy.timeout.or(timeout),
             retry: policy.retry.unwrap_or(Retry::times(attempts)),

@@ -37,7 +37,7 @@ typed!(
 impl Vote {
     pub fn count(&self, scope: &Value) -> Result<Value, Failure> {
         let ballots = self.ballots.get(scope)?;
-        let distinct = self.distinct.as_ref().map(|field| field.get(scope)).transpose()?;
+        let distinct = Field::optional(&self.distinct, scope)?;
         let (total, mut flags, mut clear, mut missing) = (ballots.as_slice().len(), 0, 0, 0);
         let (mut findings, mut reasons) = (HashSet::new(), Vec::new());
         for (position, ballot) in ballots.as_slice().iter().enumerate() {

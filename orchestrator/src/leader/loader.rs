@@ -71,6 +71,16 @@ impl Loader {
         Ok(Some(self.programs.entry(spec.bundle).or_insert(program.into()).clone()))
     }
 
+    /// Returns whether anything was looked up.
+    pub async fn look_up(&self, engine: &mut Engine) -> Result<bool> {
+        let lookups = engine.lookups();
+        for (run, seekers) in &lookups {
+            let results = self.store.stocked(*run, &Vec::from_iter(seekers.iter().map(|(_, key)| *key))).await?;
+            engine.found(*run, seekers.iter().map(|(item, _)| *item).zip(results));
+        }
+        Ok(!lookups.is_empty())
+    }
+
     pub fn read_pages(&self, wanted: Vec<(&Spec, Page)>) -> impl Future<Output = Result<Vec<PageRead>>> + use<> {
         try_join_all(Vec::from_iter(
             wanted.into_iter().map(|(spec, page)| read_page(self.store.clone(), spec.clone(), page)),

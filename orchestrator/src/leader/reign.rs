@@ -165,6 +165,9 @@ impl<'o> Reign<'o> {
         if self.loader.load_pages(pages.await?, &mut self.engine).await? {
             self.engine.plan(&stopwatch);
         }
+        if self.loader.look_up(&mut self.engine).await? {
+            self.engine.plan(&stopwatch);
+        }
 
         let is_quiet = clock.now() < self.quiet_until;
         let halt =

@@ -47,9 +47,9 @@ impl Sweeper {
                 None if admitted_ms <= doubted_through => Landing::empty(token),
                 None => continue,
                 Some(worker) if live.contains(&worker) || now < self.patient_until => continue,
-                Some(_) if now < self.blameless_until => Landing::empty(token),
                 Some(_) => {
-                    let slot = Slot { worker: holder, ..Slot::by_leader(admission.attempt, now, Outcome::Lost) };
+                    let outcome = if now < self.blameless_until { Outcome::Stopped } else { Outcome::Lost };
+                    let slot = Slot { worker: holder, ..Slot::by_leader(admission.attempt, now, outcome) };
                     Landing { token, fill: Some((admission.slot.clone(), slot)) }
                 }
             };

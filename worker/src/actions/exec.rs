@@ -12,10 +12,12 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::process::Command;
 
 use super::child::Group;
+use super::performed::OUTPUT_KEPT;
 use super::secrets::Secrets;
-use super::{excerpt, result_of, too_large};
+use super::{Performed, excerpt, result_of, too_large};
 
-const STDERR_KEPT: usize = 4096;
+/// More than is kept, so that a secret which straddles the cut is still recognised.
+const STDERR_READ: usize = 2 * OUTPUT_KEPT;
 
 pub struct Commands {
     /// Variables that hold this worker's secrets, or may: its own settings include the servers' passwords.
@@ -37,13 +39,16 @@ impl Commands {
         command
     }
 
-    pub async fn run(&self, exec: Exec, message: &Message, secrets: &Secrets) -> Outcome {
+    pub async fn run(&self, exec: Exec, message: &Message, secrets: &Secrets) -> Performed {
         let program = exec.command.first().map_or("", String::as_str);
         let mut command = self.command(&exec.command);
         command.env("FANFOLD_ITEM_KEY", message.idempotency_key().to_string());
         let mut group = match Group::spawn(&mut command) {
             Ok(group) => group,
-            Err(error) => return cannot_start(program, &error),
+            Err(error) => {
+                let (failure, is_the_items_fault) = cannot_start(program, &error);
+                return if is_the_items_fault { Outcome::Failed(failure) } else { Outcome::Blocked(failure) }.into();
+            }
         };
         let child = &mut group.leader;
         let (stdin, stdout, stderr) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
@@ -56,49 +61,49 @@ impl Commands {
         let (output, complaints, status) =
             match tokio::try_join!(read_all(stdout), read_tail(stderr), child.wait(), feed) {
                 Ok((output, complaints, status, ())) => (output, complaints, status),
-                Err(error) if error.kind() == io::ErrorKind::FileTooLarge => return too_large("standard output"),
+                Err(error) if error.kind() == io::ErrorKind::FileTooLarge => {
+                    return too_large("standard output").into();
+                }
                 Err(error) => {
                     return Outcome::retryable(Failure::new(
                         Code::ExitStatus,
                         format!("cannot read from `{program}`: {error}"),
-                    ));
+                    ))
+                    .into();
                 }
             };
-        if !status.success() {
-            let complaints = excerpt(&String::from_utf8_lossy(&complaints), secrets);
-            return Outcome::retryable(Failure::new(
+        let complaints = String::from_utf8_lossy(&complaints);
+        let outcome = match String::from_utf8(output) {
+            _ if !status.success() => Outcome::retryable(Failure::new(
                 Code::ExitStatus,
-                format!("`{program}` ended with {status}{complaints}"),
-            ));
-        }
-        match String::from_utf8(output) {
-            Ok(text) => {
-                let text = text.strip_suffix('\n').unwrap_or(&text);
-                result_of("standard output", text, matches!(exec.parse, Parse::Json), secrets)
-            }
+                format!("`{program}` ended with {status}{}", excerpt(&complaints, secrets)),
+            )),
+            Ok(text) => result_of(
+                "standard output",
+                text.strip_suffix('\n').unwrap_or(&text),
+                matches!(exec.parse, Parse::Json),
+                secrets,
+            ),
             Err(_) => {
                 let message =
                     format!("the output of `{program}` is not UTF-8 text; convert it, or encode it as base64");
                 Outcome::Failed(Failure::new(Code::InvalidOutput, message))
             }
-        }
+        };
+        Performed::from(outcome).noting(&complaints, secrets)
     }
 }
 
-fn cannot_start(program: &str, error: &io::Error) -> Outcome {
-    let failure =
-        |remedy: &str| Failure::new(Code::CannotStart, format!("cannot start `{program}`: {error}; {remedy}"));
-    match error.kind() {
+/// Also says whether the command is at fault, rather than the machine.
+pub fn cannot_start(program: &str, error: &io::Error) -> (Failure, bool) {
+    let (remedy, is_the_commands_fault) = match error.kind() {
         io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied => {
-            Outcome::Failed(failure("`command` is a list that starts with a program on the worker, never a shell line"))
+            ("`command` is a list that starts with a program on the worker, never a shell line", true)
         }
-        io::ErrorKind::InvalidInput | io::ErrorKind::ArgumentListTooLong => {
-            Outcome::Failed(failure("pass such data as `stdin`"))
-        }
-        _ => Outcome::Blocked(failure(
-            "check the worker's limits on processes, open files and memory, or run fewer at once",
-        )),
-    }
+        io::ErrorKind::InvalidInput | io::ErrorKind::ArgumentListTooLong => ("pass such data as `stdin`", true),
+        _ => ("check the worker's limits on processes, open files and memory, or run fewer at once", false),
+    };
+    (Failure::new(Code::CannotStart, format!("cannot start `{program}`: {error}; {remedy}")), is_the_commands_fault)
 }
 
 async fn read_all(pipe: Option<impl AsyncRead + Unpin>) -> io::Result<Vec<u8>> {
@@ -107,10 +112,10 @@ async fn read_all(pipe: Option<impl AsyncRead + Unpin>) -> io::Result<Vec<u8>> {
     if bytes.len() > ITEM_BYTES { Err(io::ErrorKind::FileTooLarge.into()) } else { Ok(bytes) }
 }
 
-async fn read_tail(pipe: Option<impl AsyncRead + Unpin>) -> io::Result<Vec<u8>> {
+pub async fn read_tail(pipe: Option<impl AsyncRead + Unpin>) -> io::Result<Vec<u8>> {
     let (mut pipe, mut tail) = (pipe.ok_or(io::ErrorKind::BrokenPipe)?, Vec::new());
     while pipe.read_buf(&mut tail).await? > 0 {
-        tail.drain(..tail.len().saturating_sub(STDERR_KEPT));
+        tail.drain(..tail.len().saturating_sub(STDERR_READ));
     }
     Ok(tail)
 }

@@ -4,19 +4,21 @@ use std::time::{Duration, SystemTime};
 
 use fanfold_common::action::{Http, percent_encode};
 use fanfold_common::clock::{Millis, millis};
-use fanfold_common::config::{self, ConfigError};
+use fanfold_common::config::{Address, ConfigError, Setting};
 use fanfold_common::failure::{Code, Failure};
 use fanfold_common::limits::ITEM_BYTES;
 use fanfold_common::message::Message;
+use fanfold_common::money::Usage;
 use fanfold_common::slot::Outcome;
 use fanfold_common::to_json;
-use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
+use indexmap::IndexMap;
+use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use reqwest::redirect::Policy;
 use reqwest::{Client, RequestBuilder, StatusCode};
 use url::Url;
 
 use super::secrets::{self, Secrets};
-use super::{excerpt, result_of, too_large};
+use super::{Performed, excerpt, result_of, too_large};
 
 const MOST_REDIRECTS: usize = 10;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -55,29 +57,37 @@ pub struct Reply {
 }
 
 impl Service {
-    pub fn new(name: &str, settings: &config::Service) -> Result<Self, ConfigError> {
-        let owner = format!("services.{name}");
-        let mut headers = HeaderMap::new();
-        for (header, setting) in &settings.headers {
-            let (header, mut value) = parse_header(header, &secrets::resolve(setting, &owner)?)
-                .map_err(|cause| ConfigError(format!("[{owner}]: {cause}")))?;
+    /// `section` names its part of the configuration.
+    pub fn new(
+        name: &str,
+        section: &str,
+        base_url: &Address,
+        headers: &IndexMap<String, Setting>,
+        query: &IndexMap<String, Setting>,
+    ) -> Result<Self, ConfigError> {
+        let header = |(name, value): &(String, String)| {
+            let (name, mut value) =
+                parse_header(name, value).map_err(|cause| ConfigError(format!("[{section}]: {cause}")))?;
             value.set_sensitive(true);
-            headers.insert(header, value);
-        }
-        let query = settings.query.iter().map(|(key, setting)| Ok((key.clone(), secrets::resolve(setting, &owner)?)));
+            Ok((name, value))
+        };
+        let headers = secrets::resolve_all(headers, section)?.iter().map(header).collect::<Result<_, _>>()?;
         Ok(Self {
             name: name.into(),
-            base_url: settings.base_url.expose().clone(),
+            base_url: base_url.expose().clone(),
             headers,
-            query: query.collect::<Result<_, _>>()?,
+            query: secrets::resolve_all(query, section)?,
         })
     }
 
-    pub async fn call(&self, call: Http, message: &Message, secrets: &Secrets) -> Outcome {
-        let reply = match self.send(&call, message).await {
-            Ok(reply) => reply,
-            Err(outcome) => return outcome,
-        };
+    pub async fn call(&self, call: Http, message: &Message, secrets: &Secrets) -> Performed {
+        match self.send(&call, message, true).await {
+            Ok(reply) => Performed::from(self.read(&call, &reply, secrets)).noting_if_failed(&reply.body, secrets),
+            Err(performed) => Performed { usage: None, ..*performed },
+        }
+    }
+
+    fn read(&self, call: &Http, reply: &Reply, secrets: &Secrets) -> Outcome {
         if call.accept.contains(&reply.status.as_u16()) {
             return Outcome::Succeeded(to_json(&()));
         }
@@ -95,16 +105,25 @@ impl Service {
         )
     }
 
-    pub async fn send(&self, call: &Http, message: &Message) -> Result<Reply, Outcome> {
-        let unreachable = |error: reqwest::Error| {
-            let cause = format!("cannot reach `{}`: {}", self.name, causes(&error.without_url()));
-            Outcome::retryable(Failure::new(Code::Connection, cause))
+    pub async fn send(&self, call: &Http, message: &Message, is_idempotent: bool) -> Result<Reply, Box<Performed>> {
+        let failed = |outcome, was_sent: bool| {
+            Box::new(Performed { usage: (!was_sent).then(Usage::default), ..Performed::from(outcome) })
         };
-        let mut response = self.request(call, message)?.send().await.map_err(unreachable)?;
+        let unreachable = |error: reqwest::Error| {
+            let was_sent = !error.is_connect();
+            let cause = format!("cannot reach `{}`: {}", self.name, causes(&error.without_url()));
+            failed(Outcome::retryable(Failure::new(Code::Connection, cause)), was_sent)
+        };
+        let mut response = self
+            .request(call, message, is_idempotent)
+            .map_err(|outcome| failed(outcome, false))?
+            .send()
+            .await
+            .map_err(unreachable)?;
         let mut body = Vec::new();
         while let Some(chunk) = response.chunk().await.map_err(unreachable)? {
             if body.len() + chunk.len() > ITEM_BYTES {
-                return Err(too_large("the response"));
+                return Err(failed(too_large("the response"), true));
             }
             body.extend_from_slice(&chunk);
         }
@@ -114,7 +133,7 @@ impl Service {
         Ok(Reply { status, headers, body: reqwest::Response::from(whole).text().await.map_err(unreachable)? })
     }
 
-    fn request(&self, call: &Http, message: &Message) -> Result<RequestBuilder, Outcome> {
+    fn request(&self, call: &Http, message: &Message, is_idempotent: bool) -> Result<RequestBuilder, Outcome> {
         let invalid = |cause: String| Outcome::Failed(Failure::new(Code::InvalidAction, cause));
         let client = CLIENT.as_ref().map_err(|error| {
             Outcome::Blocked(Failure::new(
@@ -123,7 +142,8 @@ impl Service {
             ))
         })?;
         let mut headers = HeaderMap::new();
-        let key = [("idempotency-key".to_owned(), message.idempotency_key().to_string())];
+        // A gateway that honoured the key would answer a model's retry with the same bad answer.
+        let key = is_idempotent.then(|| ("idempotency-key".to_owned(), message.idempotency_key().to_string()));
         let content_type = call.json.as_ref().map(|_| ("content-type".to_owned(), "application/json".to_owned()));
         for (name, value) in key.iter().chain(&content_type).chain(&call.headers) {
             let (name, value) = parse_header(name, value).map_err(invalid)?;
@@ -178,14 +198,12 @@ impl Reply {
     }
 }
 
-/// Seconds or a date. Nothing if it is unreadable or in the past.
+/// Milliseconds, seconds or a date. Nothing if it is unreadable or in the past.
 fn retry_after(headers: &HeaderMap) -> Option<Millis> {
-    let text = headers.get(RETRY_AFTER)?.to_str().ok()?.trim();
-    let wait = match text.parse::<f64>() {
-        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok()?,
-        Err(_) => httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok()?,
-    };
-    Some(millis(wait))
+    let header = |name| Some(headers.get(name)?.to_str().ok()?.trim());
+    let seconds = |name, unit: f64| Duration::try_from_secs_f64(header(name)?.parse::<f64>().ok()? * unit).ok();
+    let until_date = || httpdate::parse_http_date(header("retry-after")?).ok()?.duration_since(SystemTime::now()).ok();
+    seconds("retry-after-ms", 0.001).or_else(|| seconds("retry-after", 1.0)).or_else(until_date).map(millis)
 }
 
 fn parse_header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue), String> {

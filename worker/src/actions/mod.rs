@@ -2,92 +2,155 @@
 
 mod child;
 mod exec;
+mod handler;
 mod http;
+mod llm;
+mod performed;
+mod pool;
+mod schema;
 mod secrets;
 
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use fanfold_common::FORMAT;
 use fanfold_common::action::{Action, QueueName};
 use fanfold_common::config::{Config, ConfigError};
 use fanfold_common::failure::{Code, Failure};
-use fanfold_common::limits::{ITEM_BYTES, MIB};
 use fanfold_common::message::Message;
 use fanfold_common::slot::Outcome;
 use fanfold_common::store::Offer;
-use fanfold_common::{FORMAT, Json, to_json};
 use rustc_hash::FxHashMap;
 
 use self::exec::Commands;
+pub use self::handler::{Handler, HandlerError, Request};
 use self::http::Service;
+use self::llm::Provider;
+pub use self::performed::Performed;
+use self::performed::{excerpt, result_of, succeeded, too_large};
+use self::pool::Pool;
 use self::secrets::Secrets;
 
 const USUAL_SLOTS: u32 = 64;
-/// How much of a response or of standard error goes into a failure's message.
-const EXCERPT_BYTES: usize = 500;
 
 /// Runs the actions of some queues.
 #[async_trait]
 pub trait Performer: Send + Sync {
     fn offers(&self) -> Vec<Offer>;
     /// Dropping the future must stop the work, because its slot is then given to another item.
-    async fn perform(&self, message: &Message) -> Outcome;
+    async fn perform(&self, message: &Message) -> Performed;
 }
 
 /// The built-in actions, and those in a configuration.
 pub struct Actions {
+    capacity: Capacity,
     offers: Vec<Offer>,
-    commands: Option<Commands>,
-    services: FxHashMap<Arc<str>, Service>,
+    targets: FxHashMap<QueueName, Target>,
+    /// What is configured but not offered, each with the reason.
+    pub unusable: Vec<(QueueName, ConfigError)>,
+    commands: Commands,
     secrets: Secrets,
+}
+
+enum Target {
+    Service(Service),
+    Provider(Box<Provider>),
+    Processes(Pool),
+    Embedded(Box<dyn Handler>),
 }
 
 #[derive(Clone, Copy, Default)]
 pub struct Capacity {
-    /// For each queue. The default is 64, or for `exec` the number of cores.
+    /// For each queue. The default is 64, but one process for each core for `exec` and for a handler.
     pub slots: Option<NonZeroU32>,
     pub allow_exec: bool,
 }
 
+impl Capacity {
+    fn slots_or(self, usual: u32) -> u32 {
+        self.slots.map_or(usual, NonZeroU32::get)
+    }
+}
+
 impl Actions {
-    /// Also returns the services that are left out because they cannot be used, each with the reason.
-    pub fn new(config: &Config, Capacity { slots, allow_exec }: Capacity) -> (Self, Vec<(QueueName, ConfigError)>) {
-        let offer = |queue, usual: u32| Offer::new(queue, slots.map_or(usual, NonZeroU32::get));
+    pub fn new(config: &Config, capacity: Capacity) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
-        let mut offers = vec![offer(QueueName::Sleep, USUAL_SLOTS)];
-        offers.extend(allow_exec.then(|| offer(QueueName::Exec, cores)));
-        let (mut services, mut unusable) = (FxHashMap::default(), Vec::new());
-        for (name, settings) in &config.services {
-            let queue = QueueName::Service(name.as_str().into());
-            match Service::new(name, settings) {
-                Ok(service) => {
-                    services.insert(name.as_str().into(), service);
-                    offers.push(Offer {
-                        concurrency: settings.concurrency,
-                        rpm: settings.rpm,
-                        ..offer(queue, USUAL_SLOTS)
-                    });
-                }
-                Err(error) => unusable.push((queue, error)),
-            }
+        let (slots, (targets, unusable)) = (capacity.slots_or(USUAL_SLOTS), Default::default());
+        let mut offers = vec![Offer::new(QueueName::Sleep, slots)];
+        offers.extend(capacity.allow_exec.then(|| Offer::new(QueueName::Exec, capacity.slots_or(cores))));
+        let mut actions =
+            Self { capacity, offers, targets, unusable, commands: Commands::new(config), secrets: Secrets::of(config) };
+        for (name, service) in &config.services {
+            let target =
+                Service::new(name, &format!("services.{name}"), &service.base_url, &service.headers, &service.query);
+            actions.add(service.offer(name, slots), target.map(Target::Service));
         }
-        let commands = allow_exec.then(|| Commands::new(config));
-        (Self { offers, commands, services, secrets: Secrets::of(config) }, unusable)
+        for (name, provider) in &config.providers {
+            actions.add(
+                provider.offer(name, slots),
+                Provider::new(name, provider).map(|provider| Target::Provider(provider.into())),
+            );
+        }
+        for (name, handler) in &config.handlers {
+            let slots = capacity.slots_or(cores.saturating_mul(handler.in_flight.map_or(1, NonZeroU32::get)));
+            actions.add(handler.offer(name, slots), Pool::new(name, handler).map(Target::Processes));
+        }
+        actions
     }
 
-    async fn run(&self, action: Action, message: &Message) -> Option<Outcome> {
-        Some(match action {
-            // The larger futures are boxed, so that every item does not pay for their size.
-            Action::Http(call) => Box::pin(self.services.get(&call.service)?.call(call, message, &self.secrets)).await,
-            Action::Exec(exec) => Box::pin(self.commands.as_ref()?.run(exec, message, &self.secrets)).await,
-            Action::Sleep(sleep) => {
+    /// Serves the `call` steps that name `name`, in place of any configured command. Its configured limits still hold.
+    pub fn with_handler(mut self, name: &str, handler: impl Handler + 'static) -> Self {
+        let queue = QueueName::Handler(name.into());
+        let limits = self
+            .offers
+            .extract_if(.., |offer| offer.queue == queue)
+            .last()
+            .map(|offer| offer.limits)
+            .unwrap_or_default();
+        let offer = Offer {
+            queue,
+            slots: self.capacity.slots_or(USUAL_SLOTS),
+            limits,
+            version: handler.version().map(Arc::from),
+        };
+        self.add(offer, Ok(Target::Embedded(Box::new(handler))));
+        self
+    }
+
+    fn add(&mut self, offer: Offer, target: Result<Target, ConfigError>) {
+        match target {
+            Ok(target) => {
+                self.targets.insert(offer.queue.clone(), target);
+                self.offers.push(offer);
+            }
+            Err(error) => self.unusable.push((offer.queue, error)),
+        }
+    }
+
+    /// The larger futures are boxed, so that every item does not pay for their size.
+    async fn run(&self, action: Action, message: &Message) -> Option<Performed> {
+        let (Self { commands, secrets, .. }, target) = (self, self.targets.get(&action.queue()));
+        Some(match (action, target) {
+            (Action::Http(call), Some(Target::Service(service))) => {
+                Box::pin(service.call(call, message, secrets)).await
+            }
+            (Action::Llm(llm), Some(Target::Provider(provider))) => Box::pin(provider.ask(llm, message, secrets)).await,
+            (Action::Call(call), Some(Target::Processes(pool))) => {
+                Box::pin(pool.call(call, message, commands, secrets)).await
+            }
+            (Action::Call(call), Some(Target::Embedded(embedded))) => {
+                Box::pin(handler::call(&**embedded, call, message, secrets)).await.into()
+            }
+            (Action::Exec(exec), _) if self.capacity.allow_exec => Box::pin(commands.run(exec, message, secrets)).await,
+            (Action::Sleep(sleep), _) => {
                 // Even a timer of no length waits for the next millisecond.
                 if sleep.micros > 0 {
                     tokio::time::sleep(sleep.duration()).await;
                 }
-                Outcome::Succeeded(sleep.then)
+                Outcome::Succeeded(sleep.then).into()
             }
+            _ => return None,
         })
     }
 }
@@ -98,52 +161,14 @@ impl Performer for Actions {
         self.offers.clone()
     }
 
-    async fn perform(&self, message: &Message) -> Outcome {
-        let action = serde_json::from_str(message.action.get()).ok().filter(|_| message.format == FORMAT);
-        let outcome = match action {
+    async fn perform(&self, message: &Message) -> Performed {
+        let performed = match serde_json::from_str(message.action.get()).ok().filter(|_| message.format == FORMAT) {
             Some(action) => self.run(action, message).await,
             None => None,
         };
-        outcome.unwrap_or_else(|| {
+        performed.unwrap_or_else(|| {
             let cause = format!("a worker cannot run this action, in format {}; upgrade the workers", message.format);
-            Outcome::Blocked(Failure::new(Code::UnknownFormat, cause))
+            Outcome::Blocked(Failure::new(Code::UnknownFormat, cause)).into()
         })
-    }
-}
-
-fn too_large(what: &str) -> Outcome {
-    Outcome::Failed(Failure::new(
-        Code::TooLarge,
-        format!("{what} is over the limit of {} MiB for a result", ITEM_BYTES / MIB),
-    ))
-}
-
-fn succeeded(json: Json) -> Outcome {
-    if json.get().len() > ITEM_BYTES { too_large("the result, as JSON,") } else { Outcome::Succeeded(json) }
-}
-
-/// The result that some output makes, as text or as JSON. `what` names the output.
-fn result_of(what: &str, output: &str, is_json: bool, secrets: &Secrets) -> Outcome {
-    let output = secrets.redact(output);
-    if !is_json {
-        return succeeded(to_json(&output));
-    }
-    match serde_json::from_str(&output) {
-        Ok(json) => succeeded(json),
-        Err(error) => Outcome::Failed(Failure::new(
-            Code::InvalidOutput,
-            format!("{what} is not JSON ({error}){}", excerpt(&output, secrets)),
-        )),
-    }
-}
-
-/// The end of some output, on one line, to follow a failure's cause.
-fn excerpt(output: &str, secrets: &Secrets) -> String {
-    let output = secrets.redact(output.trim());
-    let start = output.ceil_char_boundary(output.len().saturating_sub(EXCERPT_BYTES));
-    let words = output[start..].split(|c: char| c.is_whitespace() || c.is_control()).filter(|word| !word.is_empty());
-    match Vec::from_iter(words).join(" ") {
-        text if text.is_empty() => text,
-        text => format!(": {}{text}", if start > 0 { "…" } else { "" }),
     }
 }

@@ -3,6 +3,8 @@ use std::borrow::Cow;
 use fanfold_common::action::percent_encode;
 use fanfold_common::config::{Config, ConfigError, Setting};
 
+use indexmap::IndexMap;
+
 /// A shorter value would match ordinary text, and redacting that would damage results.
 const SHORTEST_SECRET: usize = 8;
 
@@ -11,8 +13,12 @@ pub struct Secrets(Vec<String>);
 
 impl Secrets {
     pub fn of(config: &Config) -> Self {
-        let passwords =
-            config.services.values().filter_map(|service| service.base_url.expose().password().map(str::to_owned));
+        let urls = config
+            .services
+            .values()
+            .map(|service| &service.base_url)
+            .chain(config.providers.values().map(|provider| &provider.base_url));
+        let passwords = urls.filter_map(|url| url.expose().password().map(str::to_owned));
         Self::from_values(config.secret_variables().filter_map(|name| std::env::var(name).ok()).chain(passwords))
     }
 
@@ -46,12 +52,13 @@ impl Secrets {
     }
 }
 
-/// The value of a header or query setting of the section `owner`.
-pub fn resolve(setting: &Setting, owner: &str) -> Result<String, ConfigError> {
-    match setting {
-        Setting::Text(text) => Ok(text.clone()),
-        Setting::Secret { env } => variable(env, owner),
-    }
+/// The values of some settings of the section `owner`.
+pub fn resolve_all(settings: &IndexMap<String, Setting>, owner: &str) -> Result<Vec<(String, String)>, ConfigError> {
+    let resolve = |(name, setting): (&String, &Setting)| match setting {
+        Setting::Text(text) => Ok((name.clone(), text.clone())),
+        Setting::Secret { env } => Ok((name.clone(), variable(env, owner)?)),
+    };
+    settings.iter().map(resolve).collect()
 }
 
 pub fn variable(name: &str, owner: &str) -> Result<String, ConfigError> {

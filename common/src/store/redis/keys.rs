@@ -67,6 +67,11 @@ impl Keys {
         format!("{}:inputs:{run}", self.prefix)
     }
 
+    /// Hash of reuse key to result.
+    pub fn stock(&self, run: RunKey) -> String {
+        format!("{}:stock:{run}", self.prefix)
+    }
+
     /// Hash of path to slot.
     pub fn slots(&self, run: RunKey, page: Page) -> String {
         format!("{}:slots:{run}:{}", self.prefix, page.0)

@@ -14,7 +14,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::StreamExt;
-use redis::cmd;
+use redis::{ToRedisArgs, cmd};
+use serde::de::DeserializeOwned;
 use tokio::sync::OnceCell;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -30,7 +31,7 @@ use super::{
 use crate::backoff::until_answered;
 use crate::clock::millis;
 use crate::config::{Address, Config};
-use crate::ids::{CandidateId, Epoch, Path, RunId, RunKey, Token, WorkerId};
+use crate::ids::{CandidateId, Digest, Epoch, Path, RunId, RunKey, Token, WorkerId};
 use crate::run::{Bundle, Controls, Page, RowResult, Run, Spec};
 use crate::slot::Slot;
 use crate::{Json, encode};
@@ -71,6 +72,11 @@ impl RedisStore {
             _sentinel_watch: watch.map(|watch| AbortOnDropHandle::new(tokio::spawn(watch))),
             seen_in_use: AtomicBool::new(false),
         })
+    }
+
+    async fn read_fields<T: DeserializeOwned>(&self, key: String, fields: impl ToRedisArgs) -> Result<Vec<Option<T>>> {
+        let values: Vec<Option<Vec<u8>>> = self.data.query(cmd("HMGET").arg(key).arg(fields)).await?;
+        values.iter().map(|value| value.as_deref().map(decode).transpose()).collect()
     }
 
     async fn start_ringer(&self) -> Result<AbortOnDropHandle<()>> {
@@ -138,16 +144,32 @@ impl Store for RedisStore {
         Ok(())
     }
 
+    async fn stock(&self, run: RunKey, results: &[(Digest, Json)]) -> Result<()> {
+        for chunk in results.chunks(CHUNK) {
+            let mut call = script::STOCK.on(&[&self.keys.stock(run)]);
+            call.arg((
+                millis(UPLOAD_EXPIRY),
+                Vec::from_iter(chunk.iter().map(|(key, json)| (key.to_string(), json.get()))),
+            ));
+            accepted(&self.data.call::<String>(&call).await?)?;
+        }
+        Ok(())
+    }
+
+    async fn stocked(&self, run: RunKey, keys: &[Digest]) -> Result<Vec<Option<Json>>> {
+        self.read_fields(self.keys.stock(run), Vec::from_iter(keys.iter().map(Digest::to_string))).await
+    }
+
     async fn discard(&self, run: RunKey) -> Result<()> {
-        self.data.query(cmd("UNLINK").arg(self.keys.inputs(run))).await
+        self.data.query(cmd("UNLINK").arg((self.keys.inputs(run), self.keys.stock(run)))).await
     }
 
     async fn submit(&self, spec: &Spec, controls: &Controls, bundle: &Json, last_rows: &[Json]) -> Result<Submitted> {
         let (early, last) = last_rows.split_at(last_rows.len().saturating_sub(CHUNK));
         self.upload(spec.key, spec.rows - last_rows.len(), early).await?;
         let keys = &self.keys;
-        let data = [keys.run(&spec.id), keys.bundle(spec.key), keys.inputs(spec.key)];
-        let mut call = script::SUBMIT.on(&[&data[0], &data[1], &data[2], &keys.runs, &keys.inbox]);
+        let data = [keys.run(&spec.id), keys.bundle(spec.key), keys.inputs(spec.key), keys.stock(spec.key)];
+        let mut call = script::SUBMIT.on(&[&data[0], &data[1], &data[2], &data[3], &keys.runs, &keys.inbox]);
         call.arg((spec.id.as_str(), spec.key.to_string(), controls.revision, encode(spec), encode(controls)));
         call.arg((bundle.get(), spec.rows - last.len(), texts(last)));
         accepted(&self.data.call::<String>(&call).await?)
@@ -163,7 +185,7 @@ impl Store for RedisStore {
     async fn erase(&self, run: &Run) -> Result<bool> {
         let (keys, id, key) = (&self.keys, &run.spec.id, run.spec.key);
         let record = keys.run(id);
-        let mut data = vec![keys.bundle(key), keys.inputs(key), keys.results(key), keys.events(key)];
+        let mut data = vec![keys.bundle(key), keys.inputs(key), keys.stock(key), keys.results(key), keys.events(key)];
         data.extend(run.spec.pages().map(|page| keys.slots(key, page)));
         let all = [&record, &keys.inbox, &keys.runs, &keys.active, &keys.ended].into_iter().chain(&data);
         let mut call = script::ERASE.on(&all.collect::<Vec<_>>());
@@ -194,10 +216,7 @@ impl Store for RedisStore {
     }
 
     async fn results(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Option<RowResult>>> {
-        let mut read = cmd("HMGET");
-        let rows: Vec<Option<Vec<u8>>> =
-            self.data.query(read.arg((self.keys.results(run), Vec::from_iter(rows)))).await?;
-        rows.iter().map(|row| row.as_deref().map(decode).transpose()).collect()
+        self.read_fields(self.keys.results(run), Vec::from_iter(rows)).await
     }
 
     async fn slots(&self, run: RunKey, page: Page) -> Result<Vec<(Path, Slot)>> {

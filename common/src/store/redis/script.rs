@@ -28,6 +28,7 @@ macro_rules! scripts {
 
 scripts! {
     UPLOAD = "upload.lua",
+    STOCK = "stock.lua",
     SUBMIT = "submit.lua",
     STEER = "steer.lua",
     ERASE = "erase.lua",

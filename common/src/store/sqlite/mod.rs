@@ -19,7 +19,7 @@ use self::term::SqliteTerm;
 use super::bell::Bell;
 use super::{Heartbeat, Landing, Listener, Notice, Pulse, Result, Store, Submitted, Term, Topic};
 use crate::Json;
-use crate::ids::{CandidateId, Epoch, Path, RunId, RunKey, Token, WorkerId};
+use crate::ids::{CandidateId, Digest, Epoch, Path, RunId, RunKey, Token, WorkerId};
 use crate::run::{Bundle, Controls, Page, RowResult, Run, Spec};
 use crate::slot::Slot;
 
@@ -119,6 +119,14 @@ impl SqliteStore {
 impl Store for SqliteStore {
     async fn upload(&self, run: RunKey, first: usize, rows: &[Json]) -> Result<()> {
         self.write(|tables| tables.upload(run, first, rows))
+    }
+
+    async fn stock(&self, run: RunKey, results: &[(Digest, Json)]) -> Result<()> {
+        self.write(|tables| tables.stock(run, results))
+    }
+
+    async fn stocked(&self, run: RunKey, keys: &[Digest]) -> Result<Vec<Option<Json>>> {
+        self.read(|tables| keys.iter().map(|key| tables.stocked(run, *key)).collect())
     }
 
     async fn discard(&self, run: RunKey) -> Result<()> {

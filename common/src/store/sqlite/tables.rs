@@ -5,7 +5,7 @@ use std::ops::Range;
 use rusqlite::types::Assign;
 use rusqlite::{Connection, Params, Row, ToSql, params};
 
-use crate::ids::{Path, RunId, RunKey};
+use crate::ids::{Digest, Path, RunId, RunKey};
 use crate::run::{Bundle, Controls, Page, RowResult, Run, Spec};
 use crate::slot::{Slot, SlotAddress};
 use crate::store::{Result, RunUpdate, StoreError, Submitted, decode, decode_run};
@@ -28,6 +28,25 @@ impl Tables<'_> {
             insert.execute(params![run, row, input.get().as_bytes()])?;
         }
         Ok(())
+    }
+
+    pub fn stock(&self, run: RunKey, results: &[(Digest, Json)]) -> Result<()> {
+        let add = |(key, json): &(Digest, Json)| {
+            self.execute(
+                "INSERT OR IGNORE INTO stock VALUES (?, ?, ?)",
+                params![run, key.hex().as_str(), json.get().as_bytes()],
+            )
+            .map(drop)
+        };
+        results.iter().try_for_each(add)
+    }
+
+    pub fn stocked(&self, run: RunKey, key: Digest) -> Result<Option<Json>> {
+        Ok(self
+            .select("SELECT result FROM stock WHERE run = ? AND key = ?", params![run, key.hex().as_str()], |row| {
+                decode(blob(row, 0)?)
+            })?
+            .pop())
     }
 
     pub fn submit(&self, spec: &Spec, controls: &Controls, bundle: &Json, last_rows: &[Json]) -> Result<Submitted> {
@@ -63,7 +82,7 @@ impl Tables<'_> {
     }
 
     pub fn discard(&self, run: RunKey) -> Result<()> {
-        for table in ["bundles", "inputs", "slots", "results", "events"] {
+        for table in ["bundles", "inputs", "stock", "slots", "results", "events"] {
             self.execute(&format!("DELETE FROM {table} WHERE run = ?"), [run])?;
         }
         Ok(())

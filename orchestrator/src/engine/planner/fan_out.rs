@@ -10,6 +10,9 @@ use crate::language::data::{self, Value};
 use crate::language::field::Items;
 use crate::language::program::{Action, FanOut, OnError, Source, Step};
 
+/// A prime above the limit on items, so that nested `repeat`s number their copies apart.
+const NESTED_COPIES: u32 = 1_000_003;
+
 pub struct Spread {
     plan: Plan,
     /// Those that have been started.
@@ -80,11 +83,12 @@ impl Planner {
         if index + 1 < spread.plan.len() {
             self.tasks.push_front(Task::Spread(id));
         }
-        let element = self.add(
-            Parent::FanOut(id, index),
-            Some(step.clone()),
-            whole.child(index, whole.path.element(index), scope),
-        );
+        let mut place = whole.child(index, whole.path.element(index), scope);
+        if let Plan::Copies(_) = spread.plan {
+            // It depends on no count, so raising `repeat` keeps the earlier copies reusable.
+            place.copy = place.copy.wrapping_mul(NESTED_COPIES).wrapping_add(index as u32);
+        }
+        let element = self.add(Parent::FanOut(id, index), Some(step.clone()), place);
         if let State::FanOut(spread) = &mut self.nodes[id].state {
             spread.elements.push(element);
         }

@@ -9,6 +9,8 @@ mod step;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use fanfold_common::action::QueueName;
+use fanfold_common::clock::Millis;
 use fanfold_common::event::EventKind;
 use fanfold_common::failure::{Code, Failure, StepFailure};
 use fanfold_common::ids::Path;
@@ -27,7 +29,7 @@ use super::synthesizer::Ended;
 use crate::language::Program;
 use crate::language::data::Value;
 use crate::language::program::{Action, Step};
-use crate::language::queued::Queued;
+use crate::language::queued::{Queued, Rendered};
 
 slotmap::new_key_type! {
     /// An id is never reused, so one that outlives its node finds nothing.
@@ -99,11 +101,17 @@ pub struct Place {
     /// The row, then each member's or element's index on the way here. It sorts in plan order.
     position: SmallVec<[u32; 4]>,
     pace: Pace,
+    /// Which copy this is, under the `repeat`s around it.
+    pub copy: u32,
 }
 
 impl Place {
     pub fn row(&self) -> usize {
         self.position[0] as usize
+    }
+
+    pub fn estimate(&self) -> Millis {
+        self.pace.estimate
     }
 
     pub fn order(&self) -> Order {
@@ -112,7 +120,7 @@ impl Place {
 
     fn child(&self, index: usize, path: Path, scope: Scope) -> Self {
         let position = self.position.iter().copied().chain([index as u32]).collect();
-        Self { path, scope, position, pace: self.pace }
+        Self { path, scope, position, pace: self.pace, copy: self.copy }
     }
 }
 
@@ -123,6 +131,15 @@ impl Node {
             Some(step @ Step { action: Action::Queued(queued), .. }) => (step, queued),
             _ => unreachable!("only a queued action becomes an item"),
         }
+    }
+
+    pub fn queue(&self) -> Result<QueueName, Failure> {
+        self.item().1.queue(&self.place.scope.value())
+    }
+
+    pub fn render(&self) -> Result<Rendered, Failure> {
+        let (step, queued) = self.item();
+        queued.render(&self.place.scope.value(), &step.policy)
     }
 
     /// The step whose action this node runs once: as the step itself, or as one element of its fan-out.
@@ -156,7 +173,8 @@ impl Planner {
         };
         let (group, files) = (self.program.workflow.group.clone(), self.program.workflow.files.clone());
         let scope = Scope::of_file(input, files);
-        let place = Place { path, scope: scope.clone(), position: [row as u32][..].into(), pace: Pace::default() };
+        let place =
+            Place { path, scope: scope.clone(), position: [row as u32][..].into(), pace: Pace::default(), copy: 0 };
         let root = self.add(Parent::Row, None, place);
         self.rows.insert(row, Row { root, items: 0, evaluations: 0 });
         self.start_group(root, &group, &scope);
@@ -176,8 +194,23 @@ impl Planner {
         }
     }
 
+    /// Drops a row that is not going to end.
+    pub fn abandon_row(&mut self, row: usize) {
+        self.rows.remove(&row).map(|row| self.remove(row.root));
+        self.effects.clear();
+    }
+
+    /// Ends an item with what its worker gave.
+    pub fn settle_item(&mut self, id: NodeId, result: Result<Value, Failure>, source: Option<Source>) {
+        let result = match self.nodes.get(id).map(|node| (node.item().1, &node.place.scope)) {
+            Some((Queued::Model(call), scope)) => result.and_then(|answer| call.result(answer, &scope.value())),
+            _ => result,
+        };
+        self.settle(id, result, source);
+    }
+
     /// Ends an item, a `value` or a `vote`. Without a source it ended before this leader's time, and emits no event.
-    pub fn settle(&mut self, id: NodeId, result: Result<Value, Failure>, source: Option<Source>) {
+    fn settle(&mut self, id: NodeId, result: Result<Value, Failure>, source: Option<Source>) {
         let Some(node) = self.nodes.get_mut(id) else { return };
         node.state = State::Unstarted;
         match result {
@@ -194,7 +227,7 @@ impl Planner {
         }
     }
 
-    /// Like [`settle`](Self::settle), for a caller that cannot act on effects just now.
+    /// Like [`settle_item`](Self::settle_item), for a caller that cannot act on effects just now.
     pub fn fail_later(&mut self, id: NodeId, failure: Failure) {
         self.tasks.push_back(Task::Fail(id, failure));
     }

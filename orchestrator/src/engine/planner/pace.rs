@@ -10,7 +10,7 @@ use crate::language::program::{Action, Group, Step};
 #[derive(Clone, Copy, Default)]
 pub struct Pace {
     /// Of an item here, or of any item inside that has none of its own.
-    estimate: Millis,
+    pub estimate: Millis,
     /// The longest path from the end of this node to the end of its row.
     tail: Millis,
 }

@@ -7,18 +7,20 @@
 //!              └───── time ────── Resting
 //! ```
 
-use fanfold_common::action::QueueName;
+use fanfold_common::action::{Demand, QueueName};
 use fanfold_common::clock::{Millis, millis};
 use fanfold_common::event::EventKind;
 use fanfold_common::failure::{Code, Failure};
-use fanfold_common::ids::{Digest, Path, Token, WorkerId};
+use fanfold_common::ids::{Path, Token, WorkerId};
 use fanfold_common::message::Message;
 use fanfold_common::run::Page;
 use fanfold_common::slot::{Attempt, Outcome, Slot, SlotAddress};
 use fanfold_common::store::Admission;
+use fanfold_common::tally::StepTally;
 use fanfold_common::{FORMAT, encode};
 
 use super::LiveRun;
+use super::spending::Refusal;
 use crate::engine::Desk;
 use crate::engine::events::Source;
 use crate::engine::planner::{Node, NodeId};
@@ -30,14 +32,16 @@ use crate::language::queued::Rendered;
 
 pub struct Item {
     phase: Phase,
-    queue: QueueName,
+    pub queue: QueueName,
     /// The next attempt, or the one that is running. It is known once the action has been rendered.
-    attempt: Option<(Attempt, Retry)>,
+    pub attempt: Option<(Attempt, Retry)>,
+    /// What was wrong with the last answer.
+    correction: Option<Box<str>>,
     deadline: Option<Millis>,
 }
 
 enum Phase {
-    /// Between two of the others, within one call.
+    /// Between two of the others, or being looked for among the results to reuse.
     Undecided,
     Waiting(Lane, Order),
     Resting(Millis),
@@ -55,7 +59,7 @@ pub enum Alarm {
 
 /// Where a slot comes from.
 #[derive(Clone, Copy, PartialEq)]
-enum Origin {
+pub enum Origin {
     Landing,
     /// Its events were recorded, and its waits began, when it was filled.
     Store,
@@ -66,18 +70,16 @@ impl LiveRun {
         self.planner.node(id).expect("an item lasts no longer than its node")
     }
 
-    fn address(&self, id: NodeId) -> SlotAddress {
+    pub(super) fn address(&self, id: NodeId) -> SlotAddress {
         let place = &self.node(id).place;
         SlotAddress { run: self.spec.key, page: Page::of(place.row()), path: place.path.clone() }
     }
 
     /// Actions are rendered when they are needed and not kept, so that a million waiting items stay small.
     fn render(&mut self, id: NodeId) -> Result<(Rendered, Attempt), Failure> {
-        let node = self.node(id);
-        let (step, queued) = node.item();
-        let rendered = queued.render(&node.place.scope.value(), &step.policy)?;
-        let generation = self.controls.generation;
-        let first = || (Attempt::first(Digest::of(rendered.action.get().as_bytes()), generation), rendered.retry);
+        let (rendered, copy) = (self.node(id).render()?, self.node(id).place.copy);
+        let first =
+            || (Attempt { copy, ..Attempt::first(rendered.digest(), self.controls.generation) }, rendered.retry);
         let attempt = self.items[id].attempt.get_or_insert_with(first).0;
         Ok((rendered, attempt))
     }
@@ -86,16 +88,15 @@ impl LiveRun {
         if self.planner.node(id).is_some()
             && let Err(failure) = self.take_up(id, desk)
         {
-            self.settle(id, Err(failure), Some(Source::INLINE), desk);
+            self.settle(id, Err(failure), Some(Source::INLINE), 0, desk);
         }
     }
 
     fn take_up(&mut self, id: NodeId, desk: &mut Desk) -> Result<(), Failure> {
         let node = self.node(id);
-        let (step, queued) = node.item();
-        let queue = queued.queue(&node.place.scope.value())?;
-        let deadline = step.policy.deadline.map(|deadline| desk.now + millis(deadline));
-        self.items.insert(id, Item { phase: Phase::Undecided, queue, attempt: None, deadline });
+        let (queue, deadline) =
+            (node.queue()?, node.item().0.policy.deadline.map(|deadline| desk.now + millis(deadline)));
+        self.items.insert(id, Item { phase: Phase::Undecided, queue, attempt: None, correction: None, deadline });
         self.alarms.extend(deadline.map(|at| (at, Alarm::Deadline, id)));
 
         let SlotAddress { run, page, path } = self.address(id);
@@ -116,13 +117,20 @@ impl LiveRun {
             self.has_reused = true;
             self.consider(id, slot, Origin::Store, desk);
         } else {
-            self.line_up(id, desk.now, desk);
+            if self.spec.reuses {
+                self.render(id)?;
+            }
+            self.start_afresh(id, desk);
         }
         Ok(())
     }
 
+    fn start_afresh(&mut self, id: NodeId, desk: &mut Desk) {
+        if self.spec.reuses { self.seekers.push_back(id) } else { self.line_up(id, desk.now, desk) }
+    }
+
     /// Puts an item in line for a slot, from the time `at` on.
-    fn line_up(&mut self, id: NodeId, at: Millis, desk: &mut Desk) {
+    pub(super) fn line_up(&mut self, id: NodeId, at: Millis, desk: &mut Desk) {
         if self.items[id].deadline.is_some_and(|deadline| deadline <= desk.now) && self.is_running() {
             return self.expire(id, desk);
         }
@@ -144,10 +152,26 @@ impl LiveRun {
         let Phase::Waiting(lane, _) = std::mem::replace(&mut self.items[id].phase, Phase::Undecided) else {
             unreachable!("only a waiting item is in the scheduler");
         };
-        let (Rendered { action, timeout, .. }, attempt) = match self.render(id) {
-            Ok(rendered) => rendered,
-            Err(failure) => {
-                self.count_ended(id, false);
+        let correction = self.items[id].correction.as_deref().map(String::from);
+        let prepared = self.render(id).map_err(Refusal::Never).and_then(|(rendered, attempt)| {
+            let with_correction = |demand: Demand| Demand {
+                input_bytes: demand.input_bytes + correction.as_ref().map_or(0, |text| text.len() + 64),
+                ..demand
+            };
+            let reserved =
+                rendered.demand.map(|demand| self.reserve(&lane.queue, with_correction(demand), desk)).transpose()?;
+            Ok((rendered, attempt, reserved))
+        });
+        let (Rendered { action, timeout, .. }, attempt, reserved) = match prepared {
+            Ok(prepared) => prepared,
+            Err(Refusal::NotNow) => {
+                let order = self.node(id).place.order();
+                desk.scheduler.add(self.spec.key, &lane, order.clone(), id);
+                self.items[id].phase = Phase::Waiting(lane, order);
+                return desk.scheduler.set_open(self.spec.key, self.is_running());
+            }
+            Err(Refusal::Never(failure)) => {
+                self.count_ended(id, Some(&failure), 0);
                 self.forget_item(id, desk);
                 self.planner.fail_later(id, failure);
                 return desk.scheduler.set_open(self.spec.key, false);
@@ -156,11 +180,19 @@ impl LiveRun {
         let (token, slot, announce) = (Token::random(), self.address(id), self.controls.events);
         self.items[id].phase = Phase::Admitted { token, worker: None };
         self.admitted += 1;
-        desk.scheduler.hold(slot.run, &lane, desk.now);
-        let message =
-            Message { format: FORMAT, token, slot, attempt, timeout_ms: timeout.map(millis), announce, action };
+        desk.scheduler.hold(slot.run, &lane, reserved.unwrap_or_default(), desk.now);
+        let message = Message {
+            format: FORMAT,
+            token,
+            slot,
+            attempt,
+            timeout_ms: timeout.map(millis),
+            announce,
+            correction,
+            action,
+        };
         desk.messages.push((lane.queue.clone(), encode(&message)));
-        let admission = Admission { slot: message.slot, attempt, queue: lane.queue, gates: lane.gates };
+        let admission = Admission { slot: message.slot, attempt, queue: lane.queue, gates: lane.gates, reserved };
         desk.admissions.open(token, admission.clone(), Some(id), desk.now);
         desk.commit.admitted.push((token, admission));
     }
@@ -192,23 +224,37 @@ impl LiveRun {
         }
     }
 
-    fn consider(&mut self, id: NodeId, slot: Slot, origin: Origin, desk: &mut Desk) {
+    pub(super) fn consider(&mut self, id: NodeId, slot: Slot, origin: Origin, desk: &mut Desk) {
         let (current, retry) = self.items[id].attempt.expect("an action is rendered before its slot is judged");
         let source =
             (origin == Origin::Landing).then_some(Source { attempt: slot.attempt.number, worker: slot.worker });
         let ended_ms = if origin == Origin::Landing { desk.now } else { slot.ended_ms.min(desk.now) };
-        match judge(slot, &current, &retry, self.node(id).item().0.policy.falls_back, &self.controls) {
+        let took_ms = slot.ended_ms.saturating_sub(slot.started_ms);
+        let setback = (slot.attempt.action == current.action && !matches!(slot.outcome, Outcome::Succeeded(_)))
+            .then(|| slot.clone());
+        let verdict = judge(slot, &current, &retry, self.node(id).item().0.policy.falls_back, &self.controls);
+        if let Some(setback) = setback.filter(|_| !matches!(verdict, Verdict::Failed(_))) {
+            self.keep_for_show(id, setback);
+        }
+        match verdict {
             Verdict::Succeeded(json) => {
                 if origin == Origin::Landing {
                     desk.scheduler.supply(&self.items[id].queue).forgive(desk.now);
                 }
-                self.settle(id, data::parse_stored(json.get()), source, desk);
+                self.settle(id, data::parse_stored(json.get()), source, took_ms, desk);
             }
-            Verdict::Failed(failure) => self.settle(id, Err(failure), source, desk),
-            Verdict::Stale => self.line_up(id, desk.now, desk),
+            Verdict::Failed(failure) => self.settle(id, Err(failure), source, took_ms, desk),
+            Verdict::Stale => self.start_afresh(id, desk),
+            Verdict::Stopped(attempt) => {
+                self.items[id].attempt = Some((attempt, retry));
+                self.line_up(id, desk.now, desk);
+            }
             Verdict::Again { next, cause, after } => {
                 let path = self.node(id).place.path.clone();
                 self.items[id].attempt = Some((next, retry));
+                if cause.code == Code::InvalidOutput {
+                    self.items[id].correction = Some(cause.message.as_str().into());
+                }
                 if let Some(source) = source {
                     desk.metrics.items_retried.inc();
                     self.planner.events.record(EventKind::Retrying, &path, source, None, Some(&cause));
@@ -222,6 +268,14 @@ impl LiveRun {
                 self.line_up(id, at, desk);
             }
         }
+    }
+
+    /// The next attempt will replace the slot. Of 429s and stops, which cost no attempt, only the last is kept.
+    fn keep_for_show(&mut self, id: NodeId, slot: Slot) {
+        let (address, Attempt { generation, number, losses, .. }) = (self.address(id), slot.attempt);
+        let kind = if matches!(slot.outcome, Outcome::Throttled { .. } | Outcome::Stopped) { "+" } else { "" };
+        let path = address.path.of_attempt(format_args!("{generation}.{number}.{losses}{kind}"));
+        self.update.slots.push((SlotAddress { path, ..address }, slot));
     }
 
     pub(super) fn ring_alarms(&mut self, desk: &mut Desk) {
@@ -254,24 +308,41 @@ impl LiveRun {
             }
             Err(failure) => (failure, 1),
         };
-        self.settle(id, Err(failure), Some(Source { attempt: number, worker: None }), desk);
+        self.settle(id, Err(failure), Some(Source { attempt: number, worker: None }), 0, desk);
     }
 
-    fn settle(&mut self, id: NodeId, result: Result<Value, Failure>, source: Option<Source>, desk: &mut Desk) {
+    fn settle(
+        &mut self,
+        id: NodeId,
+        result: Result<Value, Failure>,
+        source: Option<Source>,
+        took_ms: Millis,
+        desk: &mut Desk,
+    ) {
         if source.is_some() {
             if result.is_ok() { &desk.metrics.items_succeeded } else { &desk.metrics.items_failed }.inc();
         }
-        self.count_ended(id, result.is_ok());
+        self.count_ended(id, result.as_ref().err(), took_ms);
         self.forget_item(id, desk);
-        self.planner.settle(id, result, source);
+        self.planner.settle_item(id, result, source);
     }
 
-    fn count_ended(&mut self, id: NodeId, has_result: bool) {
-        let node = self.node(id);
-        let (page, succeeded) = (Page::of(node.place.row()), has_result || node.item().0.fallback.is_some());
-        if let Some(page) = self.rows.page(page) {
-            *if succeeded { &mut page.tally.items_succeeded } else { &mut page.tally.items_failed } += 1;
+    fn count_ended(&mut self, id: NodeId, failure: Option<&Failure>, took_ms: Millis) {
+        let Some(node) = self.planner.node(id) else { return };
+        let (Some(page), (step, _)) = (self.rows.page(Page::of(node.place.row())), node.item()) else { return };
+        let mut item = StepTally { total_ms: took_ms, longest_ms: took_ms, ..StepTally::default() };
+        match failure {
+            None => item.succeeded = 1,
+            Some(_) if step.fallback.is_some() => item.fell_back = 1,
+            Some(failure) => {
+                item.failed = 1;
+                // A batch counts its rows' errors instead, which include those of inline steps.
+                if self.spec.batch.is_none() {
+                    page.tally.add_error(&failure.clone().at(&node.place.path));
+                }
+            }
         }
+        page.tally.add_items(&step.label, item);
     }
 
     pub(super) fn drop_item(&mut self, id: NodeId, path: &Path, desk: &mut Desk) {

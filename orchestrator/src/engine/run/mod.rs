@@ -1,16 +1,18 @@
 //! One run in the leader's memory: it feeds rows to the planner, and takes the planner's items through their attempts.
 
 mod items;
+mod reuse;
 mod rows;
+mod spending;
 mod status;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use fanfold_common::clock::Millis;
 use fanfold_common::failure::Failure;
-use fanfold_common::ids::Path;
 use fanfold_common::limits::{MIB, ROW_BYTES};
+use fanfold_common::money::Usage;
 use fanfold_common::run::{Controls, Page, RowResult, Run, Spec, State, Status, Wish};
 use fanfold_common::store::RunUpdate;
 use fanfold_common::{Json, to_json};
@@ -50,6 +52,9 @@ pub struct LiveRun {
     rows: Rows,
     planner: Planner,
     items: SecondaryMap<NodeId, Item>,
+    /// Items that have yet to be looked for among the results to reuse.
+    seekers: VecDeque<NodeId>,
+    pub spent: Usage,
     resting: usize,
     admitted: usize,
     alarms: BTreeSet<(Millis, Alarm, NodeId)>,
@@ -69,7 +74,7 @@ pub struct LiveRun {
 
 impl LiveRun {
     pub fn new(Run { spec, controls, status }: Run, program: Arc<Program>, desk: &mut Desk) -> Self {
-        let shared = spec.batch.as_ref().and_then(|batch| data::parse(batch.shared.get()).ok()).unwrap_or_default();
+        let shared = Program::shared_fields(spec.batch.as_ref());
         let rows = Rows::new(spec.rows, status.paging.clone());
         let mut run = Self {
             update: RunUpdate {
@@ -78,6 +83,8 @@ impl LiveRun {
             },
             planner: Planner::new(program.clone()),
             items: SecondaryMap::new(),
+            seekers: VecDeque::new(),
+            spent: status.spent,
             resting: 0,
             admitted: 0,
             alarms: BTreeSet::new(),
@@ -205,17 +212,7 @@ impl LiveRun {
     }
 
     fn start_row(&mut self, row: usize, input: &Json) {
-        let input = data::parse_stored(input.get());
-        let (path, input) = match &self.spec.batch {
-            Some(batch) => {
-                let fields = input.map(|row| data::as_list(&row).and_then(<[_]>::last).cloned().unwrap_or_default());
-                (
-                    Path::default().element(row),
-                    fields.and_then(|fields| self.program.accept_row(&fields, &self.shared, batch.cells)),
-                )
-            }
-            None => (Path::default(), input.and_then(|input| self.program.workflow.accept(input))),
-        };
+        let (path, input) = self.program.stored_row(self.spec.batch.as_ref(), &self.shared, row, input);
         self.planner.start_row(row, path, input);
     }
 
@@ -237,6 +234,9 @@ impl LiveRun {
                 Err(failure) => RowResult { value: None, errors: vec![failure.at(&"output".into())] },
             },
         };
+        if let Some(page) = self.rows.page(Page::of(row)).filter(|_| self.spec.batch.is_some()) {
+            result.errors.iter().for_each(|error| page.tally.add_error(error));
+        }
         let is_a_streak = self.rows.end(row, &result);
         match result.errors.first() {
             Some(last) if is_a_streak => {

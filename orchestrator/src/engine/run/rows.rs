@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use fanfold_common::Json;
 use fanfold_common::ids::Path;
-use fanfold_common::run::{Page, Paging, RowResult, Tally};
+use fanfold_common::run::{Page, Paging, RowResult};
 use fanfold_common::slot::Slot;
+use fanfold_common::tally::Tally;
 use rustc_hash::FxHashMap;
 
 /// So many rows in a row that fail for the first time suggest a fault in the workflow rather than in the rows.
@@ -105,7 +106,7 @@ impl Rows {
             (Some(_), true) => &mut page.tally.rows_succeeded,
         } += 1;
         if page.unfinished.is_empty() {
-            self.closed += page.tally;
+            self.closed += &page.tally;
             self.input_bytes -= page.input_bytes;
             self.open.remove(&Page::of(row));
             self.new_failures =
@@ -140,8 +141,8 @@ impl Rows {
     }
 
     pub fn tally(&self) -> Tally {
-        let mut tally = self.closed;
-        self.open.values().for_each(|page| tally += page.tally);
+        let mut tally = self.closed.clone();
+        self.open.values().for_each(|page| tally += &page.tally);
         tally
     }
 
@@ -149,7 +150,7 @@ impl Rows {
         Paging {
             open: self.open.keys().chain(&self.to_reopen).copied().collect(),
             next_row: self.next_row,
-            closed: self.closed,
+            closed: self.closed.clone(),
         }
     }
 }

@@ -1,8 +1,10 @@
 //! What a run writes to the store at the end of a turn.
 
+use fanfold_common::action::QueueName;
 use fanfold_common::clock::Millis;
 use fanfold_common::run::{State, Status};
 use fanfold_common::store::RunUpdate;
+use fanfold_common::tally::Tally;
 
 use super::LiveRun;
 use crate::engine::Desk;
@@ -18,16 +20,18 @@ impl LiveRun {
     /// Adds what has changed to the commit. Returns when the run next needs a turn, if nothing else gives it one.
     pub fn report(&mut self, desk: &mut Desk) -> Option<Millis> {
         self.pause_if_hopeless(desk);
-        let status = self.status(desk);
         let (stored, written_ms) = &self.stored;
         self.update.events = std::mem::take(&mut self.planner.events.lines);
         // Events are stored with the position that they have reached, which tells a successor what not to repeat.
-        let is_urgent = status.state != stored.state || status.is_at_rest() || !self.update.events.is_empty();
-        let due = written_ms.filter(|_| !is_urgent).map_or(desk.now, |at| at + STATUS_INTERVAL_MS);
-        let mut wake = (status != *stored || written_ms.is_none() || is_urgent).then_some(due);
-        if wake.take_if(|due| *due <= desk.now).is_some() {
-            self.update.status = Some(status.clone());
-            (self.stored, self.has_reused) = ((status, Some(desk.now)), false);
+        // Spending is stored as its admissions are closed, so that it is counted exactly once.
+        let is_urgent = !self.is_running() || !self.update.events.is_empty() || self.spent != stored.spent;
+        let wake = written_ms.map(|at| at + STATUS_INTERVAL_MS).filter(|due| !is_urgent && *due > desk.now);
+        if wake.is_none() {
+            let status = self.status(desk);
+            if status != *stored || is_urgent || written_ms.is_none() {
+                self.update.status = Some(status.clone());
+                (self.stored, self.has_reused) = ((status, Some(desk.now)), false);
+            }
         }
         if !self.update.is_empty() {
             desk.commit.runs.push(std::mem::replace(&mut self.update, RunUpdate::of(&self.spec)));
@@ -41,16 +45,25 @@ impl LiveRun {
         self.stored.0.is_at_rest()
     }
 
+    fn obstacle(&self, desk: &Desk) -> Option<(Obstacle, QueueName)> {
+        let seeker = self
+            .seekers
+            .front()
+            .and_then(|id| self.items.get(*id))
+            .filter(|item| !desk.scheduler.is_offered(&item.queue));
+        let obstacle = seeker
+            .map(|item| (Obstacle::NoWorker, &item.queue))
+            .or_else(|| desk.scheduler.why_waiting(self.spec.key, desk.now));
+        obstacle.map(|(obstacle, queue)| (obstacle, queue.clone()))
+    }
+
     fn pause_if_hopeless(&mut self, desk: &mut Desk) {
-        let Some((obstacle, queue)) = desk.scheduler.why_waiting(self.spec.key, desk.now).filter(|_| self.is_running())
-        else {
-            return;
-        };
-        let queue = queue.clone();
+        let Some((obstacle, queue)) = self.obstacle(desk).filter(|_| self.is_running()) else { return };
         match obstacle {
             Obstacle::NoWorker if desk.only_queues.as_ref().is_some_and(|offered| !offered.contains(&queue)) => {
                 self.pause(format!("{queue} is not in the configuration, or one of its secrets is not set"));
             }
+            Obstacle::Budget if desk.scheduler.held_by(self.spec.key) == 0 => self.pause_for_budget(),
             Obstacle::Throttled if desk.scheduler.supply(&queue).throttled_for(desk.now) >= LONGEST_THROTTLE_MS => {
                 self.pause(format!(
                     "{queue} has answered nothing but 429 for {} minutes",
@@ -69,23 +82,25 @@ impl LiveRun {
         let is_settling = self.state == State::Paused && (self.is_replaying || self.planner.is_busy());
         let state = if is_settling { stored.state } else { self.state };
         let counted = if is_behind { stored.items_waiting } else { self.items.len() - self.admitted };
+        let tally = self.rows.tally();
         Status {
+            milestones: self.milestones(&tally, desk.now),
             generation: self.controls.generation,
             state,
             reason: if self.is_running() { self.why_waiting(desk) } else { self.reason.clone() },
             items_waiting: if state.has_ended() { 0 } else { counted },
             items_running: desk.scheduler.held_by(self.spec.key).max(usize::from(is_settling)),
-            tally: if is_behind && !self.rows.have_all_ended() { stored.tally } else { self.rows.tally() },
+            tally: if is_behind && !self.rows.have_all_ended() { stored.tally.clone() } else { tally },
+            spent: self.spent,
             rows_in_order: self.rows.in_order().max(stored.rows_in_order),
             paging: self.rows.paging(),
-            milestones: self.milestones(desk.now),
             ended_ms: stored.ended_ms.or(state.has_ended().then_some(desk.now)),
         }
     }
 
     /// Starts afresh while results come from the store rather than from work, which would overstate the rate.
-    fn milestones(&self, now: Millis) -> Vec<(Millis, usize)> {
-        let (tally, mut milestones) = (self.rows.tally(), self.stored.0.milestones.clone());
+    fn milestones(&self, tally: &Tally, now: Millis) -> Vec<(Millis, usize)> {
+        let mut milestones = self.stored.0.milestones.clone();
         let done = if self.spec.batch.is_some() { tally.rows() } else { tally.items_succeeded + tally.items_failed };
         if self.has_reused {
             milestones.clear();
@@ -99,8 +114,7 @@ impl LiveRun {
 
     fn why_waiting(&self, desk: &Desk) -> Option<String> {
         let in_line = self.items.len() > self.admitted + self.resting;
-        let obstacle =
-            || desk.scheduler.why_waiting(self.spec.key, desk.now).map(|(obstacle, queue)| obstacle.explain(queue));
+        let obstacle = || self.obstacle(desk).map(|(obstacle, queue)| obstacle.explain(&queue));
         (desk.halt.clone().filter(|_| in_line))
             .or_else(obstacle)
             .or_else(|| (self.resting > 0).then(|| "items are waiting to be retried".into()))

@@ -1,6 +1,8 @@
 //! Decides which item goes next. Every limit is applied here, before a message is published, so that
 //! running ≤ admitted ≤ cap, and an item that waits holds nothing.
 
+mod obstacle;
+mod pacer;
 mod supply;
 #[cfg(test)]
 mod tests;
@@ -13,10 +15,12 @@ use std::sync::Arc;
 use fanfold_common::action::QueueName;
 use fanfold_common::clock::Millis;
 use fanfold_common::ids::RunKey;
+use fanfold_common::money::{Money, Usage};
 use fanfold_common::store::Offer;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+pub use self::obstacle::Obstacle;
 pub use self::supply::Supply;
 
 /// The longest remaining path first, and then plan order.
@@ -39,20 +43,6 @@ pub struct Lane {
     pub is_suspect: bool,
 }
 
-/// What keeps a lane's items waiting. The first is the one that most needs a person.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Obstacle {
-    NoWorker,
-    Throttled,
-    Cap(usize),
-    Jobs(NonZeroU32),
-    QueueConcurrency(NonZeroU32),
-    Rpm(NonZeroU32),
-    StepConcurrency(NonZeroU32),
-    Suspect,
-    WorkersFull,
-}
-
 /// A run's own limits.
 #[derive(Clone, Debug, Default)]
 pub struct Terms {
@@ -66,6 +56,9 @@ struct Share<Item> {
     is_open: bool,
     held: usize,
     held_by_gate: FxHashMap<u32, u32>,
+    reserved: Money,
+    /// Queues whose next item does not fit the budget, until something lands.
+    barred: Vec<QueueName>,
     last_served: u64,
     /// Only those that have items.
     lanes: Vec<(Lane, BTreeMap<Order, Item>)>,
@@ -114,8 +107,20 @@ impl<Item> Scheduler<Item> {
         self.shares.get(&run).map_or(0, |share| share.held)
     }
 
+    pub fn reserved_by(&self, run: RunKey) -> Money {
+        self.shares.get(&run).map_or(Money::ZERO, |share| share.reserved)
+    }
+
+    pub fn bar(&mut self, run: RunKey, queue: &QueueName) {
+        self.change(run, |share| share.barred.push(queue.clone()));
+    }
+
     pub fn waiting(&self) -> usize {
         self.supplies.values().map(|supply| supply.waiting).sum()
+    }
+
+    pub fn is_offered(&self, queue: &QueueName) -> bool {
+        self.supplies.get(queue).is_some_and(Supply::is_offered)
     }
 
     pub fn supply(&mut self, queue: &QueueName) -> &mut Supply {
@@ -148,6 +153,7 @@ impl<Item> Scheduler<Item> {
     pub fn forget(&mut self, run: RunKey) {
         let lanes = self.change(run, |share| {
             share.is_open = false;
+            share.barred.clear();
             std::mem::take(&mut share.lanes)
         });
         for (lane, items) in lanes {
@@ -203,22 +209,25 @@ impl<Item> Scheduler<Item> {
         item.map(|(_, item)| (run, item))
     }
 
-    pub fn hold(&mut self, run: RunKey, lane: &Lane, now: Millis) {
+    pub fn hold(&mut self, run: RunKey, lane: &Lane, reserved: Usage, now: Millis) {
         self.held += 1;
         self.suspects_held += usize::from(lane.is_suspect);
-        self.supply(&lane.queue).hold(now);
+        self.supply(&lane.queue).hold(reserved.tokens(), now);
         self.change(run, |share| {
             share.held += 1;
+            share.reserved += reserved.cost;
             lane.gates.iter().for_each(|gate| *share.held_by_gate.entry(*gate).or_default() += 1);
         });
     }
 
-    pub fn release(&mut self, run: RunKey, lane: &Lane) {
+    pub fn release(&mut self, run: RunKey, lane: &Lane, reserved: Usage) {
         self.held -= 1;
         self.suspects_held -= usize::from(lane.is_suspect);
         self.supply(&lane.queue).release();
         self.change(run, |share| {
             share.held -= 1;
+            share.reserved -= reserved.cost;
+            share.barred.clear();
             lane.gates.iter().for_each(|gate| *share.held_by_gate.entry(*gate).or_default() -= 1);
         });
     }
@@ -247,7 +256,8 @@ impl<Item> Scheduler<Item> {
                 .find(|gate| share.held_by_gate.get(gate).is_some_and(|held| *held >= limit(gate).get()))
                 .map(limit)
         };
-        (self.supplies[&lane.queue].obstacle(now))
+        (share.barred.contains(&lane.queue).then_some(Obstacle::Budget))
+            .or_else(|| self.supplies[&lane.queue].obstacle(now))
             .or_else(|| full_gate().map(Obstacle::StepConcurrency))
             .or((lane.is_suspect && self.suspects_held > 0).then_some(Obstacle::Suspect))
     }
@@ -255,8 +265,8 @@ impl<Item> Scheduler<Item> {
     /// Changes a run's share, and keeps its standing in step.
     fn change<T>(&mut self, run: RunKey, change: impl FnOnce(&mut Share<Item>) -> T) -> T {
         let share = self.shares.entry(run).or_insert_with(|| {
-            let (terms, held_by_gate, lanes) = Default::default();
-            Share { terms, is_open: false, held: 0, held_by_gate, last_served: 0, lanes }
+            let (terms, held_by_gate, reserved, barred, lanes) = Default::default();
+            Share { terms, is_open: false, held: 0, held_by_gate, reserved, barred, last_served: 0, lanes }
         });
         let (before, answer, after) = (share.standing(run), change(share), share.standing(run));
         if before != after {
@@ -264,27 +274,5 @@ impl<Item> Scheduler<Item> {
             self.standings.extend(after);
         }
         answer
-    }
-}
-
-impl Obstacle {
-    pub fn explain(self, queue: &QueueName) -> String {
-        match (self, queue) {
-            (Self::NoWorker, QueueName::Sleep) => "no worker is connected; start `fanfold worker`".into(),
-            (Self::NoWorker, QueueName::Exec) => "no worker runs commands; start `fanfold worker --allow-exec`".into(),
-            (Self::NoWorker, QueueName::Service(name)) => {
-                format!("no worker offers the service `{name}`; run one with `[services.{name}]` in its configuration")
-            }
-            (Self::Throttled, _) => format!("{queue} answered 429, so its calls are held back"),
-            (Self::Cap(cap), _) => format!("all {cap} slots of the cap are in use"),
-            (Self::Jobs(jobs), _) => format!("the run is at its limit of -j {jobs}"),
-            (Self::QueueConcurrency(most), _) => format!("{queue} is at its `concurrency` of {most}"),
-            (Self::Rpm(rpm), _) => format!("{queue} is paced to its `rpm` of {rpm}"),
-            (Self::StepConcurrency(most), _) => format!("a step is at its `concurrency` of {most}"),
-            (Self::Suspect, _) => "items that were running when workers died are run one at a time".into(),
-            (Self::WorkersFull, _) => {
-                format!("every worker's slots for {queue} are in use; add workers or raise --slots")
-            }
-        }
     }
 }

@@ -1,13 +1,11 @@
-use std::num::NonZeroU32;
+use std::sync::Arc;
 
 use fanfold_common::clock::Millis;
-use fanfold_common::store::Offer;
+use fanfold_common::store::{Limits, Offer};
 
 use super::Obstacle;
+use super::pacer::Pacer;
 
-const NANOS_PER_MILLI: u128 = 1_000_000;
-/// A timer fires a little late. This much of the lost time is made up, so that the rate is reached without bursts.
-const CATCH_UP_MS: Millis = 5;
 const FIRST_HOLD_MS: Millis = 1000;
 const LONGEST_GUESSED_HOLD_MS: Millis = 60_000;
 const LONGEST_HOLD_MS: Millis = 3_600_000;
@@ -19,10 +17,11 @@ pub struct Supply {
     held: usize,
     /// The sum of the live workers' slots.
     room: usize,
-    /// Where workers' configurations differ, the strictest.
-    concurrency: Option<NonZeroU32>,
-    rpm: Option<NonZeroU32>,
-    next_start_ns: u128,
+    pub limits: Limits,
+    /// The model or the handler's version. If workers differ it is one that no result has, so nothing is reused.
+    pub version: Option<Arc<str>>,
+    requests: Pacer,
+    tokens: Pacer,
     throttle: Option<Throttle>,
 }
 
@@ -36,13 +35,18 @@ struct Throttle {
 
 impl Supply {
     pub(super) fn withdraw_offers(&mut self) {
-        (self.room, self.concurrency, self.rpm) = (0, None, None);
+        (self.room, self.limits, self.version) = Default::default();
     }
 
     pub(super) fn add(&mut self, offer: &Offer) {
+        self.version =
+            if self.room > 0 && self.version != offer.version { Some("\0".into()) } else { offer.version.clone() };
         self.room += offer.slots as usize;
-        self.concurrency = self.concurrency.into_iter().chain(offer.concurrency).min();
-        self.rpm = self.rpm.into_iter().chain(offer.rpm).min();
+        self.limits = self.limits.strictest(offer.limits);
+    }
+
+    pub fn is_offered(&self) -> bool {
+        self.room > 0
     }
 
     pub(super) fn is_in_use(&self) -> bool {
@@ -56,22 +60,30 @@ impl Supply {
         if self.throttle.as_ref().is_some_and(|throttle| now < throttle.until) {
             return Some(Obstacle::Throttled);
         }
-        (self.concurrency.filter(|most| self.held >= most.get() as usize).map(Obstacle::QueueConcurrency))
-            .or(self.rpm.filter(|_| u128::from(now) * NANOS_PER_MILLI < self.next_start_ns).map(Obstacle::Rpm))
+        let Limits { concurrency, rpm, tpm, .. } = self.limits;
+        (concurrency.filter(|most| self.held >= most.get() as usize).map(Obstacle::QueueConcurrency))
+            .or(tpm.filter(|_| now < self.tokens.opens_at()).map(Obstacle::Tpm))
+            .or(rpm.filter(|_| now < self.requests.opens_at()).map(Obstacle::Rpm))
             .or((self.held >= self.room).then_some(Obstacle::WorkersFull))
     }
 
     pub(super) fn opens_at(&self) -> Millis {
-        let paced = self.next_start_ns.div_ceil(NANOS_PER_MILLI) as Millis;
+        let paced = self.requests.opens_at().max(self.tokens.opens_at());
         self.throttle.as_ref().map_or(paced, |throttle| throttle.until.max(paced))
     }
 
-    pub(super) fn hold(&mut self, now: Millis) {
+    pub(super) fn hold(&mut self, tokens: u64, now: Millis) {
         self.held += 1;
-        if let Some(rpm) = self.rpm {
-            let earliest = u128::from(now.saturating_sub(CATCH_UP_MS)) * NANOS_PER_MILLI;
-            self.next_start_ns =
-                self.next_start_ns.max(earliest) + (60_000 * NANOS_PER_MILLI).div_ceil(rpm.get().into());
+        self.limits.rpm.into_iter().for_each(|rpm| self.requests.take(1, rpm.into(), now));
+        self.limits.tpm.into_iter().for_each(|tpm| self.tokens.take(tokens, tpm, now));
+    }
+
+    /// Replaces the tokens that were reserved for a call with those that it used.
+    pub fn settle(&mut self, reserved: u64, used: u64, now: Millis) {
+        match self.limits.tpm {
+            Some(tpm) if used > reserved => self.tokens.take((used - reserved).min(tpm.get()), tpm, now),
+            Some(tpm) => self.tokens.give_back(reserved - used, tpm, now),
+            None => {}
         }
     }
 

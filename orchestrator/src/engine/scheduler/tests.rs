@@ -1,3 +1,4 @@
+use fanfold_common::store::Limits;
 use proptest::prelude::*;
 
 use super::*;
@@ -7,7 +8,8 @@ const GATE: u32 = 2;
 const SERVICE_CONCURRENCY: u32 = 3;
 
 fn offer(queue: QueueName, slots: u32, concurrency: u32, rpm: u32) -> Offer {
-    Offer { queue, slots, concurrency: NonZeroU32::new(concurrency), rpm: NonZeroU32::new(rpm) }
+    let limits = Limits { concurrency: NonZeroU32::new(concurrency), rpm: NonZeroU32::new(rpm), ..Limits::default() };
+    Offer { limits, ..Offer::new(queue, slots) }
 }
 
 fn lane(kind: usize) -> Lane {
@@ -72,14 +74,14 @@ proptest! {
                 prop_assert_eq!(chosen.as_ref().map(claim), best);
                 let Some(chosen) = chosen else { break };
                 prop_assert_eq!(Some(&chosen), waiting.iter().filter(fits).find(|item| item.run == chosen.run));
-                scheduler.hold(keys[chosen.run], &lane(chosen.kind), 0);
+                scheduler.hold(keys[chosen.run], &lane(chosen.kind), Usage::default(), 0);
                 waiting.retain(|item| *item != chosen);
                 running.push(chosen);
             }
             prop_assert!(waiting.iter().all(|item| scheduler.why_waiting(keys[item.run], 0).is_some()));
             if !running.is_empty() {
                 let finished = running.swap_remove(finish.index(running.len()));
-                scheduler.release(keys[finished.run], &lane(finished.kind));
+                scheduler.release(keys[finished.run], &lane(finished.kind), Usage::default());
             }
         }
         prop_assert!(waiting.is_empty() && scheduler.waiting() == 0);
@@ -93,8 +95,8 @@ fn start_times(scheduler: &mut Scheduler<()>, count: usize, mut now: Millis) -> 
     let mut times = Vec::new();
     while times.len() < count {
         if scheduler.next(now).is_some() {
-            scheduler.hold(run, &lane(1), now);
-            scheduler.release(run, &lane(1));
+            scheduler.hold(run, &lane(1), Usage::default(), now);
+            scheduler.release(run, &lane(1), Usage::default());
             times.push(now);
         } else {
             now = scheduler.next_opening(now).unwrap();
@@ -119,5 +121,30 @@ fn a_429_without_a_usable_wait_doubles_the_hold_once_a_round() {
     {
         scheduler.supply(&lane(1).queue).throttle(at, retry_after);
         assert_eq!(start_times(&mut scheduler, 1, at), [opens]);
+    }
+}
+
+#[test]
+fn tpm_is_used_in_full_and_never_passed_however_generous_the_reservations() {
+    for (reserved, latency_ms) in [(100, 50), (1100, 50), (1100, 3000), (60, 500)] {
+        let mut supply = Supply::default();
+        let limits = Limits { tpm: 60_000.try_into().ok(), ..Limits::default() };
+        supply.add(&Offer { limits, ..Offer::new(QueueName::Sleep, 999) });
+        let (mut landings, mut used) = (std::collections::VecDeque::new(), 0);
+        for now in 1000..601_000 {
+            while landings.pop_front_if(|at| *at <= now).is_some() {
+                supply.release();
+                supply.settle(reserved, 100, now);
+            }
+            while supply.obstacle(now).is_none() {
+                supply.hold(reserved, now);
+                landings.push_back(now + latency_ms);
+                used += 100;
+            }
+        }
+        assert!(
+            (570_000..=601_000).contains(&used),
+            "{used} tokens in ten minutes, reserving {reserved} for {latency_ms}ms"
+        );
     }
 }

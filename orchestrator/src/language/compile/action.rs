@@ -1,21 +1,25 @@
 //! A step's action.
 
+use std::num::NonZeroU32;
 use std::sync::Arc;
 
-use fanfold_common::action::{Method, Parse};
+use fanfold_common::action::{Method, Parse, QueueName};
 
 use super::Compiler;
 use super::group::GroupForm;
 use crate::language::data;
 use crate::language::document::{At, Tree};
 use crate::language::field::{Field, Pairs};
-use crate::language::form::{HttpForm, RouteForm, StepForm, WorkflowForm};
+use crate::language::form::{HttpForm, Key, RouteForm, StepForm, Templated, WorkflowForm};
 use crate::language::input::Declared;
+use crate::language::model::{ModelCall, Params, Question};
 use crate::language::problem::{Kind, Problem, suggest};
 use crate::language::program::{Action, Policy, Step, Tolerance};
 use crate::language::queued::{HttpCall, Queued};
 use crate::language::template::{Expr, Quoting};
 use crate::language::vote::{Threshold, Vote};
+
+const USUAL_MAX_TOKENS: NonZeroU32 = NonZeroU32::new(1024).unwrap();
 
 impl Compiler<'_> {
     /// Each arm compiles all of its keys before it gives up on any, so that every mistake is reported.
@@ -27,7 +31,29 @@ impl Compiler<'_> {
         tolerance: Tolerance,
     ) -> Option<Action> {
         self.expect_one_action(name, form);
-        if let Some(http) = form.http.get() {
+        if let Some(llm) = form.llm.get() {
+            let (prompt, system, schema) = (self.field(&llm.prompt), self.field(&llm.system), self.field(&llm.schema));
+            self.model_call(
+                prompt.map(|prompt| Question::Prompt { prompt, system, schema }),
+                &llm.provider,
+                &llm.max_tokens,
+                &llm.params,
+            )
+        } else if let Some(plan) = form.plan.get() {
+            let (goal, instructions, padding) =
+                (self.field(&plan.goal), self.field(&plan.instructions), self.field(&plan.padding));
+            self.model_call(
+                goal.map(|goal| Question::Plan { goal, instructions, padding }),
+                &plan.provider,
+                &plan.max_tokens,
+                &plan.params,
+            )
+        } else if let Some(call) = form.call.get() {
+            let (handler, with) =
+                (self.field(&call.handler), self.value(&call.with).unwrap_or(Expr::Literal(data::null())));
+            self.queues.extend(handler.as_ref().and_then(Field::fixed).cloned().map(QueueName::Handler));
+            Some(Action::Queued(Queued::Call { handler: handler?, with }))
+        } else if let Some(http) = form.http.get() {
             self.http(http).map(Action::Queued)
         } else if let Some(exec) = form.exec.get() {
             let (command, stdin, parse) = (self.field(&exec.command), self.value(&exec.stdin), self.field(&exec.parse));
@@ -62,7 +88,7 @@ impl Compiler<'_> {
         macro_rules! keys {
             ($($action:ident),*) => { [$((form.$action.name, form.$action.span())),*] };
         }
-        let actions = keys![http, exec, sleep, value, steps, workflow, route, vote];
+        let actions = keys![llm, plan, http, call, exec, sleep, value, steps, workflow, route, vote];
         let written = Vec::from_iter(actions.iter().filter_map(|(action, span)| Some((*action, span.clone()?))));
         match &written[..] {
             [] if !form.has_strays => {
@@ -77,9 +103,23 @@ impl Compiler<'_> {
         }
     }
 
+    fn model_call(
+        &mut self,
+        question: Option<Question>,
+        provider: &Key<Templated<Arc<str>>>,
+        max_tokens: &Key<Templated<NonZeroU32>>,
+        params: &Key<Templated<Params>>,
+    ) -> Option<Action> {
+        let provider = self.field(provider).unwrap_or(Field::Fixed("default".into()));
+        self.queues.extend(provider.fixed().cloned().map(QueueName::Provider));
+        let (max_tokens, params) =
+            (self.field(max_tokens).unwrap_or(Field::Fixed(USUAL_MAX_TOKENS)), self.field(params));
+        Some(Action::Queued(Queued::Model(Box::new(ModelCall { provider, max_tokens, params, question: question? }))))
+    }
+
     fn http(&mut self, form: &HttpForm) -> Option<Queued> {
         let service = self.field(&form.service);
-        self.services.extend(service.as_ref().and_then(Field::fixed).cloned());
+        self.queues.extend(service.as_ref().and_then(Field::fixed).cloned().map(QueueName::Service));
         let usual_method = if form.json.is_written() { Method::Post } else { Method::Get };
         Some(Queued::Http(Box::new(HttpCall {
             method: self.field(&form.method).unwrap_or(Field::Fixed(usual_method)),

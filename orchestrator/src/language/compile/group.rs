@@ -72,15 +72,18 @@ impl Compiler<'_> {
         self.names.levels.push(Level::Group(Members { names, step_count: steps.len(), current: None, waits_for }));
 
         let policy = Policy { falls_back: policy.falls_back && form.tolerance == Tolerance::None, ..policy.clone() };
-        let mut compiled = Vec::new();
+        let (mut compiled, label) = (Vec::new(), self.label.clone());
         for (member, (name, step)) in steps.iter().enumerate() {
             let members = self.innermost();
             members.current = Some(member);
             let into = step.as_ref().and_then(|step| members.names.get_index_of(&step.into.get()?.value));
+            self.label = label.step(&name.value);
             compiled.push(step.as_ref().and_then(|step| self.step(name, step, into, &policy)));
         }
-        self.innermost().current = None;
+        (self.innermost().current, self.label) = (None, label);
         let (output, mut output_waits) = self.with_waits(|compiler| compiler.value(form.output));
+        let read_by_output =
+            Vec::from_iter(output_waits.iter().filter(|wait| wait.outward == 0).map(|wait| wait.member));
         output_waits.retain(|wait| wait.outward > 0);
 
         let Some(Level::Group(Members { names, mut waits_for, .. })) = self.names.levels.pop() else { return None };
@@ -88,9 +91,35 @@ impl Compiler<'_> {
             waits.sort_unstable();
             waits.dedup();
         }
+        if compiled.iter().all(Option::is_some) && output.is_some() == form.output.is_written() {
+            self.refuse_unread_plans(steps, &waits_for, &read_by_output, form.output.is_written());
+        }
         let order = self.order(&waits_for, &names, steps);
         let steps = compiled.into_iter().collect::<Option<_>>()?;
         Some(Group { names, steps, keys, output, output_waits, tolerance: form.tolerance, waits_for, order })
+    }
+
+    /// Without an `output`, a group of nothing but a plan has that plan as its result, and so does read it.
+    fn refuse_unread_plans(
+        &mut self,
+        steps: &Steps,
+        waits_for: &[Vec<usize>],
+        read_by_output: &[usize],
+        has_output: bool,
+    ) {
+        let is_plan = |step: &Option<Box<StepForm>>| step.as_ref().is_some_and(|step| step.plan.is_written());
+        for (member, (name, _)) in
+            steps.iter().enumerate().filter(|(_, (_, step))| is_plan(step) && (has_output || steps.len() > 1))
+        {
+            if !read_by_output.contains(&member) && !waits_for.iter().any(|waits| waits.binary_search(&member).is_ok())
+            {
+                let (message, remedy) = (
+                    format!("nothing reads the plan `{}`", name.value),
+                    format!("add `for_each: \"{{{{ {} }}}}\"` to the step that works on its sections", name.value),
+                );
+                self.report(Problem::new(Kind::DecorativePlan, name.span.clone(), message, remedy));
+            }
+        }
     }
 
     fn innermost(&mut self) -> &mut Members {

@@ -11,6 +11,7 @@ use std::path::{Component, Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use fanfold_common::action::QueueName;
 use fanfold_common::limits::{BUNDLE_BYTES, MIB, WORKFLOW_BYTES};
 use fanfold_common::run::Bundle;
 use indexmap::{IndexMap, IndexSet};
@@ -68,7 +69,9 @@ struct Compiler<'r> {
     gates: Vec<NonZeroU32>,
     has_estimates: bool,
     has_deadlines: bool,
-    services: IndexSet<Arc<str>>,
+    queues: IndexSet<QueueName>,
+    /// The path of the step being compiled.
+    label: fanfold_common::ids::Path,
     // A file is compiled once for each use, since it takes defaults from the step that uses it. These are kept.
     forms: FxHashMap<usize, Option<Rc<FileForm>>>,
     contents: FxHashMap<usize, Value>,
@@ -88,7 +91,8 @@ impl<'r> Compiler<'r> {
             gates: Vec::new(),
             has_estimates: false,
             has_deadlines: false,
-            services: IndexSet::new(),
+            queues: IndexSet::new(),
+            label: Default::default(),
             forms: FxHashMap::default(),
             contents: FxHashMap::default(),
             templates: FxHashMap::default(),
@@ -110,8 +114,8 @@ impl<'r> Compiler<'r> {
         let declared_name = self.form(0).and_then(|form| form.name.get().cloned());
         let name =
             declared_name.unwrap_or_else(|| Path::new(path).file_stem().unwrap_or_default().to_string_lossy().into());
-        let Self { bundle, gates, has_estimates, has_deadlines, services, .. } = self;
-        Ok(Program { name, bundle, workflow, gates, has_estimates, has_deadlines, input_fields, services })
+        let Self { bundle, gates, has_estimates, has_deadlines, queues, .. } = self;
+        Ok(Program { name, bundle, workflow, gates, has_estimates, has_deadlines, input_fields, queues })
     }
 
     fn file(&self) -> usize {

@@ -76,7 +76,17 @@ impl Compiler<'_> {
         let (estimate, fallback) = (self.field(&form.estimate), self.value(&form.fallback));
         self.has_estimates |= estimate.is_some();
         self.names.levels.pop_if(|_| fans_out);
-        Some(Step { waits: Vec::new(), when, fan_out, estimate, fallback, into: None, policy, action: action? })
+        Some(Step {
+            label: self.label.as_str().into(),
+            waits: Vec::new(),
+            when,
+            fan_out,
+            estimate,
+            fallback,
+            into: None,
+            policy,
+            action: action?,
+        })
     }
 
     fn when(&mut self, form: &StepForm) -> Option<Field<bool>> {

@@ -15,6 +15,7 @@ pub use self::read::{Key, Named, Read, Templated};
 use super::data::Value;
 use super::document::{At, Node, Tree};
 use super::field::{Command, Items, Pairs, Typed};
+use super::model::{AnswerSchema, Params};
 use super::problem::{Problem, suggest};
 use super::program::{FailureLimit, OnError, Retry};
 use super::reducer::Reducer;
@@ -49,6 +50,12 @@ form! {
     /// One action, and any modifiers.
     #[schemars(rename = "Step")]
     StepForm needs [] {
+        /// Asks a model.
+        llm "llm": LlmForm,
+        /// Asks a model to split a goal into sections.
+        plan "plan": PlanForm,
+        /// Sends an item to a handler from the configuration.
+        call "call": CallForm,
         /// Calls a service from the configuration.
         http "http": HttpForm,
         /// Runs a program on a worker.
@@ -101,6 +108,50 @@ form! {
         max_failures "max_failures": FailureLimit,
         /// The shared key of this group that the result goes to.
         into "into": At<Arc<str>>,
+    }
+}
+
+form! {
+    #[schemars(rename = "Llm")]
+    LlmForm needs ["prompt"] {
+        prompt "prompt": Templated<String>,
+        system "system": Templated<String>,
+        /// A JSON Schema. The result is then JSON that fits it, and not text.
+        schema "schema": Templated<AnswerSchema>,
+        /// The name of a `[providers.NAME]` section. The default is `default`.
+        provider "provider": Templated<Arc<str>>,
+        /// The longest answer. The default is 1024.
+        max_tokens "max_tokens": Templated<NonZeroU32>,
+        /// Further fields of the request, such as `temperature`.
+        params "params": Templated<Params>,
+    }
+}
+
+form! {
+    #[schemars(rename = "Plan")]
+    PlanForm needs ["goal"] {
+        /// What to split into sections.
+        goal "goal": Templated<String>,
+        /// Further guidance for the model.
+        instructions "instructions": Templated<String>,
+        /// Names of sections to drop. The default is introduction and conclusion.
+        padding "padding": Templated<Vec<String>>,
+        /// The name of a `[providers.NAME]` section. The default is `default`.
+        provider "provider": Templated<Arc<str>>,
+        /// The longest answer. The default is 1024.
+        max_tokens "max_tokens": Templated<NonZeroU32>,
+        /// Further fields of the request, such as `temperature`.
+        params "params": Templated<Params>,
+    }
+}
+
+form! {
+    #[schemars(rename = "Call")]
+    CallForm needs ["handler"] {
+        /// The name of a `[handlers.NAME]` section.
+        handler "handler": Templated<Arc<str>>,
+        /// The handler's input.
+        with "with": Templated<Value>,
     }
 }
 
@@ -219,8 +270,14 @@ impl Read for Retry {
 
 fn stray_key(name: &At<Arc<str>>, within: &str, known: &[&str]) -> Problem {
     let At { value: name, span } = name;
-    let homes =
-        [("http", HttpForm::KEYS), ("exec", ExecForm::KEYS), ("sleep", SleepForm::KEYS), ("retry", RetryForm::KEYS)];
+    let homes = [
+        ("llm", LlmForm::KEYS),
+        ("plan", PlanForm::KEYS),
+        ("http", HttpForm::KEYS),
+        ("exec", ExecForm::KEYS),
+        ("sleep", SleepForm::KEYS),
+        ("retry", RetryForm::KEYS),
+    ];
     let remedy = match homes.iter().find(|(_, keys)| keys.contains(&&**name)) {
         _ if StepForm::KEYS.contains(&&**name) => {
             format!("`{name}` is a key of a step: write it beside the step's action")

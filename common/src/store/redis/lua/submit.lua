@@ -1,8 +1,8 @@
 -- Creates a run and tells the leader. A repeat changes nothing.
--- KEYS: run, bundle, inputs, runs, inbox
+-- KEYS: run, bundle, inputs, stock, runs, inbox
 -- ARGV: id, run key, revision, spec, controls, bundle, the number of rows uploaded before, the last rows
 -- Replies: "ok" | "taken" | "full" | "incomplete"
-local run, bundle, inputs, runs, inbox = unpack(KEYS)
+local run, bundle, inputs, stock, runs, inbox = unpack(KEYS)
 local id, key, revision, spec, controls, workflow, uploaded = unpack(ARGV, 1, 7)
 
 local owner = redis.call("HGET", run, "key")
@@ -11,6 +11,7 @@ if redis.call("LLEN", inputs) ~= tonumber(uploaded) then return "incomplete" end
 if not has_room() then return "full" end
 if #ARGV > 7 then redis.call("RPUSH", inputs, unpack(ARGV, 8)) end
 redis.call("PERSIST", inputs)
+redis.call("PERSIST", stock)
 redis.call("SET", bundle, workflow)
 redis.call("HSET", run, "key", key, "revision", revision, "spec", spec, "controls", controls)
 redis.call("SADD", runs, id)

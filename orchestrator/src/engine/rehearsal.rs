@@ -1,0 +1,76 @@
+//! Plans one row away from any leader, with results that the caller supplies. Rendered actions are not stored, so
+//! this is how `show` finds them again, and how `--dry-run` finds them beforehand.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use fanfold_common::action::QueueName;
+use fanfold_common::clock::Millis;
+use fanfold_common::failure::{Failure, StepFailure};
+use fanfold_common::ids::Path;
+
+use super::planner::{Effect, Planner};
+use crate::language::Program;
+use crate::language::data::Value;
+use crate::language::queued::Rendered;
+
+pub struct PlannedItem {
+    pub path: Path,
+    pub queue: QueueName,
+    pub rendered: Rendered,
+    pub estimate: Millis,
+    /// The item, counted in the order planned, whose end made this one ready.
+    pub released_by: Option<usize>,
+}
+
+/// When an item ended, and how.
+pub type Answer = (Millis, Result<Value, Failure>);
+
+pub struct Rehearsal(Planner);
+
+impl Rehearsal {
+    pub fn new(program: Arc<Program>) -> Self {
+        Self(Planner::new(program))
+    }
+
+    /// Items are settled in the order of their answers' times, and one without an answer never is. Returns the row's
+    /// errors, if it ends.
+    pub fn row(
+        &mut self,
+        row: usize,
+        path: Path,
+        input: Result<Value, Failure>,
+        mut answer: impl FnMut(PlannedItem) -> Option<Answer>,
+    ) -> Option<Vec<StepFailure>> {
+        let planner = &mut self.0;
+        planner.start_row(row, path, input);
+        let (mut planned, mut answers, mut released_by) = (0, BTreeMap::new(), None);
+        loop {
+            match planner.effects.pop_front() {
+                Some(Effect::RowEnded(_, ended)) => return Some(ended.errors().to_vec()),
+                Some(Effect::Dropped(..)) => {}
+                Some(Effect::Ready(id)) => {
+                    let Some(node) = planner.node(id) else { continue };
+                    match node.queue().and_then(|queue| Ok((queue, node.render()?))) {
+                        Ok((queue, rendered)) => {
+                            let (path, estimate) = (node.place.path.clone(), node.place.estimate());
+                            let item = PlannedItem { path, queue, rendered, estimate, released_by };
+                            answers.extend(answer(item).map(|(at, result)| ((at, planned), (id, result))));
+                            planned += 1;
+                        }
+                        Err(failure) => planner.fail_later(id, failure),
+                    }
+                }
+                None if planner.is_busy() => planner.advance(),
+                None => {
+                    let Some(((_, number), (id, result))) = answers.pop_first() else {
+                        planner.abandon_row(row);
+                        return None;
+                    };
+                    released_by = Some(number);
+                    planner.settle_item(id, result, None);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! `--reuse`: before an item lines up, its action is looked for among the results that were stocked for the run.
+
+use fanfold_common::Json;
+use fanfold_common::ids::Digest;
+use fanfold_common::slot::{Outcome, Slot};
+
+use super::LiveRun;
+use super::items::Origin;
+use crate::engine::Desk;
+use crate::engine::planner::NodeId;
+
+const LOOKUPS_PER_TURN: usize = 4096;
+
+impl LiveRun {
+    /// The items to look up now, each with its key. The key holds the model or the handler's version, so an item
+    /// stays here until some worker has said what that is.
+    pub fn take_seekers(&mut self, desk: &mut Desk) -> Vec<(NodeId, Digest)> {
+        let mut lookups = Vec::new();
+        for _ in 0..if self.is_running() { self.seekers.len() } else { 0 } {
+            let Some(id) = self.seekers.pop_front() else { break };
+            let Some(item) = self.items.get(id) else { continue };
+            let supply = desk.scheduler.supply(&item.queue);
+            match item.attempt.filter(|_| supply.is_offered()) {
+                Some((attempt, _)) => lookups.push((id, attempt.reuse_key(supply.version.as_deref()))),
+                None => self.seekers.push_back(id),
+            }
+            if lookups.len() == LOOKUPS_PER_TURN {
+                break;
+            }
+        }
+        lookups
+    }
+
+    /// Whether another turn would look something up.
+    pub fn can_seek(&self, desk: &Desk) -> bool {
+        let can_seek = |id: &NodeId| self.items.get(*id).is_none_or(|item| desk.scheduler.is_offered(&item.queue));
+        self.is_running() && self.seekers.iter().any(can_seek)
+    }
+
+    pub fn found(&mut self, id: NodeId, result: Option<Json>, desk: &mut Desk) {
+        let Some(item) = self.items.get(id) else { return };
+        match item.attempt.zip(result) {
+            Some(((attempt, _), json)) => {
+                let version = desk.scheduler.supply(&item.queue).version.clone();
+                let slot = Slot { version, ..Slot::by_leader(attempt, desk.now, Outcome::Succeeded(json)) };
+                self.update.slots.push((self.address(id), slot.clone()));
+                self.consider(id, slot, Origin::Store, desk);
+            }
+            None => self.line_up(id, desk.now, desk),
+        }
+        self.act_on_effects(desk);
+    }
+}

@@ -1,0 +1,114 @@
+//! `show`: all that is known of the items under one path.
+
+use anyhow::{Context, Result};
+use fanfold_common::Json;
+use fanfold_common::config::Config;
+use fanfold_common::ids::{Path, RunId};
+use fanfold_common::run::{Page, Row};
+use fanfold_common::slot::{Outcome, Slot};
+use fanfold_orchestrator::history::History;
+use serde_json::Value;
+
+use super::inspect::time;
+use super::session::Session;
+use super::{Exit, note, print};
+
+const RESULT_SHOWN: usize = 4096;
+
+pub async fn show(id: &RunId, path: &str, config: Config) -> Result<Exit> {
+    let session = Session::open(id, config).await?;
+    let spec = session.run().await?.spec;
+    let wanted_row = path
+        .strip_prefix('[')
+        .and_then(|rest| rest.split(']').next()?.parse::<usize>().ok())
+        .filter(|_| spec.batch.is_some());
+    let (history, mut has_shown) = (History::of(&session.client, &spec).await?, false);
+    for page in spec.pages().filter(|page| wanted_row.is_none_or(|row| Page::of(row) == *page)) {
+        for row in history.page(page).await?.filter(|row| wanted_row.is_none_or(|wanted| wanted == row.row)) {
+            // In a batch, a path without a row means that step in every row.
+            let whole_row = spec.batch.as_ref().map_or_else(Path::default, |_| Path::default().element(row.row));
+            let under = if wanted_row.is_some() {
+                path.into()
+            } else if path.is_empty() {
+                whole_row.clone()
+            } else {
+                whole_row.step(path)
+            };
+            let mut lines = Vec::new();
+            for (item, attempts) in row.items.iter().filter(|(item, _)| item.path.is_under(&under)) {
+                lines.push(format!("{}\n{}", item.path, describe(&item.rendered.action)));
+                lines.extend(
+                    attempts.iter().map(attempt).chain(attempts.is_empty().then(|| "  no attempt has ended".into())),
+                );
+            }
+            lines.extend(
+                row.errors.iter().filter(|error| error.path.is_under(&under)).map(|error| format!("error: {error}")),
+            );
+            if spec.batch.is_some() && (!lines.is_empty() || under == whole_row) {
+                let Row(line, fields) = serde_json::from_str(row.input.get()).context("a stored row cannot be read")?;
+                lines.insert(0, format!("{whole_row} is line {line} of the input: {fields}"));
+            }
+            if !lines.is_empty() {
+                has_shown = true;
+                print(printable(&lines.join("\n")) + "\n")?;
+            }
+        }
+    }
+    if !has_shown {
+        note(format!(
+            "run {id} has no item under `{path}`; a path reads like `answers[1]` or, in a batch, `[17].summary`"
+        ));
+    }
+    Ok(Exit::Succeeded)
+}
+
+/// A rendered action, a field to a line.
+pub fn describe(action: &Json) -> String {
+    let Ok(Value::Object(named)) = serde_json::from_str(action.get()) else { return action.to_string() };
+    let fields = named
+        .iter()
+        .flat_map(|(kind, fields)| fields.as_object().into_iter().flatten().map(move |field| (kind, field)));
+    let written =
+        fields.filter(|(_, (_, value))| !value.is_null() && value.as_array().is_none_or(|list| !list.is_empty()));
+    let line = |(kind, (name, value)): (&String, (&String, &Value))| {
+        format!("  {kind}.{name}: {}", indented(&value.as_str().map_or_else(|| value.to_string(), str::to_owned)))
+    };
+    printable(&Vec::from_iter(written.map(line)).join("\n"))
+}
+
+fn attempt(slot: &Slot) -> String {
+    let mut facts = vec![format!("  attempt {}", slot.attempt.number)];
+    facts.extend((slot.attempt.generation > 0).then(|| format!("after resume {}", slot.attempt.generation)));
+    facts.extend(slot.worker.map(|worker| format!("worker {worker}")));
+    facts.push(format!("from {} for {}ms", time(slot.started_ms), slot.ended_ms.saturating_sub(slot.started_ms)));
+    facts.extend(slot.version.as_ref().map(|version| format!("version {version}")));
+    facts.extend(
+        slot.usage
+            .filter(|usage| usage.tokens() > 0)
+            .map(|usage| format!("{} tokens in, {} out, {}", usage.input_tokens, usage.output_tokens, usage.cost)),
+    );
+    let outcome = match &slot.outcome {
+        Outcome::Succeeded(json) => {
+            let start = json.get().ceil_char_boundary(json.get().len().saturating_sub(RESULT_SHOWN));
+            format!(
+                "{}: {}{}",
+                if slot.worker.is_some() { "result" } else { "reused" },
+                if start > 0 { "…" } else { "" },
+                &json.get()[start..]
+            )
+        }
+        Outcome::Lost => "its worker was lost".into(),
+        other => other.failure().map_or("it was stopped".into(), |failure| format!("error: {failure}")),
+    };
+    let output = slot.output.as_ref().map(|output| format!("\n    output: {}", indented(output)));
+    format!("{}\n    {outcome}{}", facts.join(", "), output.unwrap_or_default())
+}
+
+fn indented(text: &str) -> String {
+    text.trim_end().replace('\n', "\n      ")
+}
+
+/// Data must not be able to send commands to the terminal.
+fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "\u{fffd}")
+}

@@ -1,0 +1,92 @@
+//! `call`: handlers as programs, and as Rust types in an embedded worker.
+
+use std::sync::Arc;
+
+use fanfold::{Actions, Capacity, Config, Handler, HandlerError, Request, Shutdown, Worker, async_trait, fleet};
+use serde_json::{Value, json};
+
+use crate::harness::{BROKER, Site};
+use crate::in_both_modes;
+use crate::servers::until;
+
+const SCRIPT: &str = r#"
+while read -r line; do
+  id=${line#*:}; id=${id%%,*}
+  case $line in
+    *'"cancel":true'*) echo "$id" > cancelled ;;
+    *'"hang"'*) ;;
+    *'"die"'*'"attempt":1'*) echo 'out of luck' >&2; exit 7 ;;
+    *'"chatter"'*) echo 'loading the model' ;;
+    *'"refuse"'*) echo "{\"id\": $id, \"error\": \"no such user\", \"retry\": false}" ;;
+    *'"env"'*) echo "{\"id\": $id, \"output\": [${#GIVEN}, ${#TEST_SECRET}]}" ;;
+    *) echo "{\"id\": $id, \"output\": $$}" ;;
+  esac
+done
+"#;
+const CALL: &str = "steps: {a: {for_each: '{{ input }}', timeout: 2s, retry: {attempts: 2, backoff: 1ms}, call: {handler: h, with: '{{ item }}'}}}\noutput: '{{ a }}'";
+
+fn with_handler(site: &mut Site, settings: &str) {
+    site.write("handler.sh", SCRIPT);
+    site.settings.1 = format!(
+        "[handlers.h]\ncommand = ['sh', 'handler.sh']\nenv = {{ GIVEN = {{ env = 'TEST_SECRET' }} }}\n{settings}"
+    );
+}
+
+in_both_modes! {
+    fn a_handler_stays_up_and_its_failures_are_clear(site) {
+        with_handler(site, "");
+        let pids = site.run(CALL, "-j 1", json!(vec!["pid"; 20])).value(0);
+        assert!(std::collections::HashSet::<&Value>::from_iter(pids.as_array().unwrap()).len() <= 2);
+        assert_eq!(site.run(CALL, "", json!(["env"])).value(0), json!([[crate::harness::SECRET.len(), 0]]));
+        let revived = site.run(CALL, "", json!(["die"])).expect(0, &[]);
+        assert!(revived.events[1]["error"]["message"].as_str().unwrap().ends_with("7 before it answered: out of luck"));
+        site.run(CALL, "", json!(["chatter"])).expect(1, &["invalid_output", "standard error", "loading the model"]);
+        assert!(site.run(CALL, "", json!(["refuse"])).expect(1, &["no such user"]).paths("retrying").is_empty());
+    }
+}
+
+#[test]
+fn one_process_takes_several_items_and_is_told_to_cancel_one() {
+    let mut site = Site::fleet();
+    with_handler(&mut site, "in_flight = 8");
+    site.orchestrator();
+    site.worker("");
+    let before = site.run(CALL, "", json!(vec!["pid"; 8])).value(0);
+    site.run(&CALL.replace("2s", "200ms"), "", json!(["hang"])).expect(1, &["timeout"]);
+    until("the handler hears of it", || site.path("cancelled").exists().then_some(()));
+    assert_eq!(json!(vec![&site.run(CALL, "", json!(["pid"])).value(0)[0]; 8]), before);
+}
+
+struct Doubler;
+
+#[async_trait]
+impl Handler for Doubler {
+    async fn handle(&self, Request { input, attempt, .. }: Request) -> Result<Value, HandlerError> {
+        assert!(input != 2 || attempt > 1, "a panic is retried like a death");
+        input
+            .as_u64()
+            .map(|number| json!(number * 2))
+            .ok_or(HandlerError { message: "not a number".into(), retry: false })
+    }
+}
+
+#[test]
+fn a_rust_program_embeds_a_worker() {
+    let (mut site, runtime) = (Site::fleet(), tokio::runtime::Runtime::new().unwrap());
+    site.orchestrator();
+    let (redis_url, amqp_url) = (site.redis.as_ref().unwrap().url().parse().ok(), BROKER.url().parse().ok());
+    let config = Config { redis_url, amqp_url, namespace: site.namespace.clone(), ..Config::default() };
+    runtime.spawn(async move {
+        let actions = Actions::new(&config, Capacity::default()).with_handler("h", Doubler);
+        Worker::new(
+            fleet::store(&config).await.unwrap(),
+            fleet::queue(&config).await.unwrap(),
+            Arc::new(actions),
+            &config,
+        )
+        .run(Shutdown::default())
+        .await;
+    });
+    assert_eq!(site.run(CALL, "", json!([1, 2, 3])).value(0), json!([2, 4, 6]));
+    site.run(CALL, "", json!(["x"])).expect(1, &["handler", "not a number"]);
+}

@@ -1,0 +1,76 @@
+//! What an attempt comes to, with its output bounded and cleared of secrets.
+
+use fanfold_common::failure::{Code, Failure};
+use fanfold_common::limits::{ITEM_BYTES, MIB};
+use fanfold_common::money::Usage;
+use fanfold_common::slot::Outcome;
+use fanfold_common::{Json, to_json};
+
+use super::secrets::Secrets;
+
+/// How much of a response or of standard error goes into a failure's message, and how much is kept for `show`.
+const EXCERPT_BYTES: usize = 500;
+pub const OUTPUT_KEPT: usize = 4096;
+
+pub struct Performed {
+    pub outcome: Outcome,
+    /// Absent if it is unknown.
+    pub usage: Option<Usage>,
+    pub output: Option<String>,
+}
+
+impl From<Outcome> for Performed {
+    fn from(outcome: Outcome) -> Self {
+        Self { outcome, usage: None, output: None }
+    }
+}
+
+impl Performed {
+    pub(super) fn noting(self, output: &str, secrets: &Secrets) -> Self {
+        let output = secrets.redact(output);
+        let tail = &output[output.ceil_char_boundary(output.len().saturating_sub(OUTPUT_KEPT))..];
+        Self { output: (!tail.trim().is_empty()).then(|| tail.into()), ..self }
+    }
+
+    /// For a response, which on success is the result already.
+    pub(super) fn noting_if_failed(self, output: &str, secrets: &Secrets) -> Self {
+        if self.outcome.failure().is_some() { self.noting(output, secrets) } else { self }
+    }
+}
+
+pub fn too_large(what: &str) -> Outcome {
+    Outcome::Failed(Failure::new(
+        Code::TooLarge,
+        format!("{what} is over the limit of {} MiB for a result", ITEM_BYTES / MIB),
+    ))
+}
+
+pub fn succeeded(json: Json) -> Outcome {
+    if json.get().len() > ITEM_BYTES { too_large("the result, as JSON,") } else { Outcome::Succeeded(json) }
+}
+
+/// The result that some output makes, as text or as JSON. `what` names the output.
+pub fn result_of(what: &str, output: &str, is_json: bool, secrets: &Secrets) -> Outcome {
+    let output = secrets.redact(output);
+    if !is_json {
+        return succeeded(to_json(&output));
+    }
+    match serde_json::from_str(&output) {
+        Ok(json) => succeeded(json),
+        Err(error) => Outcome::Failed(Failure::new(
+            Code::InvalidOutput,
+            format!("{what} is not JSON ({error}){}", excerpt(&output, secrets)),
+        )),
+    }
+}
+
+/// The end of some output, on one line, to follow a failure's cause.
+pub fn excerpt(output: &str, secrets: &Secrets) -> String {
+    let output = secrets.redact(output.trim());
+    let start = output.ceil_char_boundary(output.len().saturating_sub(EXCERPT_BYTES));
+    let words = output[start..].split(|c: char| c.is_whitespace() || c.is_control()).filter(|word| !word.is_empty());
+    match Vec::from_iter(words).join(" ") {
+        text if text.is_empty() => text,
+        text => format!(": {}{text}", if start > 0 { "…" } else { "" }),
+    }
+}

@@ -1,0 +1,66 @@
+//! One attempt of a claimed item, up to its landing.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fanfold_common::failure::{Code, Failure};
+use fanfold_common::message::Message;
+use fanfold_common::slot::{Outcome, Slot};
+use fanfold_common::store::Landing;
+use futures::FutureExt;
+use prometheus::Histogram;
+use tokio::sync::oneshot::error::TryRecvError;
+use tokio::time::{Instant, timeout};
+
+use crate::Performed;
+use crate::lander::Receipt;
+use crate::tenure::{Stop, Tenure};
+
+pub async fn run(
+    tenure: Arc<Tenure>,
+    message: Message,
+    mut stop: Stop,
+    receipt: Receipt,
+    version: Option<Arc<str>>,
+    durations: Histogram,
+) {
+    if stop.try_recv() != Err(TryRecvError::Empty) || !tenure.is_valid() {
+        return tenure.land(Landing::empty(message.token), Some(receipt));
+    }
+    let (clock, began) = (tenure.worker.clock, Instant::now());
+    let started_ms = clock.now();
+    let Performed { outcome, usage, output } = tokio::select! {
+        biased;
+        performed = perform(&tenure, &message) => performed,
+        _ = stop => Outcome::Stopped.into(),
+    };
+    durations.observe(began.elapsed().as_secs_f64());
+    let slot = Slot {
+        attempt: message.attempt,
+        worker: Some(tenure.id),
+        started_ms,
+        ended_ms: clock.now(),
+        outcome,
+        version,
+        usage,
+        output,
+    };
+    tenure.land(Landing { token: message.token, fill: Some((message.slot, slot)) }, Some(receipt));
+}
+
+async fn perform(tenure: &Tenure, message: &Message) -> Performed {
+    let failed = |code, cause: String| Performed::from(Outcome::retryable(Failure::new(code, cause)));
+    // A panic that ended the task would leave the token held for as long as the worker lives.
+    let performing = AssertUnwindSafe(tenure.worker.performer.perform(message)).catch_unwind();
+    let performed = match message.timeout_ms.map(Duration::from_millis) {
+        Some(limit) => timeout(limit, performing).await.unwrap_or_else(|_| {
+            Ok(failed(
+                Code::Timeout,
+                format!("it was still running after its `timeout` of {}", humantime::format_duration(limit)),
+            ))
+        }),
+        None => performing.await,
+    };
+    performed.unwrap_or_else(|_| failed(Code::HandlerDied, "the action panicked; see the worker's log".into()))
+}
