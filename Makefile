@@ -1,4 +1,6 @@
 SERVERS = rabbitmq-server redis-server
+# The benchmark is a workspace of its own, so that its peers stay out of the default build.
+BENCH = --locked --manifest-path bench/Cargo.toml --target-dir target
 
 .PHONY: build test lint demo simulate chaos bench
 
@@ -6,15 +8,15 @@ build:
 	cargo build --release --locked
 
 test: lint
-	scripts/install-tools $(SERVERS) openssl
+	scripts/install-tools $(SERVERS) openssl prometheus chromium
 	cargo test --workspace --locked -- --test-threads 4
 
 lint:
-	scripts/install-tools shellcheck lua-check
 	cargo fmt --all --check
+	cargo fmt --check --manifest-path bench/Cargo.toml
 	cargo clippy --workspace --all-targets --locked -- -D warnings
-	shellcheck scripts/* .ci/run
-	luacheck --quiet common/src/store/redis/lua
+	cargo clippy $(BENCH) -- -D warnings
+	scripts/lint-others
 
 demo: build
 	scripts/install-tools $(SERVERS)
@@ -28,5 +30,6 @@ chaos:
 	CHAOS_ITEMS=100000 CHAOS_KILLS=100 cargo test --release --locked --test product chaos -- --nocapture
 
 bench: build
-	scripts/install-tools $(SERVERS)
-	cargo run --release --locked --manifest-path bench/Cargo.toml -- $(ONLY)
+	scripts/install-tools $(SERVERS) parallel python3-venv npm
+	bench/peers/install
+	cargo run --release $(BENCH) -- $(ONLY)

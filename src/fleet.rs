@@ -5,11 +5,12 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use fanfold_common::config::Config;
 use fanfold_common::queue::amqp::AmqpQueue;
+use fanfold_common::queue::broker::Broker;
 use fanfold_common::store::StoreError;
 use fanfold_common::store::redis::RedisStore;
-use fanfold_common::{Client, Queue, Store};
+use fanfold_common::{Client, Queue};
 
-pub async fn store(config: &Config) -> Result<Arc<dyn Store>> {
+pub async fn store(config: &Config) -> Result<Arc<RedisStore>> {
     let address = config
         .redis_url
         .as_ref()
@@ -23,12 +24,16 @@ pub async fn store(config: &Config) -> Result<Arc<dyn Store>> {
     }
 }
 
-pub async fn queue(config: &Config) -> Result<Arc<dyn Queue>> {
+pub fn broker(config: &Config) -> Result<Broker> {
     let address = config
         .amqp_url
         .as_ref()
         .context("a fleet needs RabbitMQ; set `amqp_url` in fanfold.toml, or FANFOLD_AMQP_URL")?;
-    match AmqpQueue::connect(address, config).await {
+    Ok(Broker::new(address, config)?)
+}
+
+pub async fn queue(config: &Config) -> Result<Arc<dyn Queue>> {
+    match AmqpQueue::connect(broker(config)?, &config.namespace).await {
         Ok(queue) => Ok(Arc::new(queue)),
         Err(cause) => anyhow::bail!("{cause}; check that it is running, and that `amqp_url` is right"),
     }
@@ -36,5 +41,5 @@ pub async fn queue(config: &Config) -> Result<Arc<dyn Queue>> {
 
 /// A client needs only Redis.
 pub async fn client(config: &Config) -> Result<Client> {
-    store(config).await.map(Client::new)
+    Ok(Client::new(store(config).await?))
 }

@@ -13,4 +13,4 @@ pub use fanfold_common::{Json, to_json};
 pub use fanfold_orchestrator::Orchestrator;
 pub use fanfold_orchestrator::language::Program;
 pub use fanfold_worker::actions::{Capacity, Handler, HandlerError, Request};
-pub use fanfold_worker::{Actions, Shutdown, Worker};
+pub use fanfold_worker::{Actions, Performer, Shutdown, Worker};

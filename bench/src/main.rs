@@ -1,1 +1,58 @@
-fn main(){}
+//! Times Fanfold beside its peers, on the same servers in the same run, and checks every result and its order.
+//!
+//! Arguments name the scenarios to run; with none, all do.
+
+mod bull;
+mod provider;
+mod rig;
+mod scenarios;
+#[path = "../../tests/support/servers.rs"]
+mod servers;
+
+use self::rig::Rig;
+use self::scenarios::{actions, language, latency, operations, scale, throughput};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+type Scenario = fn(&Rig);
+
+const SCENARIOS: [(&str, Scenario); 18] = [
+    ("fan-out", throughput::fan_out),
+    ("other-peers", throughput::other_peers),
+    ("small-cap", throughput::small_cap),
+    ("slots", throughput::slots_in_use),
+    ("local", throughput::local),
+    ("latency", latency::small_run),
+    ("fairness", latency::behind_a_batch),
+    ("exec", actions::exec),
+    ("calls", actions::calls),
+    ("limits", actions::provider_limits),
+    ("tables", actions::tables),
+    ("language", language::growth),
+    ("scale", scale::tenfold),
+    ("rows", scale::million_rows),
+    ("shapes", scale::other_shapes),
+    ("interfaces", operations::interfaces),
+    ("recovery", operations::recovery),
+    ("footprint", operations::footprint),
+];
+
+fn main() {
+    let arguments = Vec::from_iter(std::env::args().skip(1));
+    match Vec::from_iter(arguments.iter().map(String::as_str))[..] {
+        ["bull-worker", url] => bull::work(url),
+        ref wanted => {
+            assert!(
+                wanted.iter().all(|name| SCENARIOS.iter().any(|(known, _)| known == name)),
+                "choose from {:?}",
+                SCENARIOS.map(|(name, _)| name)
+            );
+            let rig = Rig::start();
+            for (name, scenario) in SCENARIOS.iter().filter(|(name, _)| wanted.is_empty() || wanted.contains(name)) {
+                println!("\n{name}");
+                scenario(&rig);
+            }
+        }
+    }
+}

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::ids::Path;
 
 /// Why a step failed. `docs/errors.md` gives the remedy for each.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, utoipa::ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Code {
@@ -35,6 +35,8 @@ pub enum Code {
     HandlerDied,
     WorkerLost,
     UnknownFormat,
+    Cancelled,
+    RunLost,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
@@ -55,7 +57,7 @@ impl Failure {
 }
 
 /// A failure and its place in the plan.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct StepFailure {
     pub path: Path,
     pub code: Code,

@@ -104,7 +104,8 @@ impl<const DIGITS: usize> Hex<DIGITS> {
 }
 
 /// The name by which users know a run.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, utoipa::ToSchema)]
+#[schema(value_type = String)]
 pub struct RunId(Arc<str>);
 
 impl RunId {
@@ -114,6 +115,12 @@ impl RunId {
 
     pub fn as_str(&self) -> &str {
         &self.0
+    }
+}
+
+impl From<Digest> for RunId {
+    fn from(digest: Digest) -> Self {
+        Self(digest.hex().as_str().into())
     }
 }
 
@@ -143,7 +150,8 @@ pub fn check_name(name: &str) -> Result<(), InvalidName> {
 }
 
 /// A place in a run's plan, such as `answers[1]`, `enrich.summary` or, in a batch, `[17].summary`.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, utoipa::ToSchema)]
+#[schema(value_type = String)]
 pub struct Path(Arc<str>);
 
 impl Path {

@@ -20,6 +20,7 @@ pub mod store;
 pub mod tally;
 pub mod telemetry;
 pub mod tls;
+pub mod traces;
 
 pub use client::Client;
 pub use queue::Queue;

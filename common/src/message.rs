@@ -4,6 +4,7 @@ use crate::Json;
 use crate::clock::Millis;
 use crate::ids::{Digest, Token};
 use crate::slot::{Attempt, SlotAddress};
+use crate::traces::TraceParent;
 
 /// The one AMQP message of one admitted item. Every format keeps these fields, so that a worker which cannot read the
 /// action can still say so.
@@ -22,6 +23,9 @@ pub struct Message {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub correction: Option<String>,
     pub action: Json,
+    /// The attempt's span, which a worker makes from the message's header.
+    #[serde(skip)]
+    pub trace: Option<TraceParent>,
 }
 
 impl Message {

@@ -48,8 +48,15 @@ impl FromStr for Money {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let dollars = text.trim_start_matches('$').parse::<f64>().ok().filter(|dollars| (0.0..1e9).contains(dollars));
-        dollars.map(Self::from_dollars).ok_or("give US dollars, such as 2.50")
+        text.trim_start_matches('$').parse::<f64>().unwrap_or(f64::NAN).try_into()
+    }
+}
+
+impl TryFrom<f64> for Money {
+    type Error = &'static str;
+
+    fn try_from(dollars: f64) -> Result<Self, Self::Error> {
+        (0.0..1e9).contains(&dollars).then(|| Self::from_dollars(dollars)).ok_or("give US dollars, such as 2.50")
     }
 }
 

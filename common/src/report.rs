@@ -11,7 +11,7 @@ use crate::money::Money;
 use crate::run::{Run, State};
 use crate::tally::{ErrorTally, StepTally};
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, utoipa::ToSchema)]
 pub struct Report {
     pub id: RunId,
     pub workflow: String,
@@ -27,15 +27,18 @@ pub struct Report {
     pub seconds_left: Option<u64>,
     pub spent: Spent,
     pub budget_dollars: Option<f64>,
+    #[schema(value_type = BTreeMap<String, StepTally>)]
     pub steps: BTreeMap<Arc<str>, StepTally>,
     /// The most frequent first.
     pub errors: Vec<ErrorTally>,
+    #[schema(value_type = u64)]
     pub created_ms: Millis,
+    #[schema(value_type = Option<u64>)]
     pub ended_ms: Option<Millis>,
 }
 
 /// Over all resumes. A call whose usage is unknown counts as its worst case.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, utoipa::ToSchema)]
 pub struct Spent {
     pub dollars: f64,
     pub input_tokens: u64,
@@ -43,7 +46,7 @@ pub struct Spent {
 }
 
 /// Of the items planned so far.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, utoipa::ToSchema)]
 pub struct ItemCounts {
     pub waiting: usize,
     pub running: usize,
@@ -51,7 +54,7 @@ pub struct ItemCounts {
     pub failed: usize,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, utoipa::ToSchema)]
 pub struct RowCounts {
     pub total: usize,
     pub succeeded: usize,

@@ -4,6 +4,7 @@
 use std::num::NonZeroU32;
 use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
@@ -54,9 +55,30 @@ pub struct Spec {
     pub sources: Vec<PathBuf>,
     /// Whether results of another run were stocked for it.
     pub reuses: bool,
+    pub origin: Origin,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Origin {
+    #[default]
+    Client,
+    Api,
+    /// The queue that its request came on.
+    Intake(Arc<str>),
 }
 
 impl Spec {
+    /// Its workflow's name under `[workflows]`, if it has one.
+    pub fn configured_name(&self) -> Option<&str> {
+        (!matches!(self.origin, Origin::Client)).then_some(&self.name)
+    }
+
+    /// Sorts runs by when they were created, and ends in the id.
+    pub fn listing(&self) -> String {
+        format!("{:014}-{}", self.created_ms, self.id)
+    }
+
     pub fn pages(&self) -> impl Iterator<Item = Page> + use<> {
         (0..self.rows.div_ceil(Page::ROWS)).map(Page)
     }
@@ -105,7 +127,19 @@ pub enum Wish {
     Cancel,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::IntoStaticStr)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::IntoStaticStr,
+    utoipa::ToSchema,
+)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum State {
@@ -174,6 +208,11 @@ impl Run {
         let (generation, spent) = (controls.generation, status.as_ref().map(|status| status.spent).unwrap_or_default());
         let status = status.filter(|status| status.generation == generation);
         Self { spec, controls, status: status.unwrap_or(Status { generation, spent, ..Status::default() }) }
+    }
+
+    /// Whether the leader has carried out a wish to pause or cancel.
+    pub fn has_obeyed(&self) -> bool {
+        self.is_at_rest() || self.controls.wish != Wish::Cancel && self.status.state != State::Running
     }
 
     /// Whether it ended before `cutoff_ms`. An unfinished run never expires.

@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::clock::Millis;
 use crate::failure::{Code, StepFailure};
 
 /// A tally is written many times a second, so it details only so much.
@@ -26,18 +25,18 @@ pub struct Tally {
     pub errors: Vec<ErrorTally>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct StepTally {
     pub succeeded: usize,
     pub fell_back: usize,
     pub failed: usize,
     /// Of each item's last attempt.
-    pub total_ms: Millis,
-    pub longest_ms: Millis,
+    pub total_ms: u64,
+    pub longest_ms: u64,
 }
 
 /// The failures of one step with one code.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct ErrorTally {
     pub step: String,
     pub code: Code,

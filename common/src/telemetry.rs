@@ -1,6 +1,7 @@
 //! The probes and metrics that both of the fleet's processes serve.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use axum::Router;
 use axum::http::StatusCode;
@@ -8,7 +9,6 @@ use axum::http::header::CONTENT_TYPE;
 use axum::routing::get;
 use prometheus::core::Collector;
 use prometheus::{Registry, TEXT_FORMAT, TextEncoder};
-use tokio::net::TcpListener;
 use tokio::sync::watch;
 
 /// From a millisecond to an hour.
@@ -17,15 +17,15 @@ pub const SECONDS_BUCKETS: [f64; 15] =
 
 /// Whether a process is doing its job: it is once every one of its parts says so.
 #[derive(Clone, Default)]
-pub struct Health(watch::Sender<BTreeMap<&'static str, bool>>);
+pub struct Health(watch::Sender<BTreeMap<Arc<str>, bool>>);
 
 #[derive(Clone)]
-pub struct Part(Health, &'static str);
+pub struct Part(Health, Arc<str>);
 
 impl Health {
     /// A part starts out as not working.
-    pub fn part(&self, name: &'static str) -> Part {
-        let part = Part(self.clone(), name);
+    pub fn part(&self, name: &str) -> Part {
+        let part = Part(self.clone(), name.into());
         part.set(false);
         part
     }
@@ -39,7 +39,7 @@ impl Health {
     }
 }
 
-fn verdict(parts: &BTreeMap<&'static str, bool>) -> Result<(), String> {
+fn verdict(parts: &BTreeMap<Arc<str>, bool>) -> Result<(), String> {
     match parts.iter().find(|(_, works)| !**works) {
         Some((name, _)) => Err(format!("not using {name}")),
         None if parts.is_empty() => Err("starting".into()),
@@ -49,7 +49,7 @@ fn verdict(parts: &BTreeMap<&'static str, bool>) -> Result<(), String> {
 
 impl Part {
     pub fn set(&self, works: bool) {
-        self.0.0.send_if_modified(|parts| parts.insert(self.1, works) != Some(works));
+        self.0.0.send_if_modified(|parts| parts.insert(self.1.clone(), works) != Some(works));
     }
 }
 
@@ -59,7 +59,7 @@ pub fn register<M: Collector + Clone + 'static>(registry: &Registry, metric: pro
     metric
 }
 
-pub async fn serve(listener: TcpListener, registry: Registry, health: Health) -> std::io::Result<()> {
+pub fn routes(registry: Registry, health: Health) -> Router {
     let ready = async move || match health.check() {
         Ok(()) => (StatusCode::OK, "ready".into()),
         Err(reason) => (StatusCode::SERVICE_UNAVAILABLE, reason),
@@ -68,6 +68,5 @@ pub async fn serve(listener: TcpListener, registry: Registry, health: Health) ->
         let text = TextEncoder::new().encode_to_string(&registry.gather());
         text.map(|text| ([(CONTENT_TYPE, TEXT_FORMAT)], text)).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
     };
-    let routes = Router::new().route("/healthz", get("alive")).route("/readyz", get(ready));
-    axum::serve(listener, routes.route("/metrics", get(metrics))).await
+    Router::new().route("/healthz", get("alive")).route("/readyz", get(ready)).route("/metrics", get(metrics))
 }

@@ -55,7 +55,7 @@ impl History {
                 made.dedup_by_key(|slot| (slot.attempt, slot.ended_ms));
                 let answer = made.last().and_then(|slot| match &slot.outcome {
                     Outcome::Succeeded(json) => Some((slot.ended_ms, data::parse_stored(json.get()))),
-                    _ => Some((slot.ended_ms, Err(crate::engine::final_failure(slot, &item.rendered.retry)?))),
+                    _ => Some((slot.ended_ms, Err(item.final_failure(slot)?))),
                 });
                 items.push((item, made));
                 answer

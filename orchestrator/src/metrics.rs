@@ -1,46 +1,151 @@
+//! What the leader reports of its work: metrics, log lines and each run's span. None holds an input or a result.
+
+use fanfold_common::action::QueueName;
+use fanfold_common::clock::Millis;
+use fanfold_common::money::Usage;
+use fanfold_common::run::{Spec, State};
 use fanfold_common::telemetry::{SECONDS_BUCKETS, register};
-use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, Opts, Registry};
+use fanfold_common::traces::{Span, TraceParent};
+use prometheus::{CounterVec, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry};
+
+#[derive(Clone, Copy, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum AttemptOutcome {
+    Succeeded,
+    Failed,
+    FellBack,
+    Retried,
+    Throttled,
+}
+
+/// How one queue stands.
+#[derive(Debug, Default, PartialEq)]
+pub struct Load {
+    pub running: usize,
+    pub waiting: usize,
+    /// What could run now under every limit, given workers enough.
+    pub wanted: usize,
+}
 
 #[derive(Clone)]
 pub struct Metrics {
     pub(crate) leader: IntGauge,
     pub(crate) workers: IntGauge,
     pub(crate) concurrency_limit: IntGauge,
-    pub(crate) items_running: IntGauge,
-    pub(crate) items_waiting: IntGauge,
-    pub(crate) items_succeeded: IntCounter,
-    pub(crate) items_failed: IntCounter,
-    pub(crate) items_retried: IntCounter,
-    pub(crate) runs: IntCounterVec,
-    pub(crate) run_duration: Histogram,
+    items_running: IntGaugeVec,
+    items_waiting: IntGaugeVec,
+    slots_wanted: IntGaugeVec,
+    items: IntCounterVec,
+    item_wait: HistogramVec,
+    runs: IntCounterVec,
+    run_duration: HistogramVec,
+    tokens: IntCounterVec,
+    cost: CounterVec,
 }
 
 impl Metrics {
     pub fn new(registry: &Registry) -> Self {
-        let gauge = |name: &str, help: &str| register(registry, IntGauge::new(format!("fanfold_{name}"), help));
-        let counters = |name: &str, help: &str, label: &str| {
-            register(registry, IntCounterVec::new(Opts::new(format!("fanfold_{name}"), help), &[label]))
+        let named = |name: &str, help: &str| Opts::new(format!("fanfold_{name}"), help);
+        let gauge = |name, help| register(registry, IntGauge::with_opts(named(name, help)));
+        let by_queue = |name, help| register(registry, IntGaugeVec::new(named(name, help), &["queue"]));
+        let counters = |name, help, labels: &[&str]| register(registry, IntCounterVec::new(named(name, help), labels));
+        let histograms = |name, help, label| {
+            register(
+                registry,
+                HistogramVec::new(HistogramOpts::from(named(name, help)).buckets(SECONDS_BUCKETS.into()), &[label]),
+            )
         };
-        let items = counters("items_total", "Attempts of items that have ended.", "outcome");
-        let duration = HistogramOpts::new("fanfold_run_duration_seconds", "From a run's submission to its end.");
-        Self {
+        let metrics = Self {
             leader: gauge("leader", "1 while this orchestrator leads."),
             workers: gauge("workers", "Workers with a live lease."),
             concurrency_limit: gauge("concurrency_limit", "The global cap."),
-            items_running: gauge("items_running", "Items that hold a slot."),
-            items_waiting: gauge("items_waiting", "Items that are ready and wait for a slot."),
-            items_succeeded: items.with_label_values(&["succeeded"]),
-            items_failed: items.with_label_values(&["failed"]),
-            items_retried: items.with_label_values(&["retried"]),
-            runs: counters("runs_total", "Runs that have ended.", "state"),
-            run_duration: register(registry, Histogram::with_opts(duration.buckets(SECONDS_BUCKETS.into()))),
+            items_running: by_queue("items_running", "Items that hold a slot."),
+            items_waiting: by_queue("items_waiting", "Items that are ready and wait for a slot."),
+            slots_wanted: by_queue("slots_wanted", "What could run now under every limit, given workers enough."),
+            items: counters(
+                "items_total",
+                "Attempts of items that have ended.",
+                &["queue", "workflow", "step", "outcome"],
+            ),
+            item_wait: histograms("item_wait_seconds", "From when an item could run until it is admitted.", "queue"),
+            runs: counters("runs_total", "Runs that have ended or paused.", &["workflow", "state"]),
+            run_duration: histograms("run_duration_seconds", "From a run's submission to its end.", "workflow"),
+            tokens: counters("tokens_total", "Tokens of calls to models.", &["queue", "direction"]),
+            cost: register(
+                registry,
+                CounterVec::new(named("cost_dollars_total", "What calls to models have cost."), &["queue"]),
+            ),
+        };
+        metrics.expect_workflow("");
+        metrics.set_load(&QueueName::Sleep, &Load::default());
+        metrics
+    }
+
+    /// Creates its series at zero, since a counter that first appears at 1 shows no increase.
+    pub fn expect_workflow(&self, name: &str) {
+        for state in [State::Succeeded, State::Partial, State::Failed, State::Cancelled, State::Paused] {
+            self.runs.with_label_values(&[name, state.into()]);
         }
     }
 
     /// A standby reports zero, so that a sum over orchestrators is the leader's figure.
     pub(crate) fn stand_by(&self) {
-        for gauge in [&self.leader, &self.workers, &self.concurrency_limit, &self.items_running, &self.items_waiting] {
-            gauge.set(0);
+        [&self.leader, &self.workers, &self.concurrency_limit].iter().for_each(|gauge| gauge.set(0));
+        [&self.items_running, &self.items_waiting, &self.slots_wanted].iter().for_each(|gauges| gauges.reset());
+    }
+
+    pub(crate) fn set_load(&self, queue: &QueueName, load: &Load) {
+        let label = [queue.to_string()];
+        for (gauges, value) in [
+            (&self.items_running, load.running),
+            (&self.items_waiting, load.waiting),
+            (&self.slots_wanted, load.wanted),
+        ] {
+            gauges.with_label_values(&label).set(value as i64);
+        }
+        if let QueueName::Provider(_) = queue {
+            self.used(queue, Usage::default());
+        }
+    }
+
+    pub(crate) fn admitted(&self, queue: &QueueName, waited_ms: Millis) {
+        self.item_wait.with_label_values(&[queue.to_string()]).observe(waited_ms as f64 / 1000.0);
+    }
+
+    /// Only a configured workflow is named in labels, since users can submit any number of others.
+    pub(crate) fn attempt_ended(&self, spec: &Spec, queue: &QueueName, step: &str, outcome: AttemptOutcome) {
+        let (workflow, step) = spec.configured_name().map_or(("", ""), |name| (name, step));
+        self.items.with_label_values(&[&queue.to_string(), workflow, step, outcome.into()]).inc();
+    }
+
+    pub(crate) fn used(&self, queue: &QueueName, usage: Usage) {
+        let queue = queue.to_string();
+        self.tokens.with_label_values(&[&queue, "input"]).inc_by(usage.input_tokens);
+        self.tokens.with_label_values(&[&queue, "output"]).inc_by(usage.output_tokens);
+        self.cost.with_label_values(&[queue]).inc_by(usage.cost.dollars());
+    }
+
+    pub(crate) fn run_stopped(&self, spec: &Spec, state: State, now: Millis) {
+        let workflow = spec.configured_name().unwrap_or_default();
+        tracing::info!(run = %spec.id, %state, "a run has stopped");
+        self.runs.with_label_values(&[workflow, state.into()]).inc();
+        if !state.has_ended() {
+            return;
+        }
+        self.run_duration.with_label_values(&[workflow]).observe(now.saturating_sub(spec.created_ms) as f64 / 1000.0);
+        if let Some(id) = TraceParent::of_run(spec.key) {
+            let (attributes, error) =
+                (vec![("fanfold.run", spec.id.to_string())], (state != State::Succeeded).then(|| state.to_string()));
+            Span {
+                id,
+                parent: None,
+                name: spec.name.clone(),
+                started_ms: spec.created_ms,
+                ended_ms: now,
+                attributes,
+                error,
+            }
+            .record();
         }
     }
 }

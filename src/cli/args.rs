@@ -80,6 +80,16 @@ pub enum Command {
     Orchestrator(ListenArgs),
     /// Run the fleet's items
     Worker(WorkerArgs),
+    /// Show the fleet's cap, or change it live
+    Limit {
+        /// The new cap. It outlasts restarts, and overrides `concurrency`
+        cap: Option<NonZeroU32>,
+        /// Go back to `concurrency`
+        #[arg(long, conflicts_with = "cap")]
+        reset: bool,
+    },
+    /// Check the settings, the servers, the workers and the providers
+    Doctor,
     /// Print completions for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -192,7 +202,7 @@ pub struct ResultArgs {
 
 #[derive(Args)]
 pub struct ListenArgs {
-    /// Serve /metrics, /healthz and /readyz here, such as 127.0.0.1:9400
+    /// Serve /metrics, /healthz, /readyz and an orchestrator's API and page here, such as 127.0.0.1:9400
     #[arg(long, value_name = "ADDR")]
     pub listen: Option<SocketAddr>,
 }

@@ -1,13 +1,21 @@
 //! The fleet's two processes.
 
+use std::net::SocketAddr;
+
 use anyhow::{Context, Result};
-use fanfold::{Actions, Capacity, Orchestrator, Shutdown, Worker, fleet};
+use axum::Router;
+use axum::serve::ListenerExt;
+use fanfold::{Actions, Capacity, Client, Orchestrator, Shutdown, Worker, fleet};
 use fanfold_common::config::Config;
-use fanfold_common::telemetry::{self, Health};
+use fanfold_common::telemetry;
+use fanfold_orchestrator::api::{self, Guard};
+use fanfold_orchestrator::catalog::Catalog;
+use fanfold_orchestrator::intake::Intake;
 use prometheus::Registry;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 use super::Exit;
 use super::args::{ListenArgs, WorkerArgs};
@@ -15,15 +23,33 @@ use super::args::{ListenArgs, WorkerArgs};
 pub async fn orchestrator(listen: ListenArgs, config: Config) -> Result<Exit> {
     let (store, queue) = (fleet::store(&config).await?, fleet::queue(&config).await?);
     let (registry, shutdown) = (Registry::new(), CancellationToken::new());
+    let catalog = Catalog::load(Client::new(store.clone()), &config)?;
     let orchestrator = Orchestrator {
         metrics: fanfold_orchestrator::Metrics::new(&registry),
         ..Orchestrator::new(store, queue, &config)
     };
-    let resign = shutdown.clone();
-    on_signals(move || resign.cancel(), || std::process::exit(0))?;
-    serve(listen, registry, orchestrator.health.clone()).await?;
+    let signalled = shutdown.clone();
+    on_signals(move || signalled.cancel(), || std::process::exit(0))?;
+    catalog.names().for_each(|name| orchestrator.metrics.expect_workflow(name));
+    let intakes = TaskTracker::new();
+    for intake in Intake::all(&catalog, &fleet::broker(&config)?, &config, &orchestrator.health) {
+        intakes.spawn(intake.run(orchestrator.leading.subscribe(), shutdown.clone()));
+    }
+    if let Some(address) = listen.listen {
+        let guard = Guard::new(std::env::var("FANFOLD_API_TOKEN").ok().as_deref(), address.ip());
+        let routes = api::routes(catalog, guard, orchestrator.cap);
+        serve(address, routes.merge(telemetry::routes(registry, orchestrator.health.clone()))).await?;
+    }
     tracing::info!(namespace = config.namespace, "the orchestrator has started");
-    orchestrator.run(shutdown).await;
+    // The intake stops first, so that the next leader finds every reply that it leaves owed.
+    let resign = CancellationToken::new();
+    let stopping = async {
+        shutdown.cancelled().await;
+        intakes.close();
+        intakes.wait().await;
+        resign.cancel();
+    };
+    tokio::join!(orchestrator.run(resign.clone()), stopping);
     Ok(Exit::Succeeded)
 }
 
@@ -44,20 +70,20 @@ pub async fn worker(WorkerArgs { slots, allow_exec, listen }: WorkerArgs, config
         gently.drain();
     };
     on_signals(drain, move || at_once.hand_back())?;
-    serve(listen, registry, worker.health.clone()).await?;
+    if let Some(address) = listen.listen {
+        serve(address, telemetry::routes(registry, worker.health.clone())).await?;
+    }
     tracing::info!(namespace = config.namespace, "the worker has started");
     tokio::spawn(worker.run(shutdown)).await?;
     Ok(Exit::Succeeded)
 }
 
-async fn serve(ListenArgs { listen }: ListenArgs, registry: Registry, health: Health) -> Result<()> {
-    if let Some(address) = listen {
-        let listener = TcpListener::bind(address)
-            .await
-            .with_context(|| format!("give --listen a free address; cannot use {address}"))?;
-        tracing::info!("listening on http://{}", listener.local_addr()?);
-        tokio::spawn(telemetry::serve(listener, registry, health));
-    }
+async fn serve(address: SocketAddr, routes: Router) -> Result<()> {
+    let listener = TcpListener::bind(address)
+        .await
+        .with_context(|| format!("give --listen a free address; cannot use {address}"))?;
+    tracing::info!("listening on http://{}", listener.local_addr()?);
+    tokio::spawn(axum::serve(listener.tap_io(|socket| drop(socket.set_nodelay(true))), routes).into_future());
     Ok(())
 }
 

@@ -1,5 +1,6 @@
 //! The commands that look at runs, or stop them.
 
+use std::num::NonZeroU32;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
@@ -8,7 +9,7 @@ use fanfold_common::config::Config;
 use fanfold_common::ids::RunId;
 use fanfold_common::money::Money;
 use fanfold_common::report::{Report, Spent};
-use fanfold_common::run::State;
+use fanfold_common::run::{Run, State};
 use fanfold_common::tally::StepTally;
 
 use super::progress::summary;
@@ -62,7 +63,7 @@ pub async fn status(id: &RunId, json: bool, config: Config) -> Result<Exit> {
 pub async fn runs(json: bool, config: Config) -> Result<Exit> {
     let mut runs = match local_shelf(&config).await {
         Some(shelf) => shelf.runs().await?,
-        None => fleet::client(&config).await?.runs().await?,
+        None => fleet_runs(&config).await?,
     };
     runs.sort_by_key(|run| run.spec.created_ms);
     let reports = Vec::from_iter(runs.iter().map(Report::of));
@@ -85,22 +86,46 @@ pub async fn runs(json: bool, config: Config) -> Result<Exit> {
     ))
 }
 
+async fn fleet_runs(config: &Config) -> Result<Vec<Run>> {
+    let (client, mut runs, mut before) = (fleet::client(config).await?, Vec::new(), None);
+    loop {
+        let (page, next) = client.runs(before.as_deref(), 1000).await?;
+        runs.extend(page);
+        before = next;
+        if before.is_none() {
+            return Ok(runs);
+        }
+    }
+}
+
+pub async fn limit(cap: Option<NonZeroU32>, resets: bool, config: Config) -> Result<Exit> {
+    let changes = cap.is_some() || resets;
+    if config.redis_url.is_none() {
+        anyhow::ensure!(!changes, "only a fleet has a live cap; in local mode, give -j to `run` or `resume`");
+        return print(config.concurrency);
+    }
+    let client = fleet::client(&config).await?;
+    if changes {
+        client.set_cap(cap).await?;
+    }
+    let live = client.survey().await?.roster.cap;
+    note(if live.is_some() {
+        "this overrides `concurrency` until `fanfold limit --reset`"
+    } else {
+        "this is `concurrency`, from the configuration"
+    });
+    print(live.unwrap_or(config.concurrency))
+}
+
 pub async fn halt(id: &RunId, cancels: bool, config: Config) -> Result<Exit> {
     let session = Session::open(id, config).await?;
     let run = if cancels { session.client.cancel(id).await? } else { session.client.pause(id).await? };
     let runner = session.attend(&run);
-    let mut watch = session.client.watch(run).await?;
-    let obeyed = async {
-        while !(watch.run().is_at_rest() || !cancels && watch.run().status.state != State::Running) {
-            watch.changed().await?;
-        }
-        anyhow::Ok(())
-    };
-    tokio::time::timeout(LEADER_PATIENCE, obeyed).await.unwrap_or(Ok(()))?;
+    let run = session.client.wait_up_to(run, LEADER_PATIENCE, Run::has_obeyed).await?;
     if let Some(runner) = runner {
         runner.stop().await;
     }
-    match watch.run().status.state {
+    match run.status.state {
         State::Running => note(format!("run {id} will stop as soon as an orchestrator sees this")),
         state => note(format!("run {id} is {state}")),
     }

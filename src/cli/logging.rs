@@ -12,6 +12,10 @@ pub fn start(is_daemon: bool) {
         .with_writer(std::io::stderr)
         .with_ansi(super::uses_colour())
         .with_target(false);
-    let layer = if is_daemon { text.boxed() } else { text.without_time().boxed() };
+    let layer = match std::env::var("FANFOLD_LOG_FORMAT") {
+        Ok(format) if format == "json" => text.json().flatten_event(true).boxed(),
+        _ if is_daemon => text.boxed(),
+        _ => text.without_time().boxed(),
+    };
     tracing_subscriber::registry().with(layer).with(targets).init();
 }

@@ -2,6 +2,7 @@
 
 mod args;
 mod daemon;
+mod doctor;
 mod dry_run;
 mod follow;
 mod input;
@@ -20,6 +21,7 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser};
 use fanfold_common::config::Config;
 use fanfold_common::run::State;
+use fanfold_common::traces;
 use fanfold_orchestrator::language::{Problems, Program, json_schema};
 
 use self::args::{Cli, Command};
@@ -51,11 +53,7 @@ pub fn main() -> ExitCode {
     let cli = Cli::parse();
     let is_daemon = matches!(cli.command, Command::Orchestrator(_) | Command::Worker(_));
     logging::start(is_daemon);
-    let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
-        let outcome = runtime.block_on(dispatch(cli));
-        runtime.shutdown_background();
-        outcome
-    });
+    let outcome = execute(cli);
     let exit = outcome.unwrap_or_else(|error| {
         match error.downcast_ref::<Problems>() {
             Some(problems) => note(problems.render(uses_colour())),
@@ -64,6 +62,15 @@ pub fn main() -> ExitCode {
         Exit::Refused
     });
     ExitCode::from(exit as u8)
+}
+
+fn execute(cli: Cli) -> Result<Exit> {
+    traces::start(if matches!(cli.command, Command::Worker(_)) { "fanfold-worker" } else { "fanfold" })?;
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(dispatch(cli));
+    runtime.shutdown_background();
+    traces::flush();
+    outcome
 }
 
 async fn dispatch(Cli { config, command }: Cli) -> Result<Exit> {
@@ -85,6 +92,8 @@ async fn dispatch(Cli { config, command }: Cli) -> Result<Exit> {
             .map_err(Into::into)
             .and_then(|_| print(format!("{}: no mistakes found", workflow.display()))),
         Command::Graph { workflow } => print(Program::load(&workflow)?.mermaid()),
+        Command::Limit { cap, reset } => inspect::limit(cap, reset, config()?).await,
+        Command::Doctor => doctor::doctor(config()?).await,
         Command::Schema => print(format!("{:#}", json_schema())),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -59,6 +59,7 @@ pub async fn run(
         priority: running.priority.unwrap_or(0),
         events: events.is_some(),
         budget: running.budget,
+        ..Options::default()
     };
     let submitted = async {
         let mut submission = session.client.begin(&program.bundle);

@@ -7,9 +7,7 @@ use fanfold_common::Client;
 use fanfold_common::client::ClientError;
 use fanfold_common::config::Config;
 use fanfold_common::ids::RunId;
-use fanfold_common::run::{Run, State};
-
-const NO_LEADER: &str = "no orchestrator is running; start `fanfold orchestrator`";
+use fanfold_common::run::Run;
 
 pub struct Session {
     pub id: RunId,
@@ -41,11 +39,7 @@ impl Session {
         if let Some(file) = &self.file {
             return file.run().await;
         }
-        let mut run = self.client.run(&self.id).await?;
-        if run.status.state == State::Running && !self.client.has_leader().await? {
-            run.status.reason = Some(NO_LEADER.into());
-        }
-        Ok(run)
+        Ok(self.client.explained(self.client.run(&self.id).await?).await?)
     }
 
     /// In local mode, runs the run here whenever no other process does.

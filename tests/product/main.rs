@@ -1,5 +1,6 @@
 //! The product from outside: the real binary, real servers, and a witness that sees every call.
 
+mod api;
 mod chaos;
 mod commands;
 mod examples;
@@ -7,9 +8,11 @@ mod faults;
 mod fixtures;
 mod handlers;
 mod harness;
+mod intake;
 mod language;
 mod mistakes;
 mod models;
+mod monitoring;
 mod relay;
 mod scheduling;
 mod security;

@@ -59,7 +59,7 @@ impl Stage {
     fn admission(&self, path: &str) -> Admission {
         let slot = SlotAddress { run: self.run.spec.key, page: Page(0), path: path.into() };
         let attempt = Attempt::first(Digest::of(b""), 0);
-        Admission { slot, attempt, queue: QueueName::Sleep, gates: [].into(), reserved: None }
+        Admission { slot, attempt, queue: QueueName::Sleep, gates: [].into(), reserved: None, at_ms: 0 }
     }
 
     async fn admit(&self, path: &str) -> Token {
@@ -189,9 +189,29 @@ on_both_stores! {
         assert!(store.erase(run).await.unwrap());
         store.land(worker, &[stage.landing(token, "a", "late")]).await.unwrap();
         term.commit(&commit).await.unwrap();
-        assert!(store.run(&run.spec.id).await.unwrap().is_none() && store.run_ids().await.unwrap().is_empty());
+        assert!(store.run(&run.spec.id).await.unwrap().is_none() && store.listings(None, 9).await.unwrap().is_empty());
         assert!(stage.values().await.is_empty() && store.events(run.spec.key, 0).await.unwrap().is_empty());
         assert!(store.results(run.spec.key, 0..1).await.unwrap()[0].is_none() && stage.landed().await == [token]);
+    }
+
+    async fn runs_are_paged_and_the_cap_and_replies_are_kept(stage) {
+        let client = Client::new(stage.store.clone());
+        for _ in 0..2 {
+            client.submit(&Bundle::default(), to_json(&1), Options::default()).await.unwrap();
+        }
+        let (first, next) = client.runs(None, 2).await.unwrap();
+        let (rest, end) = client.runs(next.as_deref(), 2).await.unwrap();
+        assert!((first.len(), rest.len(), end) == (2, 1, None) && first.iter().chain(&rest).is_sorted_by(|a, b| a.spec.listing() > b.spec.listing()));
+
+        for cap in [7.try_into().ok(), None] {
+            client.set_cap(cap).await.unwrap();
+            assert_eq!((stage.term.roster().await.unwrap().cap, client.survey().await.unwrap().roster.cap), (cap, cap));
+        }
+        let reply = Reply { run: stage.run.spec.id.clone(), queue: "q".into(), to: None, correlation_id: Some("c".into()) };
+        for (is_owed, count) in [(true, 1), (true, 1), (false, 0)] {
+            client.note_reply(&reply, is_owed).await.unwrap();
+            assert_eq!(client.owed_replies().await.unwrap(), vec![reply.clone(); count]);
+        }
     }
 
     async fn large_inputs_and_batches_arrive_whole_and_in_order(stage) {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use axum::body::Bytes;
 use axum::extract::State;
 use axum::http::{HeaderMap, Uri};
 use axum::response::Response;
@@ -23,6 +24,7 @@ pub struct Call {
     pub query: HashMap<String, String>,
     pub headers: HeaderMap,
     pub body: Value,
+    pub bytes: Bytes,
     pub began: Instant,
     pub ended: Option<Instant>,
     pub hung_up: bool,
@@ -179,10 +181,11 @@ impl Drop for Open<'_> {
     }
 }
 
-async fn serve(State(record): State<Arc<Record>>, uri: Uri, headers: HeaderMap, body: String) -> Response {
+async fn serve(State(record): State<Arc<Record>>, uri: Uri, headers: HeaderMap, bytes: Bytes) -> Response {
     let query = url::form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes()).into_owned().collect();
-    let (path, body) = (uri.path().into(), serde_json::from_str(&body).unwrap_or_default());
-    let mut call = Call { number: 0, path, query, headers, body, began: Instant::now(), ended: None, hung_up: false };
+    let (path, body) = (uri.path().into(), serde_json::from_slice(&bytes).unwrap_or_default());
+    let mut call =
+        Call { number: 0, path, query, headers, body, bytes, began: Instant::now(), ended: None, hung_up: false };
     {
         let mut calls = record.calls.lock();
         call.number = calls.len();

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use fanfold_common::Queue;
 use fanfold_common::action::QueueName;
-use fanfold_common::queue::{Delivery, QueueError, Result, Subscription};
+use fanfold_common::queue::{Delivery, Outgoing, QueueError, Result, Subscription};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -43,10 +43,10 @@ impl Queue for SimulatedQueue {
         Ok(())
     }
 
-    async fn publish(&self, messages: Vec<(QueueName, Vec<u8>)>) -> Result<()> {
+    async fn publish(&self, messages: Vec<Outgoing>) -> Result<()> {
         let Self(broker, link) = self;
         link.cross().await;
-        for (_, body) in messages {
+        for Outgoing { body, .. } in messages {
             if broker.weather.strikes() {
                 let (broker, late) = (broker.clone(), body.clone());
                 tokio::spawn(async move {
@@ -94,7 +94,7 @@ impl Subscription for Consumer {
             {
                 self.last_tag += 1;
                 self.unacknowledged.insert(self.last_tag, body.clone());
-                deliveries.push(Delivery { tag: self.last_tag, body });
+                deliveries.push(Delivery { tag: self.last_tag, body, trace: None });
             }
             if !deliveries.is_empty() {
                 return Ok(deliveries);

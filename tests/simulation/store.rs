@@ -1,6 +1,7 @@
 //! The real local store behind a faulty link. It can be rolled back as Redis can, and any one fence can be taken out.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU32;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -139,8 +140,24 @@ impl Store for SimulatedStore {
         remote!(self, server, [id], server.current().run(&id).await)
     }
 
-    async fn run_ids(&self) -> Result<Vec<RunId>> {
-        remote!(self, server, [], server.current().run_ids().await)
+    async fn listings(&self, before: Option<&str>, limit: usize) -> Result<Vec<String>> {
+        self.server.current().listings(before, limit).await
+    }
+
+    async fn survey(&self) -> Result<Survey> {
+        self.server.current().survey().await
+    }
+
+    async fn set_cap(&self, cap: Option<NonZeroU32>) -> Result<()> {
+        self.server.current().set_cap(cap).await
+    }
+
+    async fn note_reply(&self, reply: &Reply, is_owed: bool) -> Result<()> {
+        self.server.current().note_reply(reply, is_owed).await
+    }
+
+    async fn owed_replies(&self) -> Result<Vec<Reply>> {
+        self.server.current().owed_replies().await
     }
 
     async fn bundle(&self, run: RunKey) -> Result<Option<Bundle>> {

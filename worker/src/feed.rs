@@ -97,11 +97,11 @@ impl Feed<'_> {
     /// whatever should still run.
     async fn take(&mut self, deliveries: Vec<Delivery>) -> Vec<u64> {
         let (tenure, mut unwanted, mut held) = (self.tenure, Vec::new(), Vec::new());
-        for Delivery { tag, body } in deliveries {
+        for Delivery { tag, body, trace } in deliveries {
             let message = serde_json::from_slice::<Message>(&body)
                 .inspect_err(|_| tracing::warn!("dropping a message that is not an item"));
             match message.ok().and_then(|message| Some((tenure.hold(message.token)?, message))) {
-                Some((stop, message)) => held.push((tag, stop, message)),
+                Some((stop, message)) => held.push((tag, stop, Message { trace, ..message })),
                 None => unwanted.push(tag),
             }
         }

@@ -8,6 +8,7 @@ use fanfold_common::failure::{Code, Failure};
 use fanfold_common::message::Message;
 use fanfold_common::slot::{Outcome, Slot};
 use fanfold_common::store::Landing;
+use fanfold_common::traces::{Span, TraceParent};
 use futures::FutureExt;
 use prometheus::Histogram;
 use tokio::sync::oneshot::error::TryRecvError;
@@ -19,7 +20,7 @@ use crate::tenure::{Stop, Tenure};
 
 pub async fn run(
     tenure: Arc<Tenure>,
-    message: Message,
+    mut message: Message,
     mut stop: Stop,
     receipt: Receipt,
     version: Option<Arc<str>>,
@@ -29,7 +30,8 @@ pub async fn run(
         return tenure.land(Landing::empty(message.token), Some(receipt));
     }
     let (clock, began) = (tenure.worker.clock, Instant::now());
-    let started_ms = clock.now();
+    let (started_ms, parent) = (clock.now(), message.trace);
+    message.trace = parent.map(TraceParent::child);
     let Performed { outcome, usage, output } = tokio::select! {
         biased;
         performed = perform(&tenure, &message) => performed,
@@ -46,6 +48,13 @@ pub async fn run(
         usage,
         output,
     };
+    if let Some(id) = message.trace {
+        let (path, error) = (&message.slot.path, slot.outcome.failure().map(|failure| failure.code.to_string()));
+        let attributes =
+            vec![("fanfold.path", path.to_string()), ("fanfold.attempt", message.attempt.number.to_string())];
+        Span { id, parent, name: path.without_indices(), started_ms, ended_ms: slot.ended_ms, attributes, error }
+            .record();
+    }
     tenure.land(Landing { token: message.token, fill: Some((message.slot, slot)) }, Some(receipt));
 }
 

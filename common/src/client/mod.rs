@@ -14,7 +14,7 @@ use crate::ids::{Path, RunId};
 use crate::money::Money;
 use crate::run::{Bundle, Controls, Page, Row, RowResult, Run, Spec, State, Wish};
 use crate::slot::Slot;
-use crate::store::{self, Store, StoreError};
+use crate::store::{self, Reply, Store, StoreError, Survey};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
@@ -58,10 +58,39 @@ impl Client {
         self.store.run(id).await?.ok_or_else(|| ClientError::Unknown(id.clone()))
     }
 
-    pub async fn runs(&self) -> Result<Vec<Run>> {
-        let ids = self.store.run_ids().await?;
+    /// Some runs, newest first, and what to pass as `before` for the next ones.
+    pub async fn runs(&self, before: Option<&str>, limit: usize) -> Result<(Vec<Run>, Option<String>)> {
+        let mut listings = self.store.listings(before, limit + 1).await?;
+        let next = (listings.len() > limit).then(|| listings[limit - 1].clone());
+        listings.truncate(limit);
+        let ids = Vec::from_iter(listings.iter().filter_map(|listing| listing.split_once('-')?.1.parse().ok()));
         let runs = futures::future::try_join_all(ids.iter().map(|id| self.store.run(id))).await?;
-        Ok(runs.into_iter().flatten().collect())
+        Ok((runs.into_iter().flatten().collect(), next))
+    }
+
+    /// Adds what no leader can have written: that there is none.
+    pub async fn explained(&self, mut run: Run) -> Result<Run> {
+        if run.status.state == State::Running && !self.has_leader().await? {
+            run.status.reason = Some("no orchestrator is running; start `fanfold orchestrator`".into());
+        }
+        Ok(run)
+    }
+
+    pub async fn survey(&self) -> Result<Survey> {
+        Ok(self.store.survey().await?)
+    }
+
+    /// Overrides the configured cap, until it is set to nothing.
+    pub async fn set_cap(&self, cap: Option<NonZeroU32>) -> Result<()> {
+        Ok(self.store.set_cap(cap).await?)
+    }
+
+    pub async fn note_reply(&self, reply: &Reply, is_owed: bool) -> Result<()> {
+        Ok(self.store.note_reply(reply, is_owed).await?)
+    }
+
+    pub async fn owed_replies(&self) -> Result<Vec<Reply>> {
+        Ok(self.store.owed_replies().await?)
     }
 
     pub async fn has_leader(&self) -> Result<bool> {
@@ -101,14 +130,20 @@ impl Client {
             .collect())
     }
 
-    /// Waits until the run is at rest, and returns it with its first row's result, if it got that far.
+    /// Waits until the run is at rest, and returns it with its [result](Self::result).
     pub async fn finish(&self, run: Run) -> Result<(Run, Option<RowResult>)> {
-        let mut watch = self.watch(run).await?;
-        while !watch.run().is_at_rest() {
-            watch.changed().await?;
+        let run = self.wait(run, Run::is_at_rest).await?;
+        let result = self.result(&run).await?;
+        Ok((run, result))
+    }
+
+    /// What a run that is not a batch came to, if it got that far.
+    pub async fn result(&self, run: &Run) -> Result<Option<RowResult>> {
+        if run.spec.batch.is_some() || run.status.rows_in_order == 0 {
+            return Ok(None);
         }
-        let result = watch.results().await?.into_iter().next();
-        Ok((watch.run().clone(), result))
+        let result = watch::ride_out(|| self.store.results(run.spec.key, 0..1)).await?.pop().flatten();
+        result.map(Some).ok_or_else(|| ClientError::Lost(run.spec.id.clone()))
     }
 
     /// Runs what has not succeeded, and whatever changes as a result.

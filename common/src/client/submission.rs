@@ -8,7 +8,7 @@ use crate::clock::Clock;
 use crate::ids::{Digest, RunId, RunKey};
 use crate::limits::{MIB, ROW_BYTES};
 use crate::money::Money;
-use crate::run::{Batch, Bundle, Controls, Row, Run, Spec};
+use crate::run::{Batch, Bundle, Controls, Origin, Row, Run, Spec};
 use crate::slot::Outcome;
 use crate::store::{self, StoreError, Submitted};
 use crate::{FORMAT, Json, encode, to_json};
@@ -28,6 +28,7 @@ pub struct Options {
     pub priority: i32,
     pub events: bool,
     pub budget: Option<Money>,
+    pub origin: Origin,
 }
 
 /// A run whose input is on its way to the store. Nothing runs until it is sealed.
@@ -106,7 +107,7 @@ impl Submission {
 
     /// Starts the run, or returns the one that has its id and content already.
     pub async fn seal(mut self, batch: Option<Batch>, options: Options) -> Result<Run> {
-        let Options { id, name, sources, jobs, priority, events, budget } = options;
+        let Options { id, name, sources, jobs, priority, events, budget, origin } = options;
         let spec = Spec {
             format: FORMAT,
             id: id.unwrap_or_else(RunId::random),
@@ -118,6 +119,7 @@ impl Submission {
             rows: self.rows(),
             batch,
             sources,
+            origin,
             reuses: self.reuses,
         };
         let controls = Controls { jobs, priority, events, budget, ..Controls::default() };

@@ -25,6 +25,26 @@ impl Client {
         watch.refresh().await?;
         Ok(watch)
     }
+
+    pub async fn wait(&self, run: Run, is_ready: impl Fn(&Run) -> bool) -> Result<Run> {
+        let mut watch = self.watch(run).await?;
+        while !is_ready(&watch.run) {
+            watch.changed().await?;
+        }
+        Ok(watch.run)
+    }
+
+    /// Like [`wait`](Self::wait), but after `patience` it returns the run as it then is.
+    pub async fn wait_up_to(&self, run: Run, patience: Duration, is_ready: impl Fn(&Run) -> bool) -> Result<Run> {
+        if patience.is_zero() {
+            return Ok(run);
+        }
+        let id = run.spec.id.clone();
+        match tokio::time::timeout(patience, self.wait(run, is_ready)).await {
+            Ok(run) => run,
+            Err(_) => self.run(&id).await,
+        }
+    }
 }
 
 impl Watch {

@@ -41,6 +41,19 @@ pub struct Config {
     pub services: IndexMap<String, Service>,
     pub providers: IndexMap<String, Provider>,
     pub handlers: IndexMap<String, Handler>,
+    pub workflows: IndexMap<String, Workflow>,
+}
+
+/// A workflow that the orchestrator offers by name.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Workflow {
+    /// Written relative to the configuration file.
+    pub file: PathBuf,
+    /// Every message on it is one input.
+    pub queue: Option<String>,
+    /// Where replies go when a message has no `reply_to`.
+    pub results: Option<String>,
 }
 
 impl Default for Config {
@@ -58,6 +71,7 @@ impl Default for Config {
             services: IndexMap::new(),
             providers: IndexMap::new(),
             handlers: IndexMap::new(),
+            workflows: IndexMap::new(),
         }
     }
 }
@@ -103,6 +117,7 @@ impl Config {
             let provider = Provider::of_variables(|name| variables.get(name).cloned()).map_err(ConfigError)?;
             config.providers.extend(provider.map(|provider| ("default".into(), provider)));
         }
+        config.workflows.values_mut().for_each(|workflow| workflow.file = path.with_file_name(&workflow.file));
         config.check().map_err(ConfigError)?;
         Ok(config)
     }
@@ -142,20 +157,35 @@ impl Config {
                 ));
             }
         }
+        for (name, Workflow { queue, results, .. }) in &self.workflows {
+            if queue.iter().chain(results).any(|queue| !(1..=255).contains(&queue.len()) || queue.starts_with("amq.")) {
+                return Err(format!(
+                    "[workflows.{name}]: a queue's name has 1 to 255 bytes, and does not start with `amq.`"
+                ));
+            }
+            if queue.is_some()
+                && (queue == results || self.workflows.values().filter(|other| other.queue == *queue).count() > 1)
+            {
+                return Err(format!(
+                    "[workflows.{name}]: its `queue` must differ from its `results`, and from every other `queue`"
+                ));
+            }
+        }
         if let Some((name, _)) = self.handlers.iter().find(|(_, handler)| handler.command.is_empty()) {
             return Err(format!("`handlers.{name}.command` must list a program and its arguments"));
         }
         Ok(())
     }
 
-    /// What a worker with this configuration offers for a service, provider or handler, apart from its slots.
+    /// The services, providers and handlers, as offers with no slots.
+    pub fn offers(&self) -> impl Iterator<Item = Offer> {
+        (self.services.iter().map(|(name, service)| service.offer(name, 0)))
+            .chain(self.providers.iter().map(|(name, provider)| provider.offer(name, 0)))
+            .chain(self.handlers.iter().map(|(name, handler)| handler.offer(name, 0)))
+    }
+
     pub fn offer(&self, queue: &QueueName) -> Option<Offer> {
-        match queue {
-            QueueName::Sleep | QueueName::Exec => None,
-            QueueName::Service(name) => self.services.get(&**name).map(|service| service.offer(name, 0)),
-            QueueName::Provider(name) => self.providers.get(&**name).map(|provider| provider.offer(name, 0)),
-            QueueName::Handler(name) => self.handlers.get(&**name).map(|handler| handler.offer(name, 0)),
-        }
+        self.offers().find(|offer| offer.queue == *queue)
     }
 
     pub fn tls_ca(&self) -> Result<Option<String>, ConfigError> {
@@ -186,7 +216,7 @@ impl Config {
 /// Other programs may share our prefix, so only a variable that is close to a setting's name is taken for one. A
 /// misspelt `FANFOLD_REDIS_ULR` is then an error rather than a silent switch to local mode.
 fn names_a_setting(variable: &str) -> bool {
-    const SETTINGS: [&str; 12] = [
+    const SETTINGS: [&str; 13] = [
         "redis_url",
         "redis_sentinels",
         "amqp_url",
@@ -199,6 +229,7 @@ fn names_a_setting(variable: &str) -> bool {
         "services",
         "providers",
         "handlers",
+        "workflows",
     ];
     let Some(name) = variable.strip_prefix("FANFOLD_").filter(|_| !OTHER_VARIABLES.contains(&variable)) else {
         return false;

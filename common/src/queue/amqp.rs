@@ -2,31 +2,25 @@
 //! connection whole, acknowledgements included.
 
 use std::collections::BTreeSet;
-use std::fmt::Display;
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::stream::{BoxStream, SelectAll};
 use futures::{FutureExt, StreamExt};
 use lapin::options::{BasicAckOptions, QueueDeclareOptions};
-use lapin::tcp::OwnedTLSConfig;
 use lapin::types::{AMQPValue, FieldTable, ShortString};
-use lapin::uri::AMQPUri;
-use lapin::{Channel, Connection, DefaultConnectionBuilder};
+use lapin::{BasicProperties, Channel, Connection};
 use tokio::sync::Mutex;
 
-use super::{Delivery, Queue, QueueError, Result, Subscription};
+use super::broker::Broker;
+use super::{Delivery, Outgoing, Queue, Result, Subscription};
 use crate::action::QueueName;
-use crate::config::{Address, Config};
+use crate::traces::TraceParent;
 
-/// lapin has no timeouts of its own, and a silent or blocked connection fails no call.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TRACE_HEADER: &str = "traceparent";
 
 pub struct AmqpQueue {
     broker: Broker,
-    uri: AMQPUri,
-    ca: Option<String>,
     namespace: String,
     session: Mutex<Option<Arc<Session>>>,
 }
@@ -36,35 +30,9 @@ struct Session {
     publishing: Channel,
 }
 
-/// Puts the broker's address, and never its password, in errors.
-#[derive(Clone)]
-struct Broker(Address);
-
-impl Broker {
-    fn error(&self, cause: impl Display) -> QueueError {
-        QueueError(format!("cannot use RabbitMQ at {}: {cause}", self.0))
-    }
-
-    async fn answer<T>(&self, request: impl Future<Output = lapin::Result<T>>) -> Result<T> {
-        let answer = tokio::time::timeout(PATIENCE, request).await.map_err(|_| self.error("it does not answer"))?;
-        answer.map_err(|error| self.error(error))
-    }
-}
-
 impl AmqpQueue {
-    pub async fn connect(address: &Address, config: &Config) -> Result<Self> {
-        crate::tls::install_provider();
-        let broker = Broker(address.clone());
-        let mut uri: AMQPUri =
-            address.expose().as_str().parse().map_err(|_| broker.error("`amqp_url` is malformed"))?;
-        // A trailing slash names the virtual host "", which nobody means.
-        if uri.vhost.is_empty() {
-            uri.vhost = "/".into();
-        }
-        // The broker goes on feeding a frozen worker until it has missed two heartbeats.
-        uri.query.heartbeat.get_or_insert((config.lease.as_secs() / 2).clamp(1, 60) as u16);
-        let ca = config.tls_ca().map_err(|error| QueueError(error.to_string()))?;
-        let queue = Self { broker, uri, ca, namespace: config.namespace.clone(), session: Mutex::default() };
+    pub async fn connect(broker: Broker, namespace: &str) -> Result<Self> {
+        let queue = Self { broker, namespace: namespace.into(), session: Mutex::default() };
         queue.session().await?;
         Ok(queue)
     }
@@ -74,13 +42,9 @@ impl AmqpQueue {
         if let Some(session) = current.as_ref().filter(|session| session.publishing.status().connected()) {
             return Ok(session.clone());
         }
-        let opening = async {
-            let tls = OwnedTLSConfig { identity: None, cert_chain: self.ca.clone() };
-            let connection =
-                DefaultConnectionBuilder::new()?.with_uri(self.uri.clone()).with_tls_config(tls).connect().await?;
-            Ok(Session { publishing: connection.create_channel().await?, connection })
-        };
-        Ok(current.insert(Arc::new(self.broker.answer(opening).await?)).clone())
+        let connection = self.broker.connect().await?;
+        let publishing = self.broker.answer(connection.create_channel()).await?;
+        Ok(current.insert(Arc::new(Session { connection, publishing })).clone())
     }
 
     /// Names are checked to be short when the configuration is read.
@@ -98,19 +62,14 @@ impl Queue for AmqpQueue {
         }
     }
 
-    async fn publish(&self, messages: Vec<(QueueName, Vec<u8>)>) -> Result<()> {
+    async fn publish(&self, messages: Vec<Outgoing>) -> Result<()> {
         let session = self.session().await?;
         let mut sends = Vec::with_capacity(messages.len());
-        for same_queue in messages.chunk_by(|(a, _), (b, _)| a == b) {
-            let name = self.name(&same_queue[0].0)?;
-            sends.extend(same_queue.iter().map(|(_, body)| {
-                session.publishing.basic_publish(
-                    Default::default(),
-                    name.clone(),
-                    Default::default(),
-                    body,
-                    Default::default(),
-                )
+        for same_queue in messages.chunk_by(|a, b| a.queue == b.queue) {
+            let name = self.name(&same_queue[0].queue)?;
+            sends.extend(same_queue.iter().map(|Outgoing { body, trace, .. }| {
+                let properties = trace.map(properties_with).unwrap_or_default();
+                session.publishing.basic_publish(Default::default(), name.clone(), Default::default(), body, properties)
             }));
         }
         // Each send is a round trip to lapin's thread, so they are started together, in order.
@@ -128,6 +87,16 @@ impl Queue for AmqpQueue {
         let (consumers, unacknowledged) = Default::default();
         Ok(Box::new(AmqpSubscription { broker, channel, name, consumers, unacknowledged, received_through: 0 }))
     }
+}
+
+fn properties_with(trace: TraceParent) -> BasicProperties {
+    let mut headers = FieldTable::default();
+    headers.insert(TRACE_HEADER.into(), AMQPValue::LongString(trace.to_string().into()));
+    BasicProperties::default().with_headers(headers)
+}
+
+fn trace_in(properties: &BasicProperties) -> Option<TraceParent> {
+    properties.headers().as_ref()?.inner().get(TRACE_HEADER)?.as_long_string()?.to_string().parse().ok()
 }
 
 struct AmqpSubscription {
@@ -151,7 +120,9 @@ impl Subscription for AmqpSubscription {
         // The stream just ends when the broker cancels a consumer, as it does when the queue is deleted.
         let cancelled = futures::stream::iter([Err(broker.error("it cancelled the consumer"))]);
         let deliveries = consumer.map(move |delivery| match delivery {
-            Ok(delivery) => Ok(Delivery { tag: delivery.delivery_tag, body: delivery.data }),
+            Ok(delivery) => {
+                Ok(Delivery { tag: delivery.delivery_tag, trace: trace_in(&delivery.properties), body: delivery.data })
+            }
             Err(error) => Err(broker.error(error)),
         });
         self.consumers.push(deliveries.chain(cancelled).boxed());

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use super::{Delivery, Queue, Result, Subscription};
+use super::{Delivery, Outgoing, Queue, Result, Subscription};
 use crate::action::QueueName;
 
 #[derive(Default)]
@@ -18,10 +18,11 @@ impl Queue for ChannelQueue {
         Ok(())
     }
 
-    async fn publish(&self, messages: Vec<(QueueName, Vec<u8>)>) -> Result<()> {
+    async fn publish(&self, messages: Vec<Outgoing>) -> Result<()> {
         let subscribers = self.0.lock();
-        for (queue, body) in messages {
-            let _delivered = subscribers.get(&queue).map(|subscriber| subscriber.send(Delivery { tag: 0, body }));
+        for Outgoing { queue, body, trace } in messages {
+            let _delivered =
+                subscribers.get(&queue).map(|subscriber| subscriber.send(Delivery { tag: 0, body, trace }));
         }
         Ok(())
     }

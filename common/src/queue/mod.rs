@@ -2,11 +2,13 @@
 //! that is repeated fails its claim. So a queue needs neither confirms nor persistence.
 
 pub mod amqp;
+pub mod broker;
 pub mod channel;
 
 use async_trait::async_trait;
 
 use crate::action::QueueName;
+use crate::traces::TraceParent;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -14,17 +16,24 @@ pub struct QueueError(pub String);
 
 pub type Result<T> = std::result::Result<T, QueueError>;
 
+pub struct Outgoing {
+    pub queue: QueueName,
+    pub body: Vec<u8>,
+    pub trace: Option<TraceParent>,
+}
+
 pub struct Delivery {
     /// Rises with each delivery of one subscription.
     pub tag: u64,
     pub body: Vec<u8>,
+    pub trace: Option<TraceParent>,
 }
 
 #[async_trait]
 pub trait Queue: Send + Sync {
     /// Connects if need be, and fails while a message could not be published.
     async fn check(&self) -> Result<()>;
-    async fn publish(&self, messages: Vec<(QueueName, Vec<u8>)>) -> Result<()>;
+    async fn publish(&self, messages: Vec<Outgoing>) -> Result<()>;
     /// Declares the queue. Nothing is delivered until the subscription is widened.
     async fn subscribe(&self, queue: &QueueName) -> Result<Box<dyn Subscription>>;
 }

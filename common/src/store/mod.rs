@@ -7,6 +7,7 @@ mod records;
 pub mod redis;
 pub mod sqlite;
 
+use std::num::NonZeroU32;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -53,7 +54,8 @@ pub trait Store: Send + Sync {
     async fn erase(&self, run: &Run) -> Result<bool>;
 
     async fn run(&self, id: &RunId) -> Result<Option<Run>>;
-    async fn run_ids(&self) -> Result<Vec<RunId>>;
+    /// The greatest [listings](Spec::listing) below `before`, in falling order.
+    async fn listings(&self, before: Option<&str>, limit: usize) -> Result<Vec<String>>;
     async fn bundle(&self, run: RunKey) -> Result<Option<Bundle>>;
     /// Fewer rows than asked for mean that the run is gone.
     async fn inputs(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Json>>;
@@ -77,6 +79,12 @@ pub trait Store: Send + Sync {
     /// Starts a term, unless another candidate's lease is live.
     async fn lead(&self, candidate: CandidateId, lease: Duration) -> Result<Option<Box<dyn Term>>>;
     async fn has_leader(&self) -> Result<bool>;
+    async fn survey(&self) -> Result<Survey>;
+    async fn set_cap(&self, cap: Option<NonZeroU32>) -> Result<()>;
+
+    /// Records that a request which has left the broker is owed a reply, or no longer is.
+    async fn note_reply(&self, reply: &Reply, is_owed: bool) -> Result<()>;
+    async fn owed_replies(&self) -> Result<Vec<Reply>>;
 }
 
 /// A leader's fenced access to the store. After any error the term is over: its holder must forget what it knows and

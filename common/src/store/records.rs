@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::action::QueueName;
+use crate::clock::Millis;
 use crate::ids::{RunId, RunKey, Token, WorkerId};
 use crate::money::{Price, Usage};
 use crate::run::{RowResult, Spec, Status};
@@ -23,6 +24,7 @@ pub enum Submitted {
 pub struct Admission {
     pub slot: SlotAddress,
     pub attempt: Attempt,
+    pub at_ms: Millis,
     pub queue: QueueName,
     /// The steps whose `concurrency` this item counts against.
     pub gates: Arc<[u32]>,
@@ -107,6 +109,25 @@ pub struct Roster {
     pub workers: Vec<(WorkerId, Vec<Offer>)>,
     /// Every token that has not landed, with the worker that claimed it.
     pub holders: Vec<(Token, Option<WorkerId>)>,
+    /// The live cap, which overrides the configured one.
+    pub cap: Option<NonZeroU32>,
+}
+
+/// The fleet as anyone may see it.
+#[derive(Debug)]
+pub struct Survey {
+    pub roster: Roster,
+    pub admissions: Vec<Admission>,
+}
+
+/// Where the outcome of a request to an intake queue goes.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Reply {
+    pub run: RunId,
+    /// The queue that the request came on.
+    pub queue: Arc<str>,
+    pub to: Option<String>,
+    pub correlation_id: Option<String>,
 }
 
 #[derive(Debug, Default)]
@@ -125,7 +146,7 @@ pub struct Cursor(pub(super) u64, pub(super) u64);
 pub enum Notice {
     /// It was submitted, steered or erased.
     RunChanged(RunId),
-    /// A worker came, went, or changed its offers.
+    /// A worker came, went or changed its offers, or the live cap changed.
     WorkersChanged,
     Claimed(WorkerId, Token),
     Landed(Token, Option<Slot>),

@@ -21,6 +21,7 @@ use fanfold_common::Json;
 use fanfold_common::action::QueueName;
 use fanfold_common::clock::Millis;
 use fanfold_common::ids::{Digest, RunId, RunKey, Token, WorkerId};
+use fanfold_common::queue::Outgoing;
 use fanfold_common::run::{Page, Run, Spec, State, Status, Wish};
 use fanfold_common::slot::Slot;
 use fanfold_common::store::{Admission, Commit, Offer, RunUpdate};
@@ -33,7 +34,6 @@ pub use self::rehearsal::{PlannedItem, Rehearsal};
 pub use self::run::StoredPage;
 use self::run::{LiveRun, Planning};
 use self::scheduler::Scheduler;
-pub(crate) use self::verdict::final_failure;
 use crate::Metrics;
 use crate::language::Program;
 
@@ -46,7 +46,7 @@ pub type Stopwatch<'s> = &'s dyn Fn() -> Duration;
 /// What one turn has decided. The commit must be stored before any message is published.
 pub struct Turn {
     pub commit: Commit,
-    pub messages: Vec<(QueueName, Vec<u8>)>,
+    pub messages: Vec<Outgoing>,
 }
 
 pub struct Engine {
@@ -65,7 +65,7 @@ struct Desk {
     scheduler: Scheduler<NodeId>,
     admissions: Admissions,
     commit: Commit,
-    messages: Vec<(QueueName, Vec<u8>)>,
+    messages: Vec<Outgoing>,
     /// Why nothing at all is admitted.
     halt: Option<String>,
     only_queues: Option<Vec<QueueName>>,
@@ -75,7 +75,6 @@ struct Desk {
 impl Engine {
     /// With `only_queues`, no worker will ever offer another, so a run that needs one pauses rather than waits.
     pub fn new(cap: usize, only_queues: Option<Vec<QueueName>>, metrics: Metrics) -> Self {
-        metrics.concurrency_limit.set(cap as i64);
         let (admissions, commit, messages) = Default::default();
         let desk = Desk {
             now: 0,
@@ -106,9 +105,14 @@ impl Engine {
         [at_once, wake, self.desk.scheduler.next_opening(self.desk.now)].into_iter().flatten().min()
     }
 
-    /// Takes the offers of all the live workers, and looks again at why each run waits.
-    pub fn set_offers<'o>(&mut self, offers: impl Iterator<Item = &'o Offer>) {
-        self.desk.scheduler.set_offers(offers);
+    /// Takes the cap and the offers of all the live workers, and looks again at why each run waits.
+    pub fn set_supply<'o>(&mut self, cap: usize, offers: impl Iterator<Item = &'o Offer>) {
+        let Desk { scheduler, metrics, now, .. } = &mut self.desk;
+        scheduler.set_cap(cap);
+        scheduler.set_offers(offers);
+        metrics.concurrency_limit.set(cap as i64);
+        scheduler.loads(*now).iter().for_each(|(queue, load)| metrics.set_load(queue, load));
+        scheduler.prune();
         Vec::from_iter(self.runs.keys().copied()).into_iter().for_each(|run| self.touch(run));
     }
 
@@ -199,6 +203,7 @@ impl Engine {
         let used = slot.as_ref().map(|slot| slot.usage.unwrap_or(reserved)).unwrap_or_default();
         self.desk.scheduler.release(key, &ticket.lane(), reserved);
         if ticket.admission.reserved.is_some() {
+            self.desk.metrics.used(&ticket.admission.queue, used);
             self.desk.scheduler.supply(&ticket.admission.queue).settle(reserved.tokens(), used.tokens(), self.desk.now);
         }
         self.touch(key);
@@ -273,9 +278,7 @@ impl Engine {
                 self.wakes.extend(wake.map(|at| (at, key)));
             }
         }
-        let Desk { scheduler, metrics, commit, messages, .. } = &mut self.desk;
-        metrics.items_running.set(scheduler.held() as i64);
-        metrics.items_waiting.set(scheduler.waiting() as i64);
+        let Desk { commit, messages, .. } = &mut self.desk;
         Turn { commit: Commit { to_stop, ..std::mem::take(commit) }, messages: std::mem::take(messages) }
     }
 

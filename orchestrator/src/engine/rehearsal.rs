@@ -8,8 +8,10 @@ use fanfold_common::action::QueueName;
 use fanfold_common::clock::Millis;
 use fanfold_common::failure::{Failure, StepFailure};
 use fanfold_common::ids::Path;
+use fanfold_common::slot::Slot;
 
 use super::planner::{Effect, Planner};
+use super::verdict::{Verdict, of_outcome};
 use crate::language::Program;
 use crate::language::data::Value;
 use crate::language::queued::Rendered;
@@ -21,6 +23,16 @@ pub struct PlannedItem {
     pub estimate: Millis,
     /// The item, counted in the order planned, whose end made this one ready.
     pub released_by: Option<usize>,
+}
+
+impl PlannedItem {
+    /// The failure in one of its slots, if no further attempt follows from it.
+    pub fn final_failure(&self, slot: &Slot) -> Option<Failure> {
+        match of_outcome(slot.outcome.clone(), slot.attempt, &self.rendered.retry) {
+            Verdict::Failed(failure) => Some(failure),
+            _ => None,
+        }
+    }
 }
 
 /// When an item ended, and how.

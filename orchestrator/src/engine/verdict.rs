@@ -48,16 +48,7 @@ pub fn judge(slot: Slot, current: &Attempt, retry: &Retry, falls_back: bool, con
     }
 }
 
-/// The failure in a slot, if no further attempt follows from it.
-pub fn final_failure(slot: &Slot, retry: &Retry) -> Option<Failure> {
-    if let Verdict::Failed(failure) = of_outcome(slot.outcome.clone(), slot.attempt, retry) {
-        Some(failure)
-    } else {
-        None
-    }
-}
-
-fn of_outcome(outcome: Outcome, made: Attempt, retry: &Retry) -> Verdict {
+pub fn of_outcome(outcome: Outcome, made: Attempt, retry: &Retry) -> Verdict {
     match outcome {
         Outcome::Succeeded(json) => Verdict::Succeeded(json),
         Outcome::Retryable { failure, retry_after_ms } if made.number < retry.attempts => {

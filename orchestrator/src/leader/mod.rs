@@ -16,9 +16,10 @@ use fanfold_common::backoff::Backoff;
 use fanfold_common::clock::Clock;
 use fanfold_common::config::Config;
 use fanfold_common::ids::CandidateId;
-use fanfold_common::store::{self, StoreError};
+use fanfold_common::store::{self, Offer, StoreError};
 use fanfold_common::telemetry::Health;
 use fanfold_common::{Queue, Store};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use self::publisher::Publisher;
@@ -30,6 +31,8 @@ pub struct Orchestrator {
     pub store: Arc<dyn Store>,
     pub queue: Arc<dyn Queue>,
     pub cap: usize,
+    /// The limits in its own configuration, as offers with no slots. They hold beside the workers'.
+    pub limits: Vec<Offer>,
     pub lease: Duration,
     pub retention: Duration,
     /// Set where the one worker is known, as in local mode: a run that needs another queue pauses rather than waits.
@@ -37,6 +40,8 @@ pub struct Orchestrator {
     pub clock: Clock,
     pub metrics: Metrics,
     pub health: Health,
+    /// Whether it won the last contest that it knows the outcome of.
+    pub leading: watch::Sender<bool>,
 }
 
 impl Orchestrator {
@@ -45,12 +50,14 @@ impl Orchestrator {
             store,
             queue,
             cap: config.concurrency.get() as usize,
+            limits: config.offers().collect(),
             lease: config.lease,
             retention: config.retention,
             only_queues: None,
             clock: Clock::system(),
             metrics: Metrics::default(),
             health: Health::default(),
+            leading: watch::Sender::default(),
         }
     }
 
@@ -67,6 +74,7 @@ impl Orchestrator {
                 };
                 let term = term?;
                 store_health.set(true);
+                self.leading.send_if_modified(|leads| std::mem::replace(leads, term.is_some()) != term.is_some());
                 let follows_outage = std::mem::take(&mut follows_outage);
                 match term {
                     Some(term) => reign::reign(&self, term.into(), &publisher, follows_outage, &shutdown).await,

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use fanfold_common::Queue;
-use fanfold_common::action::QueueName;
 use fanfold_common::backoff::Backoff;
+use fanfold_common::queue::Outgoing;
 use fanfold_common::telemetry::Part;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
@@ -15,7 +15,7 @@ use tokio_util::task::AbortOnDropHandle;
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 enum Request {
-    Publish(Vec<(QueueName, Vec<u8>)>),
+    Publish(Vec<Outgoing>),
     Flush(oneshot::Sender<()>),
 }
 
@@ -38,7 +38,7 @@ impl Publisher {
         Self { requests, condition, _task: AbortOnDropHandle::new(task) }
     }
 
-    pub fn send(&self, messages: Vec<(QueueName, Vec<u8>)>) {
+    pub fn send(&self, messages: Vec<Outgoing>) {
         if !messages.is_empty() {
             let _task_lives = self.requests.send(Request::Publish(messages));
         }

@@ -192,7 +192,11 @@ impl<'o> Reign<'o> {
         let (roster, now) = (self.term.roster().await?, self.orchestrator.clock.now());
         self.next_sweep = now + SWEEP_INTERVAL_MS;
         self.orchestrator.metrics.workers.set(roster.workers.len() as i64);
-        self.engine.set_offers(roster.workers.iter().flat_map(|(_, offers)| offers));
+        let cap = roster.cap.map_or(self.orchestrator.cap, |cap| cap.get() as usize);
+        self.engine.set_supply(
+            cap,
+            self.orchestrator.limits.iter().chain(roster.workers.iter().flat_map(|(_, offers)| offers)),
+        );
         if self.publisher.has_lost_messages() {
             self.sweeper.doubt_messages(now);
         }

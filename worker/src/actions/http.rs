@@ -6,11 +6,13 @@ use fanfold_common::action::{Http, percent_encode};
 use fanfold_common::clock::{Millis, millis};
 use fanfold_common::config::{Address, ConfigError, Setting};
 use fanfold_common::failure::{Code, Failure};
+use fanfold_common::ids::Digest;
 use fanfold_common::limits::ITEM_BYTES;
 use fanfold_common::message::Message;
 use fanfold_common::money::Usage;
 use fanfold_common::slot::Outcome;
 use fanfold_common::to_json;
+use fanfold_common::traces::TraceParent;
 use indexmap::IndexMap;
 use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use reqwest::redirect::Policy;
@@ -49,6 +51,13 @@ pub struct Service {
     query: Vec<(String, String)>,
 }
 
+/// What a request says of the item behind it.
+#[derive(Clone, Copy, Default)]
+pub struct Context {
+    pub key: Option<Digest>,
+    pub trace: Option<TraceParent>,
+}
+
 /// A response, read whole.
 pub struct Reply {
     pub status: StatusCode,
@@ -81,7 +90,7 @@ impl Service {
     }
 
     pub async fn call(&self, call: Http, message: &Message, secrets: &Secrets) -> Performed {
-        match self.send(&call, message, true).await {
+        match self.send(&call, Context { key: Some(message.idempotency_key()), trace: message.trace }).await {
             Ok(reply) => Performed::from(self.read(&call, &reply, secrets)).noting_if_failed(&reply.body, secrets),
             Err(performed) => Performed { usage: None, ..*performed },
         }
@@ -105,7 +114,7 @@ impl Service {
         )
     }
 
-    pub async fn send(&self, call: &Http, message: &Message, is_idempotent: bool) -> Result<Reply, Box<Performed>> {
+    pub async fn send(&self, call: &Http, context: Context) -> Result<Reply, Box<Performed>> {
         let failed = |outcome, was_sent: bool| {
             Box::new(Performed { usage: (!was_sent).then(Usage::default), ..Performed::from(outcome) })
         };
@@ -114,12 +123,8 @@ impl Service {
             let cause = format!("cannot reach `{}`: {}", self.name, causes(&error.without_url()));
             failed(Outcome::retryable(Failure::new(Code::Connection, cause)), was_sent)
         };
-        let mut response = self
-            .request(call, message, is_idempotent)
-            .map_err(|outcome| failed(outcome, false))?
-            .send()
-            .await
-            .map_err(unreachable)?;
+        let mut response =
+            self.request(call, context).map_err(|outcome| failed(outcome, false))?.send().await.map_err(unreachable)?;
         let mut body = Vec::new();
         while let Some(chunk) = response.chunk().await.map_err(unreachable)? {
             if body.len() + chunk.len() > ITEM_BYTES {
@@ -133,7 +138,7 @@ impl Service {
         Ok(Reply { status, headers, body: reqwest::Response::from(whole).text().await.map_err(unreachable)? })
     }
 
-    fn request(&self, call: &Http, message: &Message, is_idempotent: bool) -> Result<RequestBuilder, Outcome> {
+    fn request(&self, call: &Http, context: Context) -> Result<RequestBuilder, Outcome> {
         let invalid = |cause: String| Outcome::Failed(Failure::new(Code::InvalidAction, cause));
         let client = CLIENT.as_ref().map_err(|error| {
             Outcome::Blocked(Failure::new(
@@ -142,10 +147,10 @@ impl Service {
             ))
         })?;
         let mut headers = HeaderMap::new();
-        // A gateway that honoured the key would answer a model's retry with the same bad answer.
-        let key = is_idempotent.then(|| ("idempotency-key".to_owned(), message.idempotency_key().to_string()));
+        let key = context.key.map(|key| ("idempotency-key".to_owned(), key.to_string()));
+        let trace = context.trace.map(|trace| ("traceparent".to_owned(), trace.to_string()));
         let content_type = call.json.as_ref().map(|_| ("content-type".to_owned(), "application/json".to_owned()));
-        for (name, value) in key.iter().chain(&content_type).chain(&call.headers) {
+        for (name, value) in key.iter().chain(&trace).chain(&content_type).chain(&call.headers) {
             let (name, value) = parse_header(name, value).map_err(invalid)?;
             headers.insert(name, value);
         }

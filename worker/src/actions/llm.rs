@@ -8,16 +8,17 @@ use fanfold_common::failure::{Code, Failure};
 use fanfold_common::message::Message;
 use fanfold_common::money::Usage;
 use fanfold_common::slot::Outcome;
-use fanfold_common::to_json;
+use fanfold_common::{Json, to_json};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 
-use super::http::{Reply, Service};
+use super::http::{Context, Reply, Service};
 use super::schema::AnswerSchema;
 use super::secrets::{self, Secrets};
 use super::{Performed, excerpt, succeeded};
 
+const PROBE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(10);
 const SCHEMAS_KEPT: usize = 64;
 /// The `code` or `type` of errors that no other item would fare better with.
 const ACCOUNT_PROBLEMS: [&str; 10] = [
@@ -62,17 +63,9 @@ impl Provider {
             }
         };
         let json = Some(to_json(&self.request(&llm, schema.as_deref(), message.correction.as_deref())));
-        let (query, headers, accept) = Default::default();
-        let call = Http {
-            service: llm.provider,
-            method: Method::Post,
-            path: "chat/completions".into(),
-            query,
-            headers,
-            json,
-            accept,
-        };
-        let reply = match self.service.send(&call, message, false).await {
+        // It has no idempotency key: a gateway that honoured one would answer a retry with the same bad answer.
+        let context = Context { key: None, trace: message.trace };
+        let reply = match self.service.send(&self.call(Method::Post, "chat/completions", json), context).await {
             Ok(reply) => reply,
             Err(performed) => return *performed,
         };
@@ -85,6 +78,29 @@ impl Provider {
             false => free(self.refusal(&reply, &body, secrets)),
         };
         Performed { usage: usage.or(performed.usage), ..performed }.noting_if_failed(&reply.body, secrets)
+    }
+
+    /// Lists the server's models, which is free, to see whether it is there and takes the key.
+    pub async fn probe(&self, secrets: &Secrets) -> Result<String, String> {
+        let explain = |outcome: Outcome| outcome.failure().map(|failure| failure.message.clone()).unwrap_or_default();
+        let (call, model) = (self.call(Method::Get, "models", None), &self.settings.model);
+        let answer = tokio::time::timeout(PROBE_TIMEOUT, self.service.send(&call, Context::default())).await;
+        let reply = answer
+            .map_err(|_| "it does not answer; check its `base_url`")?
+            .map_err(|performed| explain(performed.outcome))?;
+        let listed: Value = serde_json::from_str(&reply.body).unwrap_or_default();
+        match (reply.status.as_u16(), listed["data"].as_array()) {
+            (401 | 403 | 500.., _) => Err(explain(self.refusal(&reply, &listed, secrets))),
+            (_, Some(models)) if models.iter().any(|listed| listed["id"] == **model) => {
+                Ok(format!("it serves {model}"))
+            }
+            _ => Ok(format!("it answers, but does not list {model}; if runs pause, check `model` and `base_url`")),
+        }
+    }
+
+    fn call(&self, method: Method, path: &str, json: Option<Json>) -> Http {
+        let (query, headers, accept) = Default::default();
+        Http { service: self.name.as_str().into(), method, path: path.into(), query, headers, json, accept }
     }
 
     fn schema(&self, text: &str) -> Result<Arc<AnswerSchema>, String> {

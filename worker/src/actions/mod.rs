@@ -118,6 +118,15 @@ impl Actions {
         self
     }
 
+    /// Checks a provider or a handler, at no cost. Nothing else can be checked without calling it.
+    pub async fn probe(&self, queue: &QueueName) -> Option<Result<String, String>> {
+        match self.targets.get(queue)? {
+            Target::Provider(provider) => Some(provider.probe(&self.secrets).await),
+            Target::Processes(pool) => Some(pool.probe(&self.commands)),
+            Target::Service(_) | Target::Embedded(_) => None,
+        }
+    }
+
     fn add(&mut self, offer: Offer, target: Result<Target, ConfigError>) {
         match target {
             Ok(target) => {

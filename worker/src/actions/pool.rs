@@ -124,6 +124,12 @@ impl Pool {
         }
     }
 
+    /// Starts a process, and ends it at once.
+    pub fn probe(&self, commands: &Commands) -> Result<String, String> {
+        let started = Group::spawn(&mut commands.command(&self.command));
+        started.map(|_| "its command starts".into()).map_err(|error| cannot_start(&self.command[0], &error).0.message)
+    }
+
     /// The worker's slots bound the items, and so the processes.
     fn assign(
         &self,

@@ -21,7 +21,11 @@ pub struct Keys {
     pub leases: String,
     /// Hash of worker to its offers.
     pub offers: String,
-    /// Set of all run ids.
+    /// String: the live cap.
+    pub cap: String,
+    /// Set of the replies that the intake owes.
+    pub replies: String,
+    /// Sorted set of every run's listing, all with one score.
     pub runs: String,
     /// Set of the run ids that a new leader must load.
     pub active: String,
@@ -44,6 +48,8 @@ impl Keys {
             to_stop: key("to_stop"),
             leases: key("leases"),
             offers: key("offers"),
+            cap: key("cap"),
+            replies: key("replies"),
             runs: key("runs"),
             active: key("active"),
             ended: key("ended"),

@@ -6,6 +6,7 @@ mod script;
 mod server;
 mod term;
 
+use std::num::NonZeroU32;
 use std::ops::Range;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -14,7 +15,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::StreamExt;
-use redis::{ToRedisArgs, cmd};
+use redis::{Cmd, InfoDict, ToRedisArgs, cmd};
 use serde::de::DeserializeOwned;
 use tokio::sync::OnceCell;
 use tokio_util::task::AbortOnDropHandle;
@@ -26,7 +27,8 @@ use self::server::Server;
 use self::term::RedisTerm;
 use super::bell::Bell;
 use super::{
-    Heartbeat, Landing, Listener, Pulse, Result, Store, StoreError, Submitted, Term, Topic, decode, decode_run,
+    Heartbeat, Landing, Listener, Pulse, Reply, Result, Store, StoreError, Submitted, Survey, Term, Topic, decode,
+    decode_run,
 };
 use crate::backoff::until_answered;
 use crate::clock::millis;
@@ -72,6 +74,24 @@ impl RedisStore {
             _sentinel_watch: watch.map(|watch| AbortOnDropHandle::new(tokio::spawn(watch))),
             seen_in_use: AtomicBool::new(false),
         })
+    }
+
+    /// How the server stands: in a few words, or what an operator should mend.
+    pub async fn condition(&self) -> Result<std::result::Result<String, String>> {
+        let info: InfoDict = self.data.query(&cmd("INFO")).await?;
+        let number = |name| info.get::<u64>(name).unwrap_or(0);
+        let (used, most) = (number("used_memory") >> 20, number("maxmemory") >> 20);
+        Ok(if number("aof_enabled") == 0 {
+            Err("a restart would lose results; set `appendonly yes`".into())
+        } else if number("maxmemory") > 0 && used * 5 >= most * 4 {
+            Err(format!("it uses {used} of its {most} MiB, so it takes no new run; delete runs or raise `maxmemory`"))
+        } else {
+            Ok(format!("append-only, no eviction, {used} MiB in use"))
+        })
+    }
+
+    async fn read_all<T: DeserializeOwned>(&self, command: &Cmd) -> Result<Vec<T>> {
+        self.data.query::<Vec<Vec<u8>>>(command).await?.iter().map(|value| decode(value)).collect()
     }
 
     async fn read_fields<T: DeserializeOwned>(&self, key: String, fields: impl ToRedisArgs) -> Result<Vec<Option<T>>> {
@@ -171,7 +191,7 @@ impl Store for RedisStore {
         let data = [keys.run(&spec.id), keys.bundle(spec.key), keys.inputs(spec.key), keys.stock(spec.key)];
         let mut call = script::SUBMIT.on(&[&data[0], &data[1], &data[2], &data[3], &keys.runs, &keys.inbox]);
         call.arg((spec.id.as_str(), spec.key.to_string(), controls.revision, encode(spec), encode(controls)));
-        call.arg((bundle.get(), spec.rows - last.len(), texts(last)));
+        call.arg((spec.listing(), bundle.get(), spec.rows - last.len(), texts(last)));
         accepted(&self.data.call::<String>(&call).await?)
     }
 
@@ -189,7 +209,14 @@ impl Store for RedisStore {
         data.extend(run.spec.pages().map(|page| keys.slots(key, page)));
         let all = [&record, &keys.inbox, &keys.runs, &keys.active, &keys.ended].into_iter().chain(&data);
         let mut call = script::ERASE.on(&all.collect::<Vec<_>>());
-        call.arg((id.as_str(), key.to_string(), run.controls.revision, &keys.bell, encode(&Topic::Run(key))));
+        call.arg((
+            id.as_str(),
+            key.to_string(),
+            run.controls.revision,
+            run.spec.listing(),
+            &keys.bell,
+            encode(&Topic::Run(key)),
+        ));
         self.data.call(&call).await
     }
 
@@ -200,8 +227,9 @@ impl Store for RedisStore {
         spec.zip(controls).map(|(spec, controls)| decode_run(&spec, &controls, status.as_deref())).transpose()
     }
 
-    async fn run_ids(&self) -> Result<Vec<RunId>> {
-        parse_all(self.data.query(cmd("SMEMBERS").arg(&self.keys.runs)).await?)
+    async fn listings(&self, before: Option<&str>, limit: usize) -> Result<Vec<String>> {
+        let highest = before.map_or("+".into(), |listing| format!("({listing}"));
+        self.data.query(cmd("ZRANGE").arg((&self.keys.runs, highest, "-", "BYLEX", "REV", "LIMIT", 0, limit))).await
     }
 
     async fn bundle(&self, run: RunKey) -> Result<Option<Bundle>> {
@@ -210,9 +238,7 @@ impl Store for RedisStore {
     }
 
     async fn inputs(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Json>> {
-        let mut read = cmd("LRANGE");
-        let rows: Vec<Vec<u8>> = self.data.query(read.arg((self.keys.inputs(run), rows.start, rows.end - 1))).await?;
-        rows.iter().map(|row| decode(row)).collect()
+        self.read_all(cmd("LRANGE").arg((self.keys.inputs(run), rows.start, rows.end - 1))).await
     }
 
     async fn results(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Option<RowResult>>> {
@@ -281,6 +307,23 @@ impl Store for RedisStore {
             return Ok(None);
         }
         Ok(Some(Box::new(RedisTerm::open(&self.server, &self.keys, name, lease, was_in_use).await?)))
+    }
+
+    async fn survey(&self) -> Result<Survey> {
+        let roster = term::read_roster(self.data.call(&term::roster_call(&self.keys)).await?)?;
+        Ok(Survey { roster, admissions: self.read_all(cmd("HVALS").arg(&self.keys.admissions)).await? })
+    }
+
+    async fn set_cap(&self, cap: Option<NonZeroU32>) -> Result<()> {
+        self.data.call(script::LIMIT.on(&[&self.keys.cap, &self.keys.inbox]).arg(cap)).await
+    }
+
+    async fn note_reply(&self, reply: &Reply, is_owed: bool) -> Result<()> {
+        self.data.query(cmd(if is_owed { "SADD" } else { "SREM" }).arg((&self.keys.replies, encode(reply)))).await
+    }
+
+    async fn owed_replies(&self) -> Result<Vec<Reply>> {
+        self.read_all(cmd("SMEMBERS").arg(&self.keys.replies)).await
     }
 
     async fn has_leader(&self) -> Result<bool> {

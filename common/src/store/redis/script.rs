@@ -37,6 +37,7 @@ scripts! {
     CLAIM = "claim.lua",
     LAND = "land.lua",
     REVOKE = "revoke.lua",
+    LIMIT = "limit.lua",
     LEAD = "lead.lua",
     RECOVER = "recover.lua",
     ROSTER = "roster.lua",

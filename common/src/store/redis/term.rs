@@ -1,5 +1,6 @@
 //! A leader's term. It has its own connections, which never reconnect, so it ends with the Redis process it began on.
 
+use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -105,6 +106,22 @@ async fn call_fenced(connection: &Connection, call: &Call) -> Result<()> {
     connection.call::<bool>(call).await?.then_some(()).ok_or(StoreError::Deposed)
 }
 
+type StoredRoster = (Vec<(String, String)>, Vec<(String, String)>, Option<u32>);
+
+pub fn roster_call(keys: &Keys) -> Call {
+    script::ROSTER.on(&[&keys.leases, &keys.offers, &keys.holders, &keys.cap])
+}
+
+pub fn read_roster((workers, holders, cap): StoredRoster) -> Result<Roster> {
+    let workers = workers.into_iter().map(|(worker, offers)| Ok((parse(worker)?, decode(offers.as_bytes())?)));
+    let holders = holders.into_iter().map(|(token, worker)| Ok((parse(token)?, worker.parse().ok())));
+    Ok(Roster {
+        workers: workers.collect::<Result<_>>()?,
+        holders: holders.collect::<Result<_>>()?,
+        cap: cap.and_then(NonZeroU32::new),
+    })
+}
+
 fn read_entry(fields: &[(Vec<u8>, Vec<u8>)], notices: &mut Vec<Notice>) -> Result<()> {
     let Some(((kind, subject), by_token)) = fields.split_first() else { return Ok(()) };
     match kind.as_slice() {
@@ -157,11 +174,7 @@ impl Term for RedisTerm {
         if self.server.has_sentinels() && self.server.locate().await.is_ok_and(|primary| primary != self.writes.url) {
             return Err(self.server.unavailable("Sentinel has promoted another primary"));
         }
-        let call = script::ROSTER.on(&[&self.keys.leases, &self.keys.offers, &self.keys.holders]);
-        let [workers, holders]: [Vec<(String, String)>; 2] = self.writes.call(&call).await?;
-        let workers = workers.into_iter().map(|(worker, offers)| Ok((parse(worker)?, decode(offers.as_bytes())?)));
-        let holders = holders.into_iter().map(|(token, worker)| Ok((parse(token)?, worker.parse().ok())));
-        Ok(Roster { workers: workers.collect::<Result<_>>()?, holders: holders.collect::<Result<_>>()? })
+        read_roster(self.writes.call(&roster_call(&self.keys)).await?)
     }
 
     async fn notices(&self, mut cursor: Cursor) -> Result<(Cursor, Vec<Notice>)> {

@@ -2,13 +2,16 @@
 //! with it and need no table.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::num::NonZeroU32;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use tokio::time::Instant;
 
 use crate::ids::{CandidateId, Epoch, Token, WorkerId};
-use crate::store::{Admission, Commit, Cursor, Heartbeat, Landing, Notice, Offer, Pulse, Result, Roster, StoreError};
+use crate::store::{
+    Admission, Commit, Cursor, Heartbeat, Landing, Notice, Offer, Pulse, Reply, Result, Roster, StoreError,
+};
 
 #[derive(Clone, Default)]
 pub struct Ledger {
@@ -17,6 +20,8 @@ pub struct Ledger {
     pub admissions: FxHashMap<Token, Admission>,
     holders: FxHashMap<Token, Option<WorkerId>>,
     to_stop: BTreeSet<Token>,
+    pub cap: Option<NonZeroU32>,
+    pub replies: BTreeSet<Reply>,
     inbox: VecDeque<Notice>,
     /// How many notices have left the inbox.
     applied: u64,
@@ -83,6 +88,7 @@ impl Ledger {
     pub fn roster(&mut self) -> Roster {
         self.workers.retain(|_, (until, _)| *until > Instant::now());
         Roster {
+            cap: self.cap,
             workers: self.workers.iter().map(|(worker, (_, offers))| (*worker, offers.clone())).collect(),
             holders: self.holders.iter().map(|(token, holder)| (*token, *holder)).collect(),
         }

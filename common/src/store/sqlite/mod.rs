@@ -4,6 +4,8 @@ mod ledger;
 mod tables;
 mod term;
 
+use std::collections::BTreeSet;
+use std::num::NonZeroU32;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,7 +19,7 @@ use self::ledger::Ledger;
 use self::tables::Tables;
 use self::term::SqliteTerm;
 use super::bell::Bell;
-use super::{Heartbeat, Landing, Listener, Notice, Pulse, Result, Store, Submitted, Term, Topic};
+use super::{Heartbeat, Landing, Listener, Notice, Pulse, Reply, Result, Store, Submitted, Survey, Term, Topic};
 use crate::Json;
 use crate::ids::{CandidateId, Digest, Epoch, Path, RunId, RunKey, Token, WorkerId};
 use crate::run::{Bundle, Controls, Page, RowResult, Run, Spec};
@@ -152,8 +154,14 @@ impl Store for SqliteStore {
         self.read(|tables| tables.run(id))
     }
 
-    async fn run_ids(&self) -> Result<Vec<RunId>> {
-        self.read(|tables| tables.run_ids(|_| true))
+    async fn listings(&self, before: Option<&str>, limit: usize) -> Result<Vec<String>> {
+        let listings = BTreeSet::from_iter(self.read(|tables| tables.runs())?.iter().map(|run| run.spec.listing()));
+        Ok(listings
+            .into_iter()
+            .rev()
+            .filter(|listing| before.is_none_or(|before| **listing < *before))
+            .take(limit)
+            .collect())
     }
 
     async fn bundle(&self, run: RunKey) -> Result<Option<Bundle>> {
@@ -205,6 +213,27 @@ impl Store for SqliteStore {
         let epoch = Epoch::random();
         ledger.set_leader(candidate, epoch, lease);
         Ok(Some(Box::new(SqliteTerm::new(self.clone(), candidate, epoch, lease)?)))
+    }
+
+    async fn survey(&self) -> Result<Survey> {
+        let mut ledger = self.0.ledger.lock();
+        Ok(Survey { roster: ledger.roster(), admissions: ledger.admissions.values().cloned().collect() })
+    }
+
+    async fn set_cap(&self, cap: Option<NonZeroU32>) -> Result<()> {
+        self.0.ledger.lock().cap = cap;
+        self.note(|ledger| ledger.post(Notice::WorkersChanged));
+        Ok(())
+    }
+
+    async fn note_reply(&self, reply: &Reply, is_owed: bool) -> Result<()> {
+        let replies = &mut self.0.ledger.lock().replies;
+        let _changed = if is_owed { replies.insert(reply.clone()) } else { replies.remove(reply) };
+        Ok(())
+    }
+
+    async fn owed_replies(&self) -> Result<Vec<Reply>> {
+        Ok(self.0.ledger.lock().replies.iter().cloned().collect())
     }
 
     async fn has_leader(&self) -> Result<bool> {

@@ -124,9 +124,12 @@ impl Tables<'_> {
         Ok(self.select("SELECT spec, controls, status FROM runs WHERE id = ?", [id.as_str()], read_run)?.pop())
     }
 
+    pub fn runs(&self) -> Result<Vec<Run>> {
+        self.select("SELECT spec, controls, status FROM runs", [], read_run)
+    }
+
     pub fn run_ids(&self, wanted: impl Fn(&Run) -> bool) -> Result<Vec<RunId>> {
-        let runs = self.select("SELECT spec, controls, status FROM runs", [], read_run)?;
-        Ok(runs.into_iter().filter(wanted).map(|run| run.spec.id).collect())
+        Ok(self.runs()?.into_iter().filter(wanted).map(|run| run.spec.id).collect())
     }
 
     pub fn bundle(&self, run: RunKey) -> Result<Option<Bundle>> {

@@ -13,10 +13,12 @@ use fanfold_common::event::EventKind;
 use fanfold_common::failure::{Code, Failure};
 use fanfold_common::ids::{Path, Token, WorkerId};
 use fanfold_common::message::Message;
+use fanfold_common::queue::Outgoing;
 use fanfold_common::run::Page;
 use fanfold_common::slot::{Attempt, Outcome, Slot, SlotAddress};
 use fanfold_common::store::Admission;
 use fanfold_common::tally::StepTally;
+use fanfold_common::traces::TraceParent;
 use fanfold_common::{FORMAT, encode};
 
 use super::LiveRun;
@@ -29,6 +31,7 @@ use crate::engine::verdict::{After, SUSPECT_LOSSES, Verdict, judge};
 use crate::language::data::{self, Value};
 use crate::language::program::Retry;
 use crate::language::queued::Rendered;
+use crate::metrics::AttemptOutcome;
 
 pub struct Item {
     phase: Phase,
@@ -43,7 +46,8 @@ pub struct Item {
 enum Phase {
     /// Between two of the others, or being looked for among the results to reuse.
     Undecided,
-    Waiting(Lane, Order),
+    /// In the scheduler, since that time.
+    Waiting(Lane, Order, Millis),
     Resting(Millis),
     Admitted {
         token: Token,
@@ -143,13 +147,13 @@ impl LiveRun {
             let is_suspect = item.attempt.is_some_and(|(attempt, _)| attempt.losses >= SUSPECT_LOSSES);
             let lane = Lane { queue: item.queue.clone(), gates: node.item().0.policy.gates.clone(), is_suspect };
             desk.scheduler.add(self.spec.key, &lane, node.place.order(), id);
-            Phase::Waiting(lane, node.place.order())
+            Phase::Waiting(lane, node.place.order(), desk.now)
         };
     }
 
     /// Admits an item that the scheduler has chosen.
     pub fn admit(&mut self, id: NodeId, desk: &mut Desk) {
-        let Phase::Waiting(lane, _) = std::mem::replace(&mut self.items[id].phase, Phase::Undecided) else {
+        let Phase::Waiting(lane, order, since) = std::mem::replace(&mut self.items[id].phase, Phase::Undecided) else {
             unreachable!("only a waiting item is in the scheduler");
         };
         let correction = self.items[id].correction.as_deref().map(String::from);
@@ -165,9 +169,8 @@ impl LiveRun {
         let (Rendered { action, timeout, .. }, attempt, reserved) = match prepared {
             Ok(prepared) => prepared,
             Err(Refusal::NotNow) => {
-                let order = self.node(id).place.order();
                 desk.scheduler.add(self.spec.key, &lane, order.clone(), id);
-                self.items[id].phase = Phase::Waiting(lane, order);
+                self.items[id].phase = Phase::Waiting(lane, order, since);
                 return desk.scheduler.set_open(self.spec.key, self.is_running());
             }
             Err(Refusal::Never(failure)) => {
@@ -190,9 +193,16 @@ impl LiveRun {
             announce,
             correction,
             action,
+            trace: None,
         };
-        desk.messages.push((lane.queue.clone(), encode(&message)));
-        let admission = Admission { slot: message.slot, attempt, queue: lane.queue, gates: lane.gates, reserved };
+        desk.metrics.admitted(&lane.queue, desk.now.saturating_sub(since));
+        desk.messages.push(Outgoing {
+            queue: lane.queue.clone(),
+            body: encode(&message),
+            trace: TraceParent::of_run(self.spec.key),
+        });
+        let admission =
+            Admission { slot: message.slot, at_ms: desk.now, attempt, queue: lane.queue, gates: lane.gates, reserved };
         desk.admissions.open(token, admission.clone(), Some(id), desk.now);
         desk.commit.admitted.push((token, admission));
     }
@@ -256,7 +266,12 @@ impl LiveRun {
                     self.items[id].correction = Some(cause.message.as_str().into());
                 }
                 if let Some(source) = source {
-                    desk.metrics.items_retried.inc();
+                    let outcome = if matches!(after, After::Throttle(_)) {
+                        AttemptOutcome::Throttled
+                    } else {
+                        AttemptOutcome::Retried
+                    };
+                    self.observe(id, outcome, source, Some(&cause), desk);
                     self.planner.events.record(EventKind::Retrying, &path, source, None, Some(&cause));
                 }
                 let mut at = desk.now;
@@ -319,12 +334,38 @@ impl LiveRun {
         took_ms: Millis,
         desk: &mut Desk,
     ) {
-        if source.is_some() {
-            if result.is_ok() { &desk.metrics.items_succeeded } else { &desk.metrics.items_failed }.inc();
+        if let Some(source) = source {
+            let outcome = match (&result, &self.node(id).item().0.fallback) {
+                (Ok(_), _) => AttemptOutcome::Succeeded,
+                (Err(_), Some(_)) => AttemptOutcome::FellBack,
+                (Err(_), None) => AttemptOutcome::Failed,
+            };
+            self.observe(id, outcome, source, result.as_ref().err(), desk);
         }
         self.count_ended(id, result.as_ref().err(), took_ms);
         self.forget_item(id, desk);
         self.planner.settle_item(id, result, source);
+    }
+
+    /// A failure's message may quote data, so only its code is logged.
+    fn observe(
+        &self,
+        id: NodeId,
+        outcome: AttemptOutcome,
+        Source { attempt, .. }: Source,
+        failure: Option<&Failure>,
+        desk: &Desk,
+    ) {
+        let (node, run, word) = (self.node(id), &self.spec.id, <&str>::from(outcome));
+        match failure {
+            Some(Failure { code, .. }) => {
+                tracing::info!(%run, path = %node.place.path, attempt, outcome = word, %code, "an attempt has failed")
+            }
+            None => tracing::debug!(%run, path = %node.place.path, attempt, "an attempt has succeeded"),
+        }
+        if let Some(item) = self.items.get(id) {
+            desk.metrics.attempt_ended(&self.spec, &item.queue, &node.item().0.label, outcome);
+        }
     }
 
     fn count_ended(&mut self, id: NodeId, failure: Option<&Failure>, took_ms: Millis) {
@@ -369,7 +410,7 @@ impl LiveRun {
 
     fn leave_phase(&mut self, id: NodeId, desk: &mut Desk) {
         match self.items.get_mut(id).map(|item| std::mem::replace(&mut item.phase, Phase::Undecided)) {
-            Some(Phase::Waiting(lane, order)) => desk.scheduler.withdraw(self.spec.key, &lane, &order),
+            Some(Phase::Waiting(lane, order, _)) => desk.scheduler.withdraw(self.spec.key, &lane, &order),
             Some(Phase::Resting(at)) => {
                 self.alarms.remove(&(at, Alarm::Retry, id));
                 self.resting -= 1;

@@ -13,7 +13,7 @@ use fanfold_common::clock::Millis;
 use fanfold_common::failure::Failure;
 use fanfold_common::limits::{MIB, ROW_BYTES};
 use fanfold_common::money::Usage;
-use fanfold_common::run::{Controls, Page, RowResult, Run, Spec, State, Status, Wish};
+use fanfold_common::run::{Controls, Origin, Page, RowResult, Run, Spec, State, Status, Wish};
 use fanfold_common::store::RunUpdate;
 use fanfold_common::{Json, to_json};
 use slotmap::SecondaryMap;
@@ -109,8 +109,17 @@ impl LiveRun {
 
     /// Takes new controls of the same generation.
     pub fn steer(&mut self, controls: Controls, desk: &mut Desk) {
-        let terms =
-            Terms { priority: controls.priority, jobs: controls.jobs, gates: self.program.gates.as_slice().into() };
+        let party = if let Origin::Intake(queue) = &self.spec.origin {
+            Some((queue.clone(), self.spec.created_ms))
+        } else {
+            None
+        };
+        let terms = Terms {
+            party,
+            priority: controls.priority,
+            jobs: controls.jobs,
+            gates: self.program.gates.as_slice().into(),
+        };
         desk.scheduler.set_terms(self.spec.key, terms);
         self.controls = controls;
         self.begin_turn(desk.now);
@@ -154,8 +163,6 @@ impl LiveRun {
         if desk.scheduler.held_by(self.spec.key) > 0 {
             desk.admissions.stop_runs(|run| run == self.spec.key);
         }
-        desk.metrics.runs.with_label_values(&[<&str>::from(state)]).inc();
-        desk.metrics.run_duration.observe(desk.now.saturating_sub(self.spec.created_ms) as f64 / 1000.0);
     }
 
     pub fn load(&mut self, page: Page, stored: StoredPage) {

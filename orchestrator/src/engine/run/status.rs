@@ -29,6 +29,9 @@ impl LiveRun {
         if wake.is_none() {
             let status = self.status(desk);
             if status != *stored || is_urgent || written_ms.is_none() {
+                if status.state != stored.state {
+                    desk.metrics.run_stopped(&self.spec, status.state, desk.now);
+                }
                 self.update.status = Some(status.clone());
                 (self.stored, self.has_reused) = ((status, Some(desk.now)), false);
             }

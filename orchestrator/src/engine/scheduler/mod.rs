@@ -1,14 +1,16 @@
 //! Decides which item goes next. Every limit is applied here, before a message is published, so that
 //! running ≤ admitted ≤ cap, and an item that waits holds nothing.
 
+mod demand;
 mod obstacle;
 mod pacer;
+mod standings;
 mod supply;
 #[cfg(test)]
 mod tests;
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
@@ -21,6 +23,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 pub use self::obstacle::Obstacle;
+use self::standings::{Entry, Standings};
 pub use self::supply::Supply;
 
 /// The longest remaining path first, and then plan order.
@@ -49,6 +52,8 @@ pub struct Terms {
     pub priority: i32,
     pub jobs: Option<NonZeroU32>,
     pub gates: Arc<[NonZeroU32]>,
+    /// The intake queue that it shares its standing with, and when it came.
+    pub party: Option<(Arc<str>, Millis)>,
 }
 
 struct Share<Item> {
@@ -64,18 +69,12 @@ struct Share<Item> {
     lanes: Vec<(Lane, BTreeMap<Order, Item>)>,
 }
 
-/// Sorts runs by who is served first: the highest priority, then the fewest slots held, then the longest unserved.
-type Standing = (Reverse<i32>, usize, u64, RunKey);
-
 impl<Item> Share<Item> {
-    fn standing(&self, run: RunKey) -> Option<Standing> {
-        let has_room = self.terms.jobs.is_none_or(|jobs| self.held < jobs.get() as usize);
-        (self.is_open && has_room && !self.lanes.is_empty()).then_some((
-            Reverse(self.terms.priority),
-            self.held,
-            self.last_served,
-            run,
-        ))
+    fn entry(&self) -> Entry {
+        let Self { terms: Terms { priority, jobs, party, .. }, held, last_served, .. } = self;
+        let wants_a_slot =
+            self.is_open && !self.lanes.is_empty() && jobs.is_none_or(|jobs| *held < jobs.get() as usize);
+        Entry { priority: *priority, held: *held, last_served: *last_served, wants_a_slot, party: party.clone() }
     }
 }
 
@@ -86,7 +85,7 @@ pub struct Scheduler<Item> {
     served: u64,
     supplies: FxHashMap<QueueName, Supply>,
     shares: FxHashMap<RunKey, Share<Item>>,
-    standings: BTreeSet<Standing>,
+    standings: Standings,
 }
 
 impl<Item> Scheduler<Item> {
@@ -99,8 +98,8 @@ impl<Item> Scheduler<Item> {
         self.cap
     }
 
-    pub fn held(&self) -> usize {
-        self.held
+    pub fn set_cap(&mut self, cap: usize) {
+        self.cap = cap;
     }
 
     pub fn held_by(&self, run: RunKey) -> usize {
@@ -115,10 +114,6 @@ impl<Item> Scheduler<Item> {
         self.change(run, |share| share.barred.push(queue.clone()));
     }
 
-    pub fn waiting(&self) -> usize {
-        self.supplies.values().map(|supply| supply.waiting).sum()
-    }
-
     pub fn is_offered(&self, queue: &QueueName) -> bool {
         self.supplies.get(queue).is_some_and(Supply::is_offered)
     }
@@ -131,6 +126,10 @@ impl<Item> Scheduler<Item> {
     pub fn set_offers<'o>(&mut self, offers: impl Iterator<Item = &'o Offer>) {
         self.supplies.values_mut().for_each(Supply::withdraw_offers);
         offers.for_each(|offer| self.supply(&offer.queue).add(offer));
+    }
+
+    /// Forgets the queues that nothing offers or wants.
+    pub fn prune(&mut self) {
         self.supplies.retain(|_, supply| supply.is_in_use());
     }
 
@@ -188,11 +187,11 @@ impl<Item> Scheduler<Item> {
         if self.held >= self.cap || !self.supplies.values().any(is_wanted) {
             return None;
         }
-        let (run, at) = self.standings.iter().find_map(|(.., run)| {
-            let share = &self.shares[run];
+        let (run, at) = self.standings.find(|run| {
+            let share = &self.shares[&run];
             let clear =
                 share.lanes.iter().enumerate().filter(|(_, (lane, _))| self.obstacle(share, lane, now).is_none());
-            clear.min_by_key(|(_, (_, items))| items.keys().next()).map(|(at, _)| (*run, at))
+            clear.min_by_key(|(_, (_, items))| items.keys().next()).map(|(at, _)| at)
         })?;
         self.served += 1;
         let served = self.served;
@@ -268,11 +267,8 @@ impl<Item> Scheduler<Item> {
             let (terms, held_by_gate, reserved, barred, lanes) = Default::default();
             Share { terms, is_open: false, held: 0, held_by_gate, reserved, barred, last_served: 0, lanes }
         });
-        let (before, answer, after) = (share.standing(run), change(share), share.standing(run));
-        if before != after {
-            before.map(|standing| self.standings.remove(&standing));
-            self.standings.extend(after);
-        }
+        let (before, answer) = (share.entry(), change(share));
+        self.standings.update(run, &before, &share.entry());
         answer
     }
 }

@@ -14,7 +14,7 @@ const LONGEST_HOLD_MS: Millis = 3_600_000;
 #[derive(Default)]
 pub struct Supply {
     pub(super) waiting: usize,
-    held: usize,
+    pub(super) held: usize,
     /// The sum of the live workers' slots.
     room: usize,
     pub limits: Limits,
@@ -49,8 +49,21 @@ impl Supply {
         self.room > 0
     }
 
+    /// How many more could start now, if there were workers enough.
+    pub(super) fn startable(&self, now: Millis) -> usize {
+        let is_throttled = self.throttle.as_ref().is_some_and(|throttle| now < throttle.until);
+        let unpaced =
+            self.limits.concurrency.map_or(usize::MAX, |most| (most.get() as usize).saturating_sub(self.held));
+        // A paced queue needs room for its next item, and no more.
+        if is_throttled || now < self.opens_at() {
+            unpaced.min(usize::from(!is_throttled || self.held == 0))
+        } else {
+            unpaced
+        }
+    }
+
     pub(super) fn is_in_use(&self) -> bool {
-        self.room + self.waiting + self.held > 0 || self.throttle.is_some()
+        self.room + self.waiting + self.held > 0 || self.throttle.is_some() || self.limits != Limits::default()
     }
 
     pub(super) fn obstacle(&self, now: Millis) -> Option<Obstacle> {

@@ -19,7 +19,10 @@ fn lane(kind: usize) -> Lane {
 
 fn open_run<Item>(scheduler: &mut Scheduler<Item>, priority: i32, jobs: u32) -> RunKey {
     let run = RunKey::random();
-    scheduler.set_terms(run, Terms { priority, jobs: NonZeroU32::new(jobs), gates: [GATE.try_into().unwrap()].into() });
+    scheduler.set_terms(
+        run,
+        Terms { priority, jobs: NonZeroU32::new(jobs), gates: [GATE.try_into().unwrap()].into(), party: None },
+    );
     scheduler.set_open(run, true);
     run
 }
@@ -84,7 +87,7 @@ proptest! {
                 scheduler.release(keys[finished.run], &lane(finished.kind), Usage::default());
             }
         }
-        prop_assert!(waiting.is_empty() && scheduler.waiting() == 0);
+        prop_assert!(waiting.is_empty() && scheduler.loads(0).values().all(|load| load.waiting == 0));
     }
 }
 
@@ -146,5 +149,35 @@ fn tpm_is_used_in_full_and_never_passed_however_generous_the_reservations() {
             (570_000..=601_000).contains(&used),
             "{used} tokens in ten minutes, reserving {reserved} for {latency_ms}ms"
         );
+    }
+}
+
+#[test]
+fn the_runs_of_one_intake_queue_count_as_one() {
+    let mut scheduler = Scheduler::new(6);
+    scheduler.set_offers([offer(lane(0).queue, 9, 0, 0)].iter());
+    for (name, came) in [("newer", Some(2)), ("older", Some(1)), ("newest", Some(3)), ("alone", None)] {
+        let run = open_run(&mut scheduler, 0, 0);
+        scheduler.set_terms(run, Terms { party: came.map(|came| ("queue".into(), came)), ..Terms::default() });
+        (0..if came.is_some() { 2 } else { 9 })
+            .for_each(|index| scheduler.add(run, &lane(0), in_plan_order(index), name));
+    }
+    let mut served = Vec::new();
+    while let Some((run, name)) = scheduler.next(0) {
+        scheduler.hold(run, &lane(0), Usage::default(), 0);
+        served.push(name);
+    }
+    served.sort_unstable();
+    assert_eq!(served, ["alone", "alone", "alone", "newer", "older", "older"]);
+}
+
+#[test]
+fn slots_are_wanted_up_to_every_limit_even_with_no_workers() {
+    for (cap, jobs, wanted) in [(100, 0, [GATE as usize, 3]), (100, 4, [2, 2]), (1, 1, [1, 0])] {
+        let mut scheduler = Scheduler::new(cap);
+        scheduler.set_offers([offer(lane(1).queue, 0, 3, 0)].iter());
+        let run = open_run(&mut scheduler, 0, jobs);
+        (0..20).for_each(|index| scheduler.add(run, &lane(2 - index % 2), in_plan_order(index), ()));
+        assert_eq!(Vec::from_iter(scheduler.loads(0).values().map(|load| load.wanted)), wanted);
     }
 }

@@ -1,19 +1,19 @@
 -- Creates a run and tells the leader. A repeat changes nothing.
 -- KEYS: run, bundle, inputs, stock, runs, inbox
--- ARGV: id, run key, revision, spec, controls, bundle, the number of rows uploaded before, the last rows
+-- ARGV: id, run key, revision, spec, controls, listing, bundle, the number of rows uploaded before, the last rows
 -- Replies: "ok" | "taken" | "full" | "incomplete"
 local run, bundle, inputs, stock, runs, inbox = unpack(KEYS)
-local id, key, revision, spec, controls, workflow, uploaded = unpack(ARGV, 1, 7)
+local id, key, revision, spec, controls, listing, workflow, uploaded = unpack(ARGV, 1, 8)
 
 local owner = redis.call("HGET", run, "key")
 if owner then return owner == key and "ok" or "taken" end
 if redis.call("LLEN", inputs) ~= tonumber(uploaded) then return "incomplete" end
 if not has_room() then return "full" end
-if #ARGV > 7 then redis.call("RPUSH", inputs, unpack(ARGV, 8)) end
+if #ARGV > 8 then redis.call("RPUSH", inputs, unpack(ARGV, 9)) end
 redis.call("PERSIST", inputs)
 redis.call("PERSIST", stock)
 redis.call("SET", bundle, workflow)
 redis.call("HSET", run, "key", key, "revision", revision, "spec", spec, "controls", controls)
-redis.call("SADD", runs, id)
+redis.call("ZADD", runs, 0, listing)
 redis.call("XADD", inbox, "*", "run", id)
 return "ok"

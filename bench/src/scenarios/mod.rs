@@ -1,0 +1,6 @@
+pub mod actions;
+pub mod language;
+pub mod latency;
+pub mod operations;
+pub mod scale;
+pub mod throughput;

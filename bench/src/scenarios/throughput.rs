@@ -1,0 +1,132 @@
+use std::process::Command;
+
+use futures::StreamExt;
+use lapin::options::{BasicAckOptions, QueueDeclareOptions};
+use lapin::{Connection, ConnectionProperties};
+
+use super::actions::Celery;
+use crate::bull::Bull;
+use crate::rig::{NO_OP, Process, Rig, median_of, output_of, peer, report, timed};
+
+const ITEMS: usize = 50_000;
+const CAP: usize = 1024;
+
+fn bull_rate(rig: &Rig, cap: usize, count: usize, ms: u64) -> f64 {
+    count as f64 / median_of(3, || Bull::start(rig, cap).seconds(count, ms))
+}
+
+pub fn fan_out(rig: &Rig) {
+    let (bull, ceiling) = (bull_rate(rig, CAP, ITEMS, 0), ITEMS as f64 / median_of(3, || broker_alone(rig)));
+    report("BullMQ, Rust: 50,000 no-op items, merged in order", bull, "items/s");
+    report("RabbitMQ alone: as many messages, as many in flight", ceiling, "messages/s");
+    let _fleet = rig.fleet(CAP, 2, "");
+    let items = rig.rate(5, NO_OP, ITEMS);
+    rig.write_rows(ITEMS);
+    let seconds = median_of(5, || (timed(|| rig.start_rows("").finish()).0, rig.check_rows(ITEMS)).0);
+    for (what, rate) in [("as one fan-out", items), ("as CSV rows", ITEMS as f64 / seconds)] {
+        report(
+            &format!("Fanfold, {what}"),
+            rate,
+            &format!("items/s, {:.2} × BullMQ, {:.2} × RabbitMQ alone", rate / bull, rate / ceiling),
+        );
+    }
+}
+
+/// Publishes a window of messages, and one more for each that is consumed and acknowledged.
+fn broker_alone(rig: &Rig) -> f64 {
+    rig.runtime.block_on(async {
+        let (url, body) = (rig.broker.url(), [b'0'; 200]);
+        let connect = async || Connection::connect(&url, ConnectionProperties::default()).await.unwrap();
+        let (publishing, consuming) = (connect().await, connect().await);
+        let (publisher, channel) =
+            (publishing.create_channel().await.unwrap(), consuming.create_channel().await.unwrap());
+        channel.queue_declare("alone".into(), QueueDeclareOptions::durable(), Default::default()).await.unwrap();
+        channel.basic_qos(CAP as u16, Default::default()).await.unwrap();
+        let consumer = channel
+            .basic_consume("alone".into(), Default::default(), Default::default(), Default::default())
+            .await
+            .unwrap();
+        let (mut deliveries, began) = (consumer.ready_chunks(CAP), std::time::Instant::now());
+        let (mut sent, mut received) = (0, 0);
+        while received < ITEMS {
+            let publish = |_| {
+                publisher.basic_publish(
+                    Default::default(),
+                    "alone".into(),
+                    Default::default(),
+                    &body,
+                    Default::default(),
+                )
+            };
+            sent += futures::future::try_join_all((sent..ITEMS.min(received + CAP)).map(publish)).await.unwrap().len();
+            let some = deliveries.next().await.unwrap();
+            received += some.len();
+            channel
+                .basic_ack(some.last().unwrap().as_ref().unwrap().delivery_tag, BasicAckOptions { multiple: true })
+                .await
+                .unwrap();
+        }
+        began.elapsed().as_secs_f64()
+    })
+}
+
+pub fn other_peers(rig: &Rig) {
+    let node = |mode: &str| {
+        let mut command = Command::new("node");
+        command.arg(peer("bullmq.js")).args([mode, &rig.redis.port.to_string(), &ITEMS.to_string()]);
+        command
+    };
+    let bull = median_of(1, || {
+        rig.redis::<()>(&["FLUSHALL"]);
+        let _workers = [0, 1].map(|_| Process::quiet(&mut node("work")));
+        ITEMS as f64 / output_of(&mut node("run")).trim().parse::<f64>().unwrap()
+    });
+    let celery = Celery::start(rig).rate("no-op");
+    let _fleet = rig.fleet(CAP, 2, "");
+    let own = rig.rate(3, NO_OP, ITEMS);
+    report("BullMQ, Node: 50,000 no-op items", bull, &format!("items/s; Fanfold is {:.1} ×", own / bull));
+    report("Celery: a chord of 2,000", celery, &format!("items/s; Fanfold is {:.0} ×", own / celery));
+}
+
+pub fn small_cap(rig: &Rig) {
+    let bull = bull_rate(rig, 16, 10_000, 0);
+    report("BullMQ, Rust: 10,000 no-op items under a cap of 16", bull, "items/s");
+    let _fleet = rig.fleet(16, 2, "");
+    let own = rig.rate(3, NO_OP, 10_000);
+    report("Fanfold", own, &format!("items/s, {:.2} × BullMQ", own / bull));
+}
+
+pub fn slots_in_use(rig: &Rig) {
+    for (ms, count) in [(20, 3200), (200, 480)] {
+        let percent = |rate: f64| rate * ms as f64 / 10.0 / 16.0;
+        let bull = count as f64 / Bull::start(rig, 16).seconds(count, ms);
+        let _fleet = rig.fleet(16, 2, "");
+        let own = rig.rate(1, &NO_OP.replace("0s", &format!("{ms}ms")), count);
+        report(
+            &format!("Slots in use under a cap of 16, items of {ms} ms"),
+            percent(own),
+            &format!("%; BullMQ {:.1}%", percent(bull)),
+        );
+    }
+}
+
+pub fn local(rig: &Rig) {
+    let langgraph = |count: usize| {
+        count as f64
+            / output_of(Command::new(peer(".venv/bin/python")).arg(peer("send.py")).arg(count.to_string()))
+                .trim()
+                .parse::<f64>()
+                .unwrap()
+    };
+    let best = [30, 100, 300, 1000].map(langgraph).into_iter().fold(0.0, f64::max);
+    report("LangGraph with SQLite: its best of 30 to 1,000 items", best, "items/s");
+    for cap in [32, CAP] {
+        rig.local(cap, "");
+        let own = rig.rate(5, NO_OP, 10_000);
+        report(
+            &format!("Fanfold, local mode: 10,000 no-op items, -j {cap}"),
+            own,
+            &format!("items/s, {:.1} × LangGraph", own / best),
+        );
+    }
+}

@@ -1,0 +1,7 @@
+global: {scrape_interval: 5s, evaluation_interval: 15s}
+rule_files: [alerts.yml]
+scrape_configs:
+  - job_name: fanfold
+    # Compose gives a service one address for each replica.
+    dns_sd_configs:
+      - {names: [orchestrator, worker], type: A, port: 9400, refresh_interval: 10s}

@@ -1,0 +1,157 @@
+//! Runs a configured workflow for every message on a queue, and replies with how the run ended.
+//!
+//! At every moment either the broker still has the request or the store has the reply's address, so a crash loses
+//! nothing. Only the leader consumes, and it takes only so many at once, so a backlog stays in the broker.
+
+mod replies;
+mod request;
+
+use std::sync::Arc;
+
+use fanfold_common::backoff::{Backoff, until_answered};
+use fanfold_common::config::Config;
+use fanfold_common::queue::broker::Broker;
+use fanfold_common::queue::{QueueError, Result};
+use fanfold_common::telemetry::{Health, Part};
+use futures::StreamExt;
+use lapin::options::QueueDeclareOptions;
+use lapin::{Channel, Connection};
+use tokio::sync::{Semaphore, watch};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use self::replies::Replies;
+use self::request::Clerk;
+use crate::catalog::Catalog;
+
+const FEWEST_AT_ONCE: usize = 16;
+const MOST_AT_ONCE: usize = 1024;
+
+pub struct Intake {
+    clerk: Arc<Clerk>,
+    broker: Broker,
+    at_once: usize,
+    health: Part,
+}
+
+impl Intake {
+    /// One for each configured workflow that has a `queue`.
+    pub fn all(catalog: &Catalog, broker: &Broker, config: &Config, health: &Health) -> Vec<Self> {
+        let at_once = (2 * config.concurrency.get() as usize).clamp(FEWEST_AT_ONCE, MOST_AT_ONCE);
+        let intakes = config.workflows.iter().filter_map(|(name, workflow)| {
+            let (queue, replies) = (workflow.queue.clone()?, Replies::new(broker.clone(), workflow.results.clone()));
+            let health = health.part(&format!("the intake queue {queue}"));
+            let clerk = Clerk { catalog: catalog.clone(), workflow: name.clone(), queue: queue.into(), replies };
+            Some(Self { clerk: clerk.into(), broker: broker.clone(), at_once, health })
+        });
+        intakes.collect()
+    }
+
+    /// `leading` is false only once another orchestrator is known to lead, so an outage of Redis returns no message.
+    pub async fn run(self, mut leading: watch::Receiver<bool>, shutdown: CancellationToken) {
+        while !shutdown.is_cancelled() {
+            let (leads, stop, tasks) = (*leading.borrow_and_update(), shutdown.child_token(), TaskTracker::new());
+            let mut channel = None;
+            tokio::select! {
+                () = self.serve(leads, &mut channel, &stop, &tasks) => {}
+                _ = leading.changed() => {}
+                () = shutdown.cancelled() => {}
+            }
+            // The channel outlives the requests in hand, so that they can still be acknowledged.
+            stop.cancel();
+            tasks.close();
+            let _else_they_are_redelivered = tokio::time::timeout(request::PARK_AFTER, tasks.wait()).await;
+        }
+    }
+
+    async fn serve(
+        &self,
+        leads: bool,
+        open: &mut Option<(Connection, Channel)>,
+        stop: &CancellationToken,
+        tasks: &TaskTracker,
+    ) {
+        let (room, mut backoff) = (Arc::new(Semaphore::new(self.at_once)), Backoff::default());
+        if leads {
+            let owed = until_answered(|| self.clerk.catalog.client.owed_replies()).await;
+            for reply in owed.into_iter().filter(|reply| reply.queue == self.clerk.queue) {
+                let (clerk, permit) = (self.clerk.clone(), room.clone().try_acquire_owned());
+                tasks
+                    .spawn(stop.clone().run_until_cancelled_owned(async move { (clerk.settle(&reply).await, permit) }));
+            }
+        }
+        loop {
+            let error = match self.open().await {
+                Ok(opened) => {
+                    backoff.reset();
+                    let (_, channel) = open.insert(opened);
+                    if leads { self.consume(channel, &room, stop, tasks).await } else { self.stand_by(channel).await }
+                }
+                Err(error) => error,
+            };
+            self.health.set(false);
+            backoff.after(error).await;
+        }
+    }
+
+    async fn open(&self) -> Result<(Connection, Channel)> {
+        let connection = self.broker.connect().await?;
+        for queue in [&*self.clerk.queue].into_iter().chain(self.clerk.replies.results()) {
+            declare_if_missing(&self.broker, &connection, queue).await?;
+        }
+        let channel = self.broker.answer(connection.create_channel()).await?;
+        Ok((connection, channel))
+    }
+
+    async fn stand_by(&self, channel: &Channel) -> QueueError {
+        self.health.set(true);
+        while channel.status().connected() {
+            tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+        }
+        self.broker.error("the connection was lost")
+    }
+
+    async fn consume(
+        &self,
+        channel: &Channel,
+        room: &Arc<Semaphore>,
+        stop: &CancellationToken,
+        tasks: &TaskTracker,
+    ) -> QueueError {
+        let subscribing = async {
+            channel.basic_qos(self.at_once as u16, Default::default()).await?;
+            channel
+                .basic_consume((*self.clerk.queue).into(), Default::default(), Default::default(), Default::default())
+                .await
+        };
+        let mut deliveries = match self.broker.answer(subscribing).await {
+            Ok(consumer) => consumer,
+            Err(error) => return error,
+        };
+        self.health.set(true);
+        while let Some(Ok(delivery)) = deliveries.next().await {
+            let (clerk, stop, permit) = (self.clerk.clone(), stop.clone(), room.clone().acquire_owned().await);
+            // After a long wait for room the channel may be gone, and the message back in the queue.
+            if !channel.status().connected() {
+                break;
+            }
+            tasks.spawn(async move { (clerk.handle(delivery, &stop).await, permit) });
+        }
+        self.broker.error("the intake's consumer has ended")
+    }
+}
+
+/// A queue that exists is left as it is, since declaring it with other arguments would be refused.
+async fn declare_if_missing(broker: &Broker, connection: &Connection, queue: &str) -> Result<()> {
+    let declare = async |options| {
+        broker
+            .answer(async {
+                connection.create_channel().await?.queue_declare(queue.into(), options, Default::default()).await
+            })
+            .await
+    };
+    match declare(QueueDeclareOptions { passive: true, ..Default::default() }).await {
+        Ok(_) => Ok(()),
+        Err(_) => declare(QueueDeclareOptions::durable()).await.map(drop),
+    }
+}

@@ -1,0 +1,92 @@
+//! `doctor`: checks the settings, the servers, the fleet and the providers, and calls no model.
+
+use std::fmt::Display;
+
+use anyhow::Result;
+use fanfold::{Actions, Capacity, Client, Config, Performer, Program, fleet};
+use fanfold_common::action::QueueName;
+use fanfold_common::store::redis::RedisStore;
+
+use super::{Exit, print};
+
+/// Prints each finding, and keeps the exit status of the worst.
+struct Findings(Exit);
+
+impl Findings {
+    fn add(&mut self, what: impl Display, finding: Result<impl Display, impl Display>, exit: Exit) -> Result<()> {
+        if finding.is_err() && self.0 != Exit::Refused {
+            self.0 = exit;
+        }
+        match finding {
+            Ok(state) => print(format!("ok       {what}: {state}")),
+            Err(problem) => print(format!("PROBLEM  {what}: {problem:#}")),
+        }
+        .map(drop)
+    }
+}
+
+pub async fn doctor(config: Config) -> Result<Exit> {
+    let mut findings = Findings(Exit::Succeeded);
+    let mode = if config.redis_url.is_some() {
+        format!("the fleet `{}`", config.namespace)
+    } else {
+        format!("local mode, in {}", config.state_dir.display())
+    };
+    print(format!("ok       settings: {mode}"))?;
+    for (name, workflow) in &config.workflows {
+        findings.add(
+            format!("workflow {name}"),
+            Program::load(&workflow.file).map(|_| "no mistakes found"),
+            Exit::Refused,
+        )?;
+    }
+    let actions = Actions::new(&config, Capacity::default());
+    for (queue, error) in &actions.unusable {
+        findings.add(queue, Err::<&str, _>(error), Exit::Refused)?;
+    }
+    for offer in actions.offers() {
+        if let Some(finding) = actions.probe(&offer.queue).await {
+            findings.add(&offer.queue, finding, Exit::Failed)?;
+        }
+    }
+    if config.redis_url.is_some() {
+        check_fleet(&config, &mut findings).await?;
+    }
+    Ok(findings.0)
+}
+
+async fn check_fleet(config: &Config, findings: &mut Findings) -> Result<()> {
+    findings.add("RabbitMQ", fleet::queue(config).await.map(|_| "connected"), Exit::Refused)?;
+    let store: std::sync::Arc<RedisStore> = match fleet::store(config).await {
+        Ok(store) => store,
+        Err(error) => return findings.add("Redis", Err::<&str, _>(error), Exit::Refused),
+    };
+    findings.add("Redis", store.condition().await?, Exit::Failed)?;
+    let client = Client::new(store);
+    let leader = client.has_leader().await?.then_some("one leads").ok_or("none leads; start `fanfold orchestrator`");
+    findings.add("orchestrators", leader, Exit::Failed)?;
+
+    let roster = client.survey().await?.roster;
+    let offers = || roster.workers.iter().flat_map(|(_, offers)| offers);
+    let workers = (!roster.workers.is_empty()).then(|| format!("{} live", roster.workers.len()));
+    findings.add("workers", workers.ok_or("none is live; start `fanfold worker`"), Exit::Failed)?;
+    let queues = std::collections::BTreeSet::<QueueName>::from_iter(
+        offers().map(|offer| offer.queue.clone()).chain(config.offers().map(|offer| offer.queue)),
+    );
+    for queue in queues.iter().filter(|_| !roster.workers.is_empty()) {
+        let own = Vec::from_iter(offers().filter(|offer| offer.queue == *queue));
+        let finding = match own.first() {
+            None => Err("no live worker offers it; check the workers' configuration"),
+            Some(first)
+                if own.iter().any(|offer| (&offer.limits, &offer.version) != (&first.limits, &first.version)) =>
+            {
+                Err("workers disagree on its model, version or limits; give them one configuration")
+            }
+            Some(_) => {
+                Ok(format!("{} slots on {} workers", own.iter().map(|offer| offer.slots).sum::<u32>(), own.len()))
+            }
+        };
+        findings.add(format!("queue {queue}"), finding, Exit::Failed)?;
+    }
+    Ok(())
+}
