@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use anyhow::{Context, Result};
 use axum::Router;
 use axum::serve::ListenerExt;
-use fanfold::{Actions, Capacity, Client, Orchestrator, Shutdown, Worker, fleet};
+use fanfold::{Actions, Capacity, Orchestrator, Shutdown, Worker, fleet};
 use fanfold_common::config::Config;
 use fanfold_common::telemetry;
 use fanfold_orchestrator::api::{self, Guard};
@@ -17,15 +17,16 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::Exit;
+use super::{Exit, background};
 use super::args::{ListenArgs, WorkerArgs};
 
 pub async fn orchestrator(listen: ListenArgs, config: Config) -> Result<Exit> {
     let (store, queue) = (fleet::store(&config).await?, fleet::queue(&config).await?);
     let (registry, shutdown) = (Registry::new(), CancellationToken::new());
-    let catalog = Catalog::load(Client::new(store.clone()), &config)?;
-    let orchestrator = Orchestrator {
-        metrics: fanfold_orchestrator::Metrics::new(&registry),
+    // The leader has this thread. Other programs are served from the background, over connections of their own.
+    let settings = config.clone();
+    let catalog = Catalog::load(background().spawn(async move { fleet::client(&settings).await }).await??, &config)?;
+    let orchestrator = Orchestrator { renewer: background().clone(), metrics: fanfold_orchestrator::Metrics::new(&registry),
         ..Orchestrator::new(store, queue, &config)
     };
     let signalled = shutdown.clone();
@@ -33,12 +34,13 @@ pub async fn orchestrator(listen: ListenArgs, config: Config) -> Result<Exit> {
     catalog.names().for_each(|name| orchestrator.metrics.expect_workflow(name));
     let intakes = TaskTracker::new();
     for intake in Intake::all(&catalog, &fleet::broker(&config)?, &config, &orchestrator.health) {
-        intakes.spawn(intake.run(orchestrator.leading.subscribe(), shutdown.clone()));
+        intakes.spawn_on(intake.run(orchestrator.leading.subscribe(), shutdown.clone()), background());
     }
     if let Some(address) = listen.listen {
         let guard = Guard::new(std::env::var("FANFOLD_API_TOKEN").ok().as_deref(), address.ip());
         let routes = api::routes(catalog, guard, orchestrator.cap);
-        serve(address, routes.merge(telemetry::routes(registry, orchestrator.health.clone()))).await?;
+        let routes = routes.merge(telemetry::routes(registry, orchestrator.health.clone()));
+        background().spawn(serve(address, routes)).await??;
     }
     tracing::info!(namespace = config.namespace, "the orchestrator has started");
     // The intake stops first, so that the next leader finds every reply that it leaves owed.
@@ -74,7 +76,7 @@ pub async fn worker(WorkerArgs { slots, allow_exec, listen }: WorkerArgs, config
         serve(address, telemetry::routes(registry, worker.health.clone())).await?;
     }
     tracing::info!(namespace = config.namespace, "the worker has started");
-    tokio::spawn(worker.run(shutdown)).await?;
+    worker.run(shutdown).await;
     Ok(Exit::Succeeded)
 }
 
@@ -89,6 +91,7 @@ async fn serve(address: SocketAddr, routes: Router) -> Result<()> {
 
 /// Acts on the first SIGINT or SIGTERM, and on the second.
 pub fn on_signals(first: impl FnOnce() + Send + 'static, second: impl FnOnce() + Send + 'static) -> Result<()> {
+    let _in_the_background = background().enter();
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     tokio::spawn(async move {
         let mut next = async || tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} };

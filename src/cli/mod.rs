@@ -16,6 +16,7 @@ mod show;
 
 use std::io::{IsTerminal, Write};
 use std::process::ExitCode;
+use std::sync::LazyLock;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
@@ -23,6 +24,7 @@ use fanfold_common::config::Config;
 use fanfold_common::run::State;
 use fanfold_common::traces;
 use fanfold_orchestrator::language::{Problems, Program, json_schema};
+use tokio::runtime::{Handle, Runtime};
 
 use self::args::{Cli, Command};
 
@@ -66,7 +68,8 @@ pub fn main() -> ExitCode {
 
 fn execute(cli: Cli) -> Result<Exit> {
     traces::start(if matches!(cli.command, Command::Worker(_)) { "fanfold-worker" } else { "fanfold" })?;
-    let runtime = tokio::runtime::Runtime::new()?;
+    // Each part is a chain of short waits, and handing those between threads costs more than the work does.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(dispatch(cli));
     runtime.shutdown_background();
     traces::flush();
@@ -87,7 +90,7 @@ async fn dispatch(Cli { config, command }: Cli) -> Result<Exit> {
         Command::Cancel { id } => inspect::halt(&id, true, config()?).await,
         Command::Delete { id } => inspect::delete(&id, config()?).await,
         Command::Orchestrator(args) => daemon::orchestrator(args, config()?).await,
-        Command::Worker(args) => daemon::worker(args, config()?).await,
+        Command::Worker(args) => background().spawn(daemon::worker(args, config()?)).await?,
         Command::Check { workflow } => Program::load(&workflow)
             .map_err(Into::into)
             .and_then(|_| print(format!("{}: no mistakes found", workflow.display()))),
@@ -101,6 +104,15 @@ async fn dispatch(Cli { config, command }: Cli) -> Result<Exit> {
             print(String::from_utf8(script)?)
         }
     }
+}
+
+/// Threads for what must go on while the main one is busy or blocked. They start when first needed.
+fn background() -> &'static Handle {
+    static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
+        let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2));
+        tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build().expect("a thread can be started")
+    });
+    RUNTIME.handle()
 }
 
 fn uses_colour() -> bool {

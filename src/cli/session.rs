@@ -44,6 +44,7 @@ impl Session {
 
     /// In local mode, runs the run here whenever no other process does.
     pub fn attend(&self, run: &Run) -> Option<Runner> {
+        let _in_the_background = super::background().enter();
         self.file.clone().filter(|_| !run.is_at_rest()).map(|file| Runner::start(file, &self.config, run.controls.jobs))
     }
 

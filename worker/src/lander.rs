@@ -47,6 +47,9 @@ impl Lander {
 async fn land(store: Arc<dyn Store>, mut parcels: UnboundedReceiver<Parcel>) {
     let mut gathered = Vec::new();
     while parcels.recv_many(&mut gathered, usize::MAX).await > 0 {
+        // Items that are ready to finish do so first, and share the round trip.
+        tokio::task::yield_now().await;
+        gathered.extend(std::iter::from_fn(|| parcels.try_recv().ok()));
         let mut parcels = gathered.drain(..).peekable();
         while let Some(tenure) = parcels.peek().map(|parcel| parcel.0.clone()) {
             let (mut landings, mut receipts, mut bytes) = (Vec::new(), Vec::new(), 0);

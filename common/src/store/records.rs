@@ -159,6 +159,8 @@ pub struct Commit {
     pub applied: Option<Cursor>,
     /// Admissions whose landings have been applied.
     pub closed: Vec<Token>,
+    /// Those of them that may have been in `to_stop`.
+    pub stopped: Vec<Token>,
     pub admitted: Vec<(Token, Admission)>,
     /// Admissions whose holders should stop them.
     pub to_stop: Vec<Token>,

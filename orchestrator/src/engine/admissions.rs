@@ -24,6 +24,11 @@ impl Ticket {
         Lane { queue: queue.clone(), gates: gates.clone(), is_suspect: attempt.losses >= SUSPECT_LOSSES }
     }
 
+    /// An earlier leader may have asked for it to stop.
+    pub fn may_be_stopping(&self) -> bool {
+        self.is_stopping || self.admitted_ms == 0
+    }
+
     fn address(&self) -> (RunKey, Path) {
         (self.admission.slot.run, self.admission.slot.path.clone())
     }

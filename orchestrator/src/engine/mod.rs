@@ -198,6 +198,7 @@ impl Engine {
         let Some(ticket) = self.desk.admissions.close(token) else { return };
         let key = ticket.admission.slot.run;
         self.desk.commit.closed.push(token);
+        self.desk.commit.stopped.extend(ticket.may_be_stopping().then_some(token));
         let reserved = ticket.admission.reserved.unwrap_or_default();
         // A call that was made and whose usage is unknown may have used all that was reserved for it.
         let used = slot.as_ref().map(|slot| slot.usage.unwrap_or(reserved)).unwrap_or_default();

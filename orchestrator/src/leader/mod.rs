@@ -19,6 +19,7 @@ use fanfold_common::ids::CandidateId;
 use fanfold_common::store::{self, Offer, StoreError};
 use fanfold_common::telemetry::Health;
 use fanfold_common::{Queue, Store};
+use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
@@ -40,6 +41,8 @@ pub struct Orchestrator {
     pub clock: Clock,
     pub metrics: Metrics,
     pub health: Health,
+    /// Where the lease is renewed. On a thread other than the leader's, a slow template cannot cost it.
+    pub renewer: Handle,
     /// Whether it won the last contest that it knows the outcome of.
     pub leading: watch::Sender<bool>,
 }
@@ -57,6 +60,7 @@ impl Orchestrator {
             clock: Clock::system(),
             metrics: Metrics::default(),
             health: Health::default(),
+            renewer: Handle::current(),
             leading: watch::Sender::default(),
         }
     }

@@ -48,10 +48,9 @@ pub async fn reign(
 ) -> Result<()> {
     tracing::info!("leading");
     orchestrator.metrics.leader.set(1);
-    // These are tasks of their own, so that a slow template or a large commit cannot cost the lease.
     let (notices, inbox) = mpsc::channel(16);
     let _reader = AbortOnDropHandle::new(tokio::spawn(read_inbox(term.clone(), notices)));
-    let renewals = AbortOnDropHandle::new(tokio::spawn(keep_renewing(term.clone(), orchestrator.lease)));
+    let renewals = AbortOnDropHandle::new(orchestrator.renewer.spawn(keep_renewing(term.clone(), orchestrator.lease)));
     let turns = async {
         let reign = Reign::rebuild(orchestrator, term.clone(), publisher, follows_outage).await?;
         reign.take_turns(inbox, shutdown).await

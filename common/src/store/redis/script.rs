@@ -70,10 +70,11 @@ impl Call {
         for section in landings.chunk_by(|a, b| page(a) == page(b)).flat_map(|section| section.chunks(CHUNK)) {
             let place = page(&section[0]).map(|(run, page)| (keys.bundle(run), keys.slots(run, page)));
             self.arg(place.unwrap_or_default()).arg(section.len());
+            section.iter().for_each(|landing| _ = self.arg(landing.token));
             for landing in section {
                 match &landing.fill {
-                    Some((address, slot)) => self.arg((landing.token, address.path.as_str(), encode(slot))),
-                    None => self.arg((landing.token, "", "")),
+                    Some((address, slot)) => self.arg((address.path.as_str(), encode(slot))),
+                    None => self.arg(("", "")),
                 };
             }
         }

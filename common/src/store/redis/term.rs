@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use redis::{ToRedisArgs, cmd};
+use tokio::sync::OnceCell;
 
 use super::keys::Keys;
 use super::link::Connection;
@@ -32,7 +33,8 @@ pub struct RedisTerm {
     lease: Duration,
     was_in_use: bool,
     writes: Connection,
-    renewals: Connection,
+    /// Opened by its first use, so that it belongs to the thread that renews.
+    renewals: OnceCell<Connection>,
     inbox: Connection,
 }
 
@@ -46,8 +48,8 @@ impl RedisTerm {
     ) -> Result<Self> {
         let primary = server.locate().await?;
         let open = |timeout| Connection::open(server, primary.clone(), timeout);
-        let (writes, renewals, inbox) =
-            futures::try_join!(open(data_timeout(lease)), open(lease / 2), open(data_timeout(lease)))?;
+        let (writes, inbox) = futures::try_join!(open(data_timeout(lease)), open(data_timeout(lease)))?;
+        let renewals = OnceCell::new();
         Ok(Self { server: server.clone(), keys: keys.clone(), name, lease, was_in_use, writes, renewals, inbox })
     }
 
@@ -133,8 +135,9 @@ fn read_entry(fields: &[(Vec<u8>, Vec<u8>)], notices: &mut Vec<Notice>) -> Resul
             }
         }
         b"landed" => {
-            for (token, slot) in by_token {
-                let slot = (!slot.is_empty()).then(|| decode(slot)).transpose()?;
+            let mut parts = std::str::from_utf8(subject).map_err(|error| StoreError::Unreadable(error.to_string()))?.split('\0');
+            while let Some((token, slot)) = parts.next().zip(parts.next()) {
+                let slot = (!slot.is_empty()).then(|| decode(slot.as_bytes())).transpose()?;
                 notices.push(Notice::Landed(parse(token)?, slot));
             }
         }
@@ -148,13 +151,14 @@ impl Term for RedisTerm {
     async fn renew(&self) -> Result<()> {
         let mut commands = self.fenced();
         commands.add(("PEXPIRE", &self.keys.leader, millis(self.lease)));
-        call_fenced(&self.renewals, &commands.call).await
+        let open = || Connection::open(&self.server, self.writes.url.clone(), self.lease / 2);
+        call_fenced(self.renewals.get_or_try_init(open).await?, &commands.call).await
     }
 
     async fn resign(&self) -> Result<()> {
         let mut commands = self.fenced();
         commands.add(("DEL", &self.keys.leader));
-        call_fenced(&self.renewals, &commands.call).await
+        call_fenced(&self.writes, &commands.call).await
     }
 
     async fn recover(&self) -> Result<Recovered> {
@@ -206,7 +210,7 @@ impl Term for RedisTerm {
             commands.add(("XTRIM", &keys.inbox, "MINID", format!("{time}-{}", sequence + 1)));
         }
         commands.add_each("HDEL", &keys.admissions, &commit.closed, |token| *token);
-        commands.add_each("SREM", &keys.to_stop, &commit.closed, |token| *token);
+        commands.add_each("SREM", &keys.to_stop, &commit.stopped, |token| *token);
         commands.add_each("HSET", &keys.admissions, &commit.admitted, |(token, admission)| (*token, encode(admission)));
         commands.add_each("HSET", &keys.holders, &commit.admitted, |(token, _)| (*token, ""));
         commands.add_each("SADD", &keys.to_stop, &commit.to_stop, |token| *token);

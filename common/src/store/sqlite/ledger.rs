@@ -109,10 +109,8 @@ impl Ledger {
             self.inbox.drain(..count);
             self.applied += count as u64;
         }
-        for token in &commit.closed {
-            self.admissions.remove(token);
-            self.to_stop.remove(token);
-        }
+        commit.closed.iter().for_each(|token| drop(self.admissions.remove(token)));
+        commit.stopped.iter().for_each(|token| _ = self.to_stop.remove(token));
         self.admissions.extend(commit.admitted.iter().cloned());
         self.holders.extend(commit.admitted.iter().map(|(token, _)| (*token, None)));
         self.to_stop.extend(&commit.to_stop);

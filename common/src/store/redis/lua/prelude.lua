@@ -19,27 +19,27 @@ local function has_room()
 end
 
 -- Lands what `holder` still holds, from ARGV[first] on. The landings come in sections, one for each page:
--- its run's bundle key, its slots key, a count, and that many of (token, path, slot). An empty slot fills nothing.
+-- its run's bundle key, its slots key, a count, that many tokens, and a path and a slot for each.
+-- An empty slot fills nothing.
+-- The notice is one string, of tokens and slots between NUL bytes, which JSON cannot hold.
 local function land(holders, inbox, holder, first)
-  local at = first
-  while at <= #ARGV do
-    local bundle, slots, count = ARGV[at], ARGV[at + 1], tonumber(ARGV[at + 2])
-    local tokens, landed, fills, notice = {}, {}, {}, {"landed", ""}
-    for i = 1, count do tokens[i] = ARGV[at + 3 * i] end
-    for i, current in ipairs(redis.call("HMGET", holders, unpack(tokens))) do
-      if current == holder then
-        local token, path, slot = tokens[i], ARGV[at + 3 * i + 1], ARGV[at + 3 * i + 2]
-        landed[#landed + 1] = token
-        notice[#notice + 1], notice[#notice + 2] = token, slot
-        if slot ~= "" then fills[#fills + 1], fills[#fills + 2] = path, slot end
+  local args, at, notice, noted = ARGV, first, {}, 0
+  while at <= #args do
+    local bundle, slots, count = args[at], args[at + 1], tonumber(args[at + 2])
+    local landed, fills, freed, filled = {}, {}, 0, 0
+    local current = redis.call("HMGET", holders, unpack(args, at + 3, at + 2 + count))
+    for i = 1, count do
+      if current[i] == holder then
+        local token, path, slot = args[at + 2 + i], args[at + 1 + count + 2 * i], args[at + 2 + count + 2 * i]
+        landed[freed + 1], notice[noted + 1], notice[noted + 2] = token, token, slot
+        freed, noted = freed + 1, noted + 2
+        if slot ~= "" then fills[filled + 1], fills[filled + 2], filled = path, slot, filled + 2 end
       end
     end
-    if #landed > 0 then
-      if #fills > 0 and redis.call("EXISTS", bundle) == 1 then redis.call("HSET", slots, unpack(fills)) end
-      redis.call("HDEL", holders, unpack(landed))
-      redis.call("XADD", inbox, "*", unpack(notice))
-    end
+    if filled > 0 and redis.call("EXISTS", bundle) == 1 then redis.call("HSET", slots, unpack(fills)) end
+    if freed > 0 then redis.call("HDEL", holders, unpack(landed)) end
     at = at + 3 * (count + 1)
   end
+  if noted > 0 then redis.call("XADD", inbox, "*", "landed", table.concat(notice, "\0")) end
 end
 
