@@ -28,6 +28,8 @@ pub struct Tally {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct StepTally {
     pub succeeded: usize,
+    /// Those of them that took another run's result.
+    pub reused: usize,
     pub fell_back: usize,
     pub failed: usize,
     /// Of each item's last attempt.
@@ -69,6 +71,7 @@ impl Tally {
         match self.steps.get_mut(step) {
             Some(known) => {
                 known.succeeded += items.succeeded;
+                known.reused += items.reused;
                 known.fell_back += items.fell_back;
                 known.failed += items.failed;
                 known.total_ms += items.total_ms;

@@ -159,7 +159,7 @@ pub struct OutputArgs {
 #[derive(Args)]
 pub struct RunningArgs {
     /// At most N items of this run at once; in local mode, the cap [default: `concurrency`]
-    #[arg(short, long, value_name = "N")]
+    #[arg(short, long, alias = "concurrency", value_name = "N")]
     pub jobs: Option<NonZeroU32>,
     /// The most that the run may spend on models, resumes included; it then pauses
     #[arg(long, value_name = "USD")]

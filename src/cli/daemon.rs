@@ -17,8 +17,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::{Exit, background};
 use super::args::{ListenArgs, WorkerArgs};
+use super::{Exit, background};
 
 pub async fn orchestrator(listen: ListenArgs, config: Config) -> Result<Exit> {
     let (store, queue) = (fleet::store(&config).await?, fleet::queue(&config).await?);
@@ -26,7 +26,9 @@ pub async fn orchestrator(listen: ListenArgs, config: Config) -> Result<Exit> {
     // The leader has this thread. Other programs are served from the background, over connections of their own.
     let settings = config.clone();
     let catalog = Catalog::load(background().spawn(async move { fleet::client(&settings).await }).await??, &config)?;
-    let orchestrator = Orchestrator { renewer: background().clone(), metrics: fanfold_orchestrator::Metrics::new(&registry),
+    let orchestrator = Orchestrator {
+        renewer: background().clone(),
+        metrics: fanfold_orchestrator::Metrics::new(&registry),
         ..Orchestrator::new(store, queue, &config)
     };
     let signalled = shutdown.clone();

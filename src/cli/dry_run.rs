@@ -1,6 +1,6 @@
 //! `--dry-run`: plans every row with stand-ins for results, and says what the real run would call, cost and take.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,9 +8,12 @@ use anyhow::Result;
 use fanfold_common::action::{Action, QueueName};
 use fanfold_common::config::Config;
 use fanfold_common::failure::{Failure, StepFailure};
-use fanfold_common::ids::Path;
+use fanfold_common::ids::{Digest, Path};
 use fanfold_common::money::{Money, Usage};
+use fanfold_common::run::Run;
+use fanfold_common::slot::Attempt;
 use fanfold_common::store::Limits;
+use fanfold_common::{Client, Json};
 use fanfold_orchestrator::engine::{PlannedItem, Rehearsal};
 use fanfold_orchestrator::language::Program;
 use fanfold_orchestrator::language::data::{self, Value};
@@ -36,6 +39,8 @@ struct Load {
 
 struct Forecast<'c> {
     config: &'c Config,
+    stock: HashMap<Digest, Json>,
+    reused: usize,
     requests: Vec<String>,
     loads: BTreeMap<QueueName, Load>,
     rows: usize,
@@ -43,10 +48,26 @@ struct Forecast<'c> {
     first_error: Option<StepFailure>,
 }
 
-pub fn dry_run(program: Arc<Program>, input: &InputArgs, running: &RunningArgs, config: &Config) -> Result<Exit> {
+pub async fn dry_run(
+    program: Arc<Program>,
+    input: &InputArgs,
+    running: &RunningArgs,
+    reused: Option<(Client, Run)>,
+    config: &Config,
+) -> Result<Exit> {
+    let mut stock = HashMap::new();
+    if let Some((client, run)) = reused {
+        let keep = async |results| {
+            stock.extend(results);
+            Ok(())
+        };
+        client.each_reusable(&run, keep).await?;
+    }
     let (requests, loads, first_error) = Default::default();
-    let (mut forecast, mut rehearsal) =
-        (Forecast { config, requests, loads, rows: 0, cut_short: 0, first_error }, Rehearsal::new(program.clone()));
+    let (mut forecast, mut rehearsal) = (
+        Forecast { config, stock, reused: 0, requests, loads, rows: 0, cut_short: 0, first_error },
+        Rehearsal::new(program.clone()),
+    );
     match &input.each {
         Some(path) => {
             let (shared, cells) = (input.given(&program)?, input.each_source(path)?.format.has_cells());
@@ -80,6 +101,12 @@ impl Forecast<'_> {
 
     /// Returns a stand-in for the item's result.
     fn count(&mut self, item: &PlannedItem) -> Value {
+        let (attempt, offer) =
+            (Attempt { copy: item.copy, ..Attempt::first(item.rendered.digest(), 0) }, self.config.offer(&item.queue));
+        if let Some(result) = self.stock.get(&attempt.reuse_key(offer.and_then(|offer| offer.version).as_deref())) {
+            self.reused += 1;
+            return data::parse(result.get()).unwrap_or_default();
+        }
         if self.requests.len() < REQUESTS_SHOWN {
             self.requests.push(format!("{}\n{}", item.path, describe(&item.rendered.action)));
         }
@@ -131,6 +158,7 @@ impl Forecast<'_> {
             lines.push([format!("  {queue}"), format!("{items} calls{}", tokens.unwrap_or_default())]);
             cost += usage.cost;
         }
+        lines.extend((self.reused > 0).then(|| ["reused".into(), format!("{} more items", self.reused)]));
         let (seconds, limit) = bounds.into_iter().max_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or_default();
         let over = running
             .budget
@@ -150,7 +178,7 @@ impl Forecast<'_> {
             ),
         ]);
         let assumed = format!(
-            "no retries or reuse; {LIST_LENGTH} elements in a model's list; without `estimate`, {MODEL_SECONDS}s a model call and {OTHER_SECONDS}s any other"
+            "no retries; {LIST_LENGTH} elements in a model's list; without `estimate`, {MODEL_SECONDS}s a model call and {OTHER_SECONDS}s any other"
         );
         lines.push(["assumed".into(), assumed]);
         lines.extend(self.first_error.iter().map(|error| {

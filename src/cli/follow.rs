@@ -31,6 +31,8 @@ impl Follow {
     pub async fn run(self, session: &Session, run: Run) -> Result<Exit> {
         let (interrupted, id) = (CancellationToken::new(), &session.id);
         let interrupt = interrupted.clone();
+        let path = self.output.as_ref().and_then(Output::name);
+        let (resume, result) = (session.command("resume", path), session.command("result", path));
         daemon::on_signals(move || interrupt.cancel(), || std::process::exit(Exit::Interrupted as i32))?;
         let (attends, runner) = (self.attends, self.attends.then(|| session.attend(&run)).flatten());
         let broken = async {
@@ -41,12 +43,12 @@ impl Follow {
         };
         let outcome = tokio::select! {
             biased;
-            cause = broken => Err(anyhow::anyhow!("{cause}\nfinished work is kept; make room, then continue with `fanfold resume {id}`")),
-            outcome = self.until_at_rest(session, run) => outcome,
+            cause = broken => Err(anyhow::anyhow!("{cause}\nfinished work is kept; make room, then continue with {resume}")),
+            outcome = self.until_at_rest(session, run, &resume) => outcome,
             () = interrupted.cancelled() => {
                 note(match session.file.is_some() && attends {
-                    true => format!("run {id} interrupted; finished work is kept, so continue with `fanfold resume {id}`"),
-                    false => format!("run {id} goes on; get its result with `fanfold resume {id}` or `fanfold result {id}`, or stop it with `fanfold cancel {id}`"),
+                    true => format!("run {id} interrupted; finished work is kept, so continue with {resume}"),
+                    false => format!("run {id} goes on; get its result with {result} or {resume}, or stop it with {}", session.command("cancel", None)),
                 });
                 Ok(Exit::Interrupted)
             }
@@ -60,8 +62,8 @@ impl Follow {
         }))
     }
 
-    async fn until_at_rest(mut self, session: &Session, run: Run) -> Result<Exit> {
-        let unwritten = || format!("cannot write the result; `fanfold result {}` gives it again", session.id);
+    async fn until_at_rest(mut self, session: &Session, run: Run, resume: &str) -> Result<Exit> {
+        let unwritten = || format!("cannot write the result; {} gives it again", session.command("result", None));
         let table = self.output.as_ref().zip(run.spec.batch.as_ref()).map(|(output, batch)| output.table(batch, true));
         let mut table = table.transpose().with_context(unwritten)?;
         let mut progress =
@@ -79,7 +81,7 @@ impl Follow {
                 && let Ok(run) = session.run().await
             {
                 if run.status.state == State::Interrupted && !self.attends {
-                    return Ok(conclude(&run, &[]));
+                    return Ok(conclude(&run, &[], resume));
                 }
                 progress.show(&Report::of(&run));
             }
@@ -104,7 +106,7 @@ impl Follow {
                 .and_then(|()| self.output.map_or(Ok(()), Output::publish))
                 .with_context(unwritten)?;
         }
-        Ok(conclude(watch.run(), &errors))
+        Ok(conclude(watch.run(), &errors, resume))
     }
 
     async fn write_events(&mut self, watch: &mut Watch) -> Result<()> {
@@ -137,7 +139,7 @@ async fn write_rows(watch: &mut Watch, table: &mut dyn Writer, errors: &mut Vec<
 }
 
 /// Says how the run stands, and what can be done about it.
-pub fn conclude(run: &Run, errors: &[String]) -> Exit {
+pub fn conclude(run: &Run, errors: &[String], resume: &str) -> Exit {
     let (report, id) = (Report::of(run), &run.spec.id);
     errors.iter().take(MOST_ERRORS_SHOWN).for_each(|error| note(format!("error: {error}")));
     if errors.len() > MOST_ERRORS_SHOWN {
@@ -147,11 +149,9 @@ pub fn conclude(run: &Run, errors: &[String]) -> Exit {
     note(format!("run {id} {} ({}){}", report.state, summary(&report), reason.unwrap_or_default()));
     match report.state {
         State::Succeeded | State::Running => {}
-        State::Failed | State::Partial => {
-            note(format!("to run again only what has not succeeded: `fanfold resume {id}`"))
-        }
+        State::Failed | State::Partial => note(format!("to run again only what has not succeeded: {resume}")),
         State::Paused | State::Cancelled | State::Interrupted => {
-            note(format!("finished work is kept; continue with `fanfold resume {id}`"))
+            note(format!("finished work is kept; continue with {resume}"))
         }
     }
     report.state.into()

@@ -43,10 +43,10 @@ impl InputArgs {
             anyhow!("{cause}; supply it with --input FILE or --set KEY=VALUE, or rows with --each FILE")
         };
         let accepted = program.workflow.accept(input.clone()).map_err(|failure| hint(failure.to_string()))?;
-        let is_missing = |(name, need): &(&std::sync::Arc<str>, &Need)| {
-            **need == Need::Required && data::as_object(&accepted).is_some_and(|fields| !fields.contains_key(*name))
-        };
-        match program.input_fields.iter().find(is_missing).filter(|_| self.input.is_none()) {
+        let is_missing = |name: &str| data::as_object(&accepted).is_none_or(|fields| !fields.contains_key(name));
+        let missing = program.input_fields.iter().find(|(name, need)| **need == Need::Required && is_missing(name));
+        // A JSON object may lack a field that only some branch reads. A table as the whole input never has one.
+        match missing.filter(|_| self.input.is_none() || data::as_list(&accepted).is_some()) {
             Some((name, _)) => Err(hint(format!("invalid_input: the input has no `{name}`, which the workflow reads"))),
             None => Ok(to_json(&input)),
         }

@@ -110,7 +110,11 @@ async fn dispatch(Cli { config, command }: Cli) -> Result<Exit> {
 fn background() -> &'static Handle {
     static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
         let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2));
-        tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build().expect("a thread can be started")
+        tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(threads)
+            .enable_all()
+            .build()
+            .expect("a thread can be started")
     });
     RUNTIME.handle()
 }

@@ -1,7 +1,7 @@
 //! Where a result goes. A file appears under its name only once it is whole.
 
-use std::fs::{self, Permissions};
-use std::io::Write;
+use std::fs::{self, File, Permissions};
+use std::io::{Seek, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -10,15 +10,15 @@ use fanfold::table::Format;
 use fanfold::table::write::{MOST_XLSX_ROWS, Writer, writer};
 use fanfold_common::run::Batch;
 use serde_json::value::RawValue;
-use tempfile::NamedTempFile;
 
 use super::args::OutputArgs;
 
 pub struct Output {
     format: Format,
     always_json: bool,
-    /// The draft and its final name. Without one, the result goes to standard output.
-    file: Option<(NamedTempFile, PathBuf)>,
+    /// The draft and its final name. Without one, the result goes to standard output. The draft has no name of its
+    /// own, so that a killed command leaves nothing behind.
+    file: Option<(File, PathBuf)>,
 }
 
 impl Output {
@@ -29,7 +29,10 @@ impl Output {
         };
         let format = match (Format::of(path), is_batch) {
             (None | Some(Format::Lines), true) => {
-                bail!("name the output {} .csv, .tsv, .jsonl, .json or .xlsx", path.display())
+                bail!(
+                    "cannot tell the format of {}; end its name in .csv, .tsv, .jsonl, .json or .xlsx",
+                    path.display()
+                )
             }
             (Some(Format::Csv | Format::Tsv | Format::Xlsx), false) => {
                 bail!("only a batch makes a table; add --each, or write .json")
@@ -43,16 +46,10 @@ impl Output {
             "{} is not a regular file; give -o a file's name",
             path.display()
         );
-        let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
-        let permissions = existing.map_or(Permissions::from_mode(0o666), |file| file.permissions());
-        let draft = tempfile::Builder::new()
-            .prefix(".fanfold-")
-            .suffix(".part")
-            .permissions(permissions)
-            .tempfile_in(path.with_file_name(""));
+        let draft = tempfile::tempfile_in(resolved(path)?.with_file_name(""));
         let draft = draft
             .map_err(|error| anyhow::anyhow!("cannot write {}: {}; check its folder", path.display(), error.kind()))?;
-        Ok(Self { format, always_json: *json || format != Format::Lines, file: Some((draft, path)) })
+        Ok(Self { format, always_json: *json || format != Format::Lines, file: Some((draft, path.into())) })
     }
 
     pub fn check_size(&self, rows: usize) -> Result<()> {
@@ -67,9 +64,13 @@ impl Output {
         self.file.is_none()
     }
 
+    pub fn name(&self) -> Option<&Path> {
+        self.file.as_ref().map(|(_, path)| &**path)
+    }
+
     fn stream(&self) -> Result<Box<dyn Write + Send>> {
         Ok(match &self.file {
-            Some((draft, _)) => Box::new(draft.as_file().try_clone()?),
+            Some((draft, _)) => Box::new(draft.try_clone()?),
             None => Box::new(std::io::stdout()),
         })
     }
@@ -84,12 +85,23 @@ impl Output {
     }
 
     pub fn publish(self) -> Result<()> {
-        if let Some((draft, path)) = self.file {
-            draft.as_file().sync_all()?;
-            draft.persist(&path).with_context(|| format!("cannot write {}", path.display()))?;
-        }
-        Ok(())
+        let Some((mut draft, path)) = self.file else { return Ok(()) };
+        let path = resolved(&path)?;
+        let permissions = fs::metadata(&path).map_or(Permissions::from_mode(0o666), |file| file.permissions());
+        let mut whole = tempfile::Builder::new()
+            .prefix(".fanfold-")
+            .permissions(permissions)
+            .tempfile_in(path.with_file_name(""))?;
+        draft.rewind()?;
+        std::io::copy(&mut draft, whole.as_file_mut())?;
+        whole.as_file().sync_all()?;
+        whole.persist(&path).with_context(|| format!("cannot write {}", path.display())).map(drop)
     }
+}
+
+/// A link is written through, and not replaced.
+fn resolved(path: &Path) -> std::io::Result<PathBuf> {
+    path.canonicalize().or_else(|_| std::path::absolute(path))
 }
 
 /// Refuses to write over one of the run's inputs, under any of its names.

@@ -63,6 +63,8 @@ pub fn summary(report: &Report) -> String {
     let mut parts = vec![format!("{done}/{total} {}", if report.rows.is_some() { "rows" } else { "items" })];
     let failed = report.rows.as_ref().map_or(items.failed, |rows| rows.failed + rows.partial);
     parts.extend((failed > 0).then(|| format!("{failed} failed")));
+    let reused: usize = report.steps.values().map(|step| step.reused).sum();
+    parts.extend((reused > 0).then(|| format!("{reused} items reused")));
     parts.extend((items.running > 0).then(|| format!("{} running", items.running)));
     parts.extend(report.per_second.map(|rate| format!("{rate:.*}/s", if rate < 10.0 { 2 } else { 0 })));
     parts.extend(

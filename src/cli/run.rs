@@ -26,8 +26,15 @@ pub async fn run(
     config: Config,
 ) -> Result<Exit> {
     let program = Arc::new(Program::load(&workflow)?);
+    let reused = match reuse {
+        Some(id) => {
+            let session = Session::open(&id, config.clone()).await?;
+            Some((session.client.clone(), session.run().await?))
+        }
+        None => None,
+    };
     if dry_run {
-        return super::dry_run::dry_run(program, &input, &running, &config);
+        return super::dry_run::dry_run(program, &input, &running, reused, &config).await;
     }
     check_can_run(&program, &running, &config)?;
     let given = input
@@ -41,14 +48,6 @@ pub async fn run(
     let output = Output::prepare(&output, input.each.is_some(), &sources)?;
     let events = events_file(running.events.as_deref(), &sources)?;
     let whole = input.each.is_none().then(|| input.whole(&program)).transpose()?;
-
-    let reused = match reuse {
-        Some(id) => {
-            let session = Session::open(&id, config.clone()).await?;
-            Some((session.run().await?.spec, session.client))
-        }
-        None => None,
-    };
 
     let session = Session::create(&id.unwrap_or_else(RunId::random), config).await?;
     let options = Options {
@@ -69,8 +68,8 @@ pub async fn run(
                 None => Some(upload(input, program, &mut submission).await?),
             };
             output.check_size(submission.rows())?;
-            if let Some((spec, client)) = &reused {
-                submission.reuse(client, spec).await?;
+            if let Some((client, run)) = &reused {
+                submission.reuse(client, run).await?;
             }
             anyhow::Ok(batch)
         };
@@ -135,7 +134,10 @@ fn check_can_run(program: &Program, running: &RunningArgs, config: &Config) -> R
         } else {
             ""
         };
-        anyhow::ensure!(offer.is_some(), "the workflow calls {queue}; add {section} to fanfold.toml{or_variables}");
+        anyhow::ensure!(
+            offer.is_some(),
+            "the workflow calls {queue}; add {section} to the configuration, or name one that it has{or_variables}"
+        );
     }
     Ok(())
 }
@@ -212,6 +214,6 @@ pub async fn result(ResultArgs { id, partial, failed, output }: ResultArgs, conf
     }
     table.finish()?;
     output.publish()?;
-    let exit = conclude(&run, &[]);
+    let exit = conclude(&run, &[], &session.command("resume", None));
     Ok(if run.status.state == State::Running { Exit::Succeeded } else { exit })
 }

@@ -1,5 +1,7 @@
 //! Reaches one run, on the fleet or in its local file.
 
+use std::path::Path;
+
 use anyhow::Result;
 use fanfold::fleet;
 use fanfold::local::{RunFile, Runner, Shelf};
@@ -40,6 +42,28 @@ impl Session {
             return file.run().await;
         }
         Ok(self.client.explained(self.client.run(&self.id).await?).await?)
+    }
+
+    /// A command for this run, as the user should type it.
+    pub fn command(&self, verb: &str, output: Option<&Path>) -> String {
+        let option = |name: &str, path: Option<&Path>| {
+            let text = path.map(Path::to_string_lossy);
+            let is_plain = |text: &str| text.chars().all(|c| c.is_alphanumeric() || "_-./".contains(c));
+            text.map(|text| {
+                if is_plain(&text) {
+                    format!(" {name} {text}")
+                } else {
+                    format!(" {name} '{}'", text.replace('\'', r"'\''"))
+                }
+            })
+            .unwrap_or_default()
+        };
+        format!(
+            "`fanfold {verb} {}{}{}`",
+            self.id,
+            option("-o", output),
+            option("--config", self.config.file.as_deref())
+        )
     }
 
     /// In local mode, runs the run here whenever no other process does.

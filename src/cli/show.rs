@@ -18,6 +18,7 @@ const RESULT_SHOWN: usize = 4096;
 pub async fn show(id: &RunId, path: &str, config: Config) -> Result<Exit> {
     let session = Session::open(id, config).await?;
     let spec = session.run().await?.spec;
+    let path = &if spec.batch.is_some() && path.parse::<usize>().is_ok() { format!("[{path}]") } else { path.into() };
     let wanted_row = path
         .strip_prefix('[')
         .and_then(|rest| rest.split(']').next()?.parse::<usize>().ok())
@@ -28,7 +29,7 @@ pub async fn show(id: &RunId, path: &str, config: Config) -> Result<Exit> {
             // In a batch, a path without a row means that step in every row.
             let whole_row = spec.batch.as_ref().map_or_else(Path::default, |_| Path::default().element(row.row));
             let under = if wanted_row.is_some() {
-                path.into()
+                path.as_str().into()
             } else if path.is_empty() {
                 whole_row.clone()
             } else {

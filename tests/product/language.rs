@@ -99,6 +99,7 @@ fn templates_print_values_as_the_manual_says() {
         ("{{ input.n ~ input.t ~ 1.5 }}", json!("true1.5")),
         ("{{ [input.t, input.n, [1]] | join('-') }}", json!("true--[1]")),
         ("{{ input.absent | default(7) }}", json!(7)),
+        ("{{ 0 < input.o.a | length <= 2 and input.s > 'a' }}", json!(true)),
         ("{{ [none, 2, 1, none, 1, 2, none] | most_common }}", json!(2)),
         ("{{ ['a 12 b 3' | regex_search('[0-9]+'), 'a' | regex_search('b')] }}", json!(["12", null])),
         ("{{ ('{\"k\": [1]}' | from_json).k }}", json!([1])),
@@ -107,6 +108,8 @@ fn templates_print_values_as_the_manual_says() {
         let workflow = json!({"steps": {"a": {"value": template}}}).to_string();
         assert_eq!(site.run(&workflow, "", input.clone()).value(0)["a"], expected, "{template}");
     }
+    site.run("steps: {a: {value: '{{ input.s>-1 }}'}}", "", input.clone())
+        .expect(1, &["text is compared with a number"]);
     for template in ["{{ input.o.b }}", "x{{ input.o.b | length }}", "{{ [input.o.b] }}", "{{ input.o.b ~ 'x' }}"] {
         let workflow = json!({"steps": {"a": {"value": template}}}).to_string();
         site.run(&workflow, "", input.clone()).expect(1, &["a: template", "input.o.b"]);

@@ -115,6 +115,10 @@ impl Store for SimulatedStore {
         remote!(self, server, [keys], server.current().stocked(run, &keys).await)
     }
 
+    async fn scan_stock(&self, run: RunKey, cursor: u64) -> Result<(u64, Vec<(Digest, Json)>)> {
+        remote!(self, server, [], server.current().scan_stock(run, cursor).await)
+    }
+
     async fn discard(&self, run: RunKey) -> Result<()> {
         remote!(self, server, [], server.current().discard(run).await)
     }

@@ -20,7 +20,9 @@ use crate::store::{self, Reply, Store, StoreError, Survey};
 pub enum ClientError {
     #[error("there is no run `{0}`; `fanfold runs` lists those that exist")]
     Unknown(RunId),
-    #[error("the id `{0}` belongs to a run with another workflow or input; choose another id, or `fanfold delete {0}`")]
+    #[error(
+        "the id `{0}` belongs to a run with another workflow or input; choose another id, and add `--reuse {0}` to keep its results"
+    )]
     Conflict(RunId),
     #[error("run `{0}` is gone: it was deleted, or the store has lost it")]
     Lost(RunId),

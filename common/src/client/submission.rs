@@ -8,7 +8,7 @@ use crate::clock::Clock;
 use crate::ids::{Digest, RunId, RunKey};
 use crate::limits::{MIB, ROW_BYTES};
 use crate::money::Money;
-use crate::run::{Batch, Bundle, Controls, Origin, Row, Run, Spec};
+use crate::run::{Batch, Bundle, Controls, Origin, Row, Run, Spec, State};
 use crate::slot::Outcome;
 use crate::store::{self, StoreError, Submitted};
 use crate::{FORMAT, Json, encode, to_json};
@@ -50,6 +50,30 @@ impl Client {
         submission.seal(None, options).await
     }
 
+    /// Passes on all that `--reuse` takes from a run, some at a time, by reuse key.
+    pub async fn each_reusable(
+        &self,
+        run: &Run,
+        mut take: impl AsyncFnMut(Vec<(Digest, Json)>) -> store::Result<()>,
+    ) -> Result<()> {
+        // A run that did not get to its end has not taken up all that was stocked for it.
+        let mut cursor = (run.spec.reuses && run.status.state != State::Succeeded).then_some(0);
+        while let Some(at) = cursor {
+            let (next, results) = patiently(|| self.store.scan_stock(run.spec.key, at)).await?;
+            take(results).await?;
+            cursor = (next != 0).then_some(next);
+        }
+        for page in run.spec.pages() {
+            let slots = patiently(|| self.store.slots(run.spec.key, page)).await?;
+            let results = slots.into_iter().filter_map(|(_, slot)| match slot.outcome {
+                Outcome::Succeeded(json) => Some((slot.attempt.reuse_key(slot.version.as_deref()), json)),
+                _ => None,
+            });
+            take(results.collect()).await?;
+        }
+        Ok(())
+    }
+
     pub fn begin(&self, bundle: &Bundle) -> Submission {
         // File names are left out, so that a renamed or moved workflow is the same content.
         let mut content = blake3::Hasher::new();
@@ -66,17 +90,9 @@ impl Submission {
 
     /// Stocks every result of another run, to be taken in place of an equal item's call. They are copied, so that
     /// run may be deleted.
-    pub async fn reuse(&mut self, from: &Client, other: &Spec) -> Result<()> {
+    pub async fn reuse(&mut self, from: &Client, other: &Run) -> Result<()> {
         self.reuses = true;
-        for page in other.pages() {
-            let slots = patiently(|| from.store.slots(other.key, page)).await?;
-            let results = Vec::from_iter(slots.into_iter().filter_map(|(_, slot)| match slot.outcome {
-                Outcome::Succeeded(json) => Some((slot.attempt.reuse_key(slot.version.as_deref()), json)),
-                _ => None,
-            }));
-            patiently(|| self.client.store.stock(self.key, &results)).await?;
-        }
-        Ok(())
+        from.each_reusable(other, async |results| patiently(|| self.client.store.stock(self.key, &results)).await).await
     }
 
     /// The input of a run that is not a batch.

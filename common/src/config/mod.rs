@@ -25,6 +25,9 @@ const SHORTEST_LEASE: Duration = Duration::from_millis(500);
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
+    /// The file that was named in place of `fanfold.toml`.
+    #[serde(skip)]
+    pub file: Option<PathBuf>,
     pub redis_url: Option<Address>,
     /// With these, the host in `redis_url` is the name of the primary that they watch.
     pub redis_sentinels: Vec<Address>,
@@ -59,6 +62,7 @@ pub struct Workflow {
 impl Default for Config {
     fn default() -> Self {
         Self {
+            file: None,
             redis_url: None,
             redis_sentinels: Vec::new(),
             amqp_url: None,
@@ -118,6 +122,7 @@ impl Config {
             config.providers.extend(provider.map(|provider| ("default".into(), provider)));
         }
         config.workflows.values_mut().for_each(|workflow| workflow.file = path.with_file_name(&workflow.file));
+        config.file = file.map(PathBuf::from);
         config.check().map_err(ConfigError)?;
         Ok(config)
     }

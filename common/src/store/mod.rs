@@ -62,6 +62,8 @@ pub trait Store: Send + Sync {
     async fn results(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Option<RowResult>>>;
     async fn slots(&self, run: RunKey, page: Page) -> Result<Vec<(Path, Slot)>>;
     async fn stocked(&self, run: RunKey, keys: &[Digest]) -> Result<Vec<Option<Json>>>;
+    /// Some of the stock, and the cursor of the rest. Zero is both the first cursor and the last.
+    async fn scan_stock(&self, run: RunKey, cursor: u64) -> Result<(u64, Vec<(Digest, Json)>)>;
     /// Some chunks of JSON lines, from the chunk at `first` on.
     async fn events(&self, run: RunKey, first: usize) -> Result<Vec<Vec<u8>>>;
     /// Hears of every change to `topic` from now on.

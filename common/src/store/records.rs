@@ -179,6 +179,8 @@ pub struct RunUpdate {
     pub id: RunId,
     pub key: RunKey,
     pub status: Option<Status>,
+    /// Whether to wake those who wait. Mere counts can wait until they next look.
+    pub rings: bool,
     /// Verdicts that the leader gave itself.
     pub slots: Vec<(SlotAddress, Slot)>,
     pub results: Vec<(usize, RowResult)>,
@@ -191,7 +193,7 @@ pub struct RunUpdate {
 impl RunUpdate {
     pub fn of(Spec { id, key, .. }: &Spec) -> Self {
         let (slots, results, events) = Default::default();
-        Self { id: id.clone(), key: *key, status: None, slots, results, clear_events: false, events }
+        Self { id: id.clone(), key: *key, status: None, rings: false, slots, results, clear_events: false, events }
     }
 
     pub fn is_empty(&self) -> bool {

@@ -269,8 +269,9 @@ impl Engine {
             }
         }
         for (key, planning) in std::mem::take(&mut self.touched) {
+            let other_runs = self.runs.len().saturating_sub(1);
             let Some(run) = self.runs.get_mut(&key) else { continue };
-            let wake = run.report(&mut self.desk);
+            let wake = run.report(other_runs, &mut self.desk);
             if run.is_at_rest() {
                 self.let_go(key);
             } else if planning != Planning::Done || run.can_seek(&self.desk) {

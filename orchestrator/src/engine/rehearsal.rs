@@ -21,6 +21,7 @@ pub struct PlannedItem {
     pub queue: QueueName,
     pub rendered: Rendered,
     pub estimate: Millis,
+    pub copy: u32,
     /// The item, counted in the order planned, whose end made this one ready.
     pub released_by: Option<usize>,
 }
@@ -66,7 +67,8 @@ impl Rehearsal {
                     match node.queue().and_then(|queue| Ok((queue, node.render()?))) {
                         Ok((queue, rendered)) => {
                             let (path, estimate) = (node.place.path.clone(), node.place.estimate());
-                            let item = PlannedItem { path, queue, rendered, estimate, released_by };
+                            let item =
+                                PlannedItem { path, queue, rendered, estimate, copy: node.place.copy, released_by };
                             answers.extend(answer(item).map(|(at, result)| ((at, planned), (id, result))));
                             planned += 1;
                         }

@@ -118,7 +118,7 @@ pub fn read(records: impl Iterator<Item = Result<Record>>, wanted: &Wanted, sink
         let record = record?;
         if !fits(&record, columns.len()) {
             bail!(
-                "line {} has {} cells, but the header on line {} has {}; put quotes around cells that hold the separator, \
+                "line {} has {} cells, but the header on line {} has {}; put a cell that holds the separator in quotes, with no space before them, \
                  and a blank line under a title",
                 record.line,
                 record.cells.len(),

@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 use std::io::{Cursor, Read};
 
 use anyhow::{Context, Result, bail};
-use calamine::{DataRef, ExcelDateTime, Reader, SheetType, SheetVisible, Xlsx};
+use calamine::{DataRef, ExcelDateTime, Reader, SheetType, SheetVisible, Xlsx, XlsxCellFormula};
 use csv::StringRecord;
 
 use super::grid::{self, Fit, Record};
 use super::{Layout, Sink, Source, Wanted};
 
 type Workbook = Xlsx<Cursor<Vec<u8>>>;
-/// For each column, the last line on which it holds something other than a number.
+/// For each column, the last line on which it holds something other than a number or a boolean.
 type LastText = RefCell<BTreeMap<usize, u64>>;
 
 pub fn read(source: &Source, wanted: &Wanted, sink: Sink) -> Result<Layout> {
@@ -71,24 +71,33 @@ fn records<'w>(
     last_text: &'w LastText,
 ) -> Result<impl Iterator<Item = Result<Record>> + use<'w>> {
     let mut reader = workbook.worksheet_cells_reader(sheet)?;
-    let cells = std::iter::from_fn(move || reader.next_cell().transpose());
-    let mut cells =
-        cells.filter(|cell| !cell.as_ref().is_ok_and(|cell| *cell.get_value() == DataRef::Empty)).peekable();
+    let cells = std::iter::from_fn(move || reader.next_cell_with_formula().transpose()).map(|cell| {
+        let XlsxCellFormula { pos, value, formula } = cell?;
+        let is_uncalculated = formula.is_some() && value == DataRef::Empty;
+        anyhow::ensure!(
+            !is_uncalculated,
+            "line {} has a formula with no value; open the file in a spreadsheet and save it",
+            pos.0 + 1
+        );
+        Ok((pos, value))
+    });
+    let mut cells = cells.filter(|cell| !matches!(cell, Ok((_, DataRef::Empty)))).peekable();
     // A sheet leaves out empty cells, so rows are padded. At least two cells keep a title from looking like a header.
     let mut width = 2;
     Ok(std::iter::from_fn(move || {
         let row = match cells.peek()? {
-            Ok(cell) => cell.get_position().0,
-            Err(_) => return cells.next()?.err().map(|error| Err(error.into())),
+            Ok(((row, _), _)) => *row,
+            Err(_) => return cells.next()?.err().map(Err),
         };
         let (line, mut texts) = (u64::from(row) + 1, Vec::new());
-        while let Some(Ok(cell)) = cells.next_if(|cell| cell.as_ref().is_ok_and(|cell| cell.get_position().0 == row)) {
-            let at = cell.get_position().1;
-            if !matches!(cell.get_value(), DataRef::Int(_) | DataRef::Float(_)) {
+        while let Some(Ok(((_, at), value))) =
+            cells.next_if(|cell| cell.as_ref().is_ok_and(|(place, _)| place.0 == row))
+        {
+            if !matches!(value, DataRef::Int(_) | DataRef::Float(_) | DataRef::Bool(_)) {
                 last_text.borrow_mut().insert(at as usize, line);
             }
             texts.resize(at as usize, String::new());
-            texts.push(text(cell.get_value()));
+            texts.push(text(&value));
         }
         width = width.max(texts.len());
         texts.resize(width, String::new());

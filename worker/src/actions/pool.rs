@@ -148,7 +148,8 @@ impl Pool {
             pending.insert(id, sender);
             return Ok(process.clone());
         }
-        let group = Group::spawn(commands.command(&self.command).envs(self.env.clone()))?;
+        // Without the variable, a Python handler that forgets to flush would hang.
+        let group = Group::spawn(commands.command(&self.command).env("PYTHONUNBUFFERED", "1").envs(self.env.clone()))?;
         let ((lines, outbox), pending) =
             (mpsc::unbounded_channel(), Arc::new(Mutex::new(Some(FxHashMap::from_iter([(id, sender)])))));
         let _attendant =

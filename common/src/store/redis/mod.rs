@@ -90,6 +90,17 @@ impl RedisStore {
         })
     }
 
+    async fn scan<K, V: DeserializeOwned>(
+        &self,
+        key: &str,
+        cursor: u64,
+        name: fn(&str) -> Result<K>,
+    ) -> Result<(u64, Vec<(K, V)>)> {
+        let (cursor, some): (_, Vec<(String, Vec<u8>)>) =
+            self.data.query(cmd("HSCAN").arg((key, cursor, "COUNT", 4 * CHUNK))).await?;
+        Ok((cursor, some.iter().map(|(field, value)| Ok((name(field)?, decode(value)?))).collect::<Result<_>>()?))
+    }
+
     async fn read_all<T: DeserializeOwned>(&self, command: &Cmd) -> Result<Vec<T>> {
         self.data.query::<Vec<Vec<u8>>>(command).await?.iter().map(|value| decode(value)).collect()
     }
@@ -180,6 +191,10 @@ impl Store for RedisStore {
         self.read_fields(self.keys.stock(run), Vec::from_iter(keys.iter().map(Digest::to_string))).await
     }
 
+    async fn scan_stock(&self, run: RunKey, cursor: u64) -> Result<(u64, Vec<(Digest, Json)>)> {
+        self.scan(&self.keys.stock(run), cursor, |key| parse(key)).await
+    }
+
     async fn discard(&self, run: RunKey) -> Result<()> {
         self.data.query(cmd("UNLINK").arg((self.keys.inputs(run), self.keys.stock(run)))).await
     }
@@ -246,13 +261,11 @@ impl Store for RedisStore {
     }
 
     async fn slots(&self, run: RunKey, page: Page) -> Result<Vec<(Path, Slot)>> {
-        let (key, mut cursor, mut slots) = (self.keys.slots(run, page), 0_u64, Vec::new());
+        let (key, mut cursor, mut slots) = (self.keys.slots(run, page), 0, Vec::new());
         loop {
-            let some: Vec<(String, Vec<u8>)>;
-            (cursor, some) = self.data.query(cmd("HSCAN").arg((&key, cursor, "COUNT", 4 * CHUNK))).await?;
-            for (path, slot) in some {
-                slots.push((path.as_str().into(), decode(&slot)?));
-            }
+            let some;
+            (cursor, some) = self.scan(&key, cursor, |path| Ok(path.into())).await?;
+            slots.extend(some);
             if cursor == 0 {
                 return Ok(slots);
             }

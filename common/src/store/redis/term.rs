@@ -79,6 +79,8 @@ impl RedisTerm {
                 Some(ended_ms) => commands.add(("ZADD", &keys.ended, ended_ms, id)),
                 None => commands.add(("ZREM", &keys.ended, id)),
             }
+        }
+        if run.rings {
             commands.add(("PUBLISH", &keys.bell, encode(&Topic::Run(run.key))));
         }
     }
@@ -135,7 +137,8 @@ fn read_entry(fields: &[(Vec<u8>, Vec<u8>)], notices: &mut Vec<Notice>) -> Resul
             }
         }
         b"landed" => {
-            let mut parts = std::str::from_utf8(subject).map_err(|error| StoreError::Unreadable(error.to_string()))?.split('\0');
+            let mut parts =
+                std::str::from_utf8(subject).map_err(|error| StoreError::Unreadable(error.to_string()))?.split('\0');
             while let Some((token, slot)) = parts.next().zip(parts.next()) {
                 let slot = (!slot.is_empty()).then(|| decode(slot.as_bytes())).transpose()?;
                 notices.push(Notice::Landed(parse(token)?, slot));

@@ -131,6 +131,10 @@ impl Store for SqliteStore {
         self.read(|tables| keys.iter().map(|key| tables.stocked(run, *key)).collect())
     }
 
+    async fn scan_stock(&self, run: RunKey, cursor: u64) -> Result<(u64, Vec<(Digest, Json)>)> {
+        self.read(|tables| tables.scan_stock(run, cursor))
+    }
+
     async fn discard(&self, run: RunKey) -> Result<()> {
         self.write(|tables| tables.discard(run))
     }

@@ -33,7 +33,7 @@ impl Tables<'_> {
     pub fn stock(&self, run: RunKey, results: &[(Digest, Json)]) -> Result<()> {
         let add = |(key, json): &(Digest, Json)| {
             self.execute(
-                "INSERT OR IGNORE INTO stock VALUES (?, ?, ?)",
+                "INSERT OR REPLACE INTO stock VALUES (?, ?, ?)",
                 params![run, key.hex().as_str(), json.get().as_bytes()],
             )
             .map(drop)
@@ -47,6 +47,17 @@ impl Tables<'_> {
                 decode(blob(row, 0)?)
             })?
             .pop())
+    }
+
+    pub fn scan_stock(&self, run: RunKey, cursor: u64) -> Result<(u64, Vec<(Digest, Json)>)> {
+        let sql =
+            "SELECT rowid, key, result FROM stock NOT INDEXED WHERE run = ? AND rowid > ? ORDER BY rowid LIMIT 4096";
+        let read = |row: &Row| {
+            let key = row.get::<_, String>(1)?.parse().map_err(|_| StoreError::Unreadable("a malformed key".into()))?;
+            Ok((row.get::<_, i64>(0)? as u64, (key, decode(blob(row, 2)?)?)))
+        };
+        let (places, results): (Vec<u64>, _) = self.select(sql, params![run, cursor as i64], read)?.into_iter().unzip();
+        Ok((places.last().copied().unwrap_or(0), results))
     }
 
     pub fn submit(&self, spec: &Spec, controls: &Controls, bundle: &Json, last_rows: &[Json]) -> Result<Submitted> {

@@ -100,7 +100,7 @@ impl Term for SqliteTerm {
             ledger.commit(commit);
             Ok(())
         })?;
-        let changed = commit.runs.iter().filter(|run| run.status.is_some()).map(|run| Topic::Run(run.key));
+        let changed = commit.runs.iter().filter(|run| run.rings).map(|run| Topic::Run(run.key));
         changed
             .chain((!commit.to_stop.is_empty()).then_some(Topic::Stops))
             .for_each(|topic| self.store.0.bell.ring(topic));

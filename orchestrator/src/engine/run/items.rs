@@ -92,7 +92,7 @@ impl LiveRun {
         if self.planner.node(id).is_some()
             && let Err(failure) = self.take_up(id, desk)
         {
-            self.settle(id, Err(failure), Some(Source::INLINE), 0, desk);
+            self.settle(id, Err(failure), Some(Source::INLINE), None, desk);
         }
     }
 
@@ -174,7 +174,7 @@ impl LiveRun {
                 return desk.scheduler.set_open(self.spec.key, self.is_running());
             }
             Err(Refusal::Never(failure)) => {
-                self.count_ended(id, Some(&failure), 0);
+                self.count_ended(id, Some(&failure), None);
                 self.forget_item(id, desk);
                 self.planner.fail_later(id, failure);
                 return desk.scheduler.set_open(self.spec.key, false);
@@ -239,7 +239,7 @@ impl LiveRun {
         let source =
             (origin == Origin::Landing).then_some(Source { attempt: slot.attempt.number, worker: slot.worker });
         let ended_ms = if origin == Origin::Landing { desk.now } else { slot.ended_ms.min(desk.now) };
-        let took_ms = slot.ended_ms.saturating_sub(slot.started_ms);
+        let took_ms = slot.worker.map(|_| slot.ended_ms.saturating_sub(slot.started_ms));
         let setback = (slot.attempt.action == current.action && !matches!(slot.outcome, Outcome::Succeeded(_)))
             .then(|| slot.clone());
         let verdict = judge(slot, &current, &retry, self.node(id).item().0.policy.falls_back, &self.controls);
@@ -323,7 +323,7 @@ impl LiveRun {
             }
             Err(failure) => (failure, 1),
         };
-        self.settle(id, Err(failure), Some(Source { attempt: number, worker: None }), 0, desk);
+        self.settle(id, Err(failure), Some(Source { attempt: number, worker: None }), None, desk);
     }
 
     fn settle(
@@ -331,7 +331,7 @@ impl LiveRun {
         id: NodeId,
         result: Result<Value, Failure>,
         source: Option<Source>,
-        took_ms: Millis,
+        took_ms: Option<Millis>,
         desk: &mut Desk,
     ) {
         if let Some(source) = source {
@@ -368,12 +368,14 @@ impl LiveRun {
         }
     }
 
-    fn count_ended(&mut self, id: NodeId, failure: Option<&Failure>, took_ms: Millis) {
+    /// An item that no worker ran took no time.
+    fn count_ended(&mut self, id: NodeId, failure: Option<&Failure>, took_ms: Option<Millis>) {
         let Some(node) = self.planner.node(id) else { return };
         let (Some(page), (step, _)) = (self.rows.page(Page::of(node.place.row())), node.item()) else { return };
-        let mut item = StepTally { total_ms: took_ms, longest_ms: took_ms, ..StepTally::default() };
+        let mut item =
+            StepTally { total_ms: took_ms.unwrap_or(0), longest_ms: took_ms.unwrap_or(0), ..StepTally::default() };
         match failure {
-            None => item.succeeded = 1,
+            None => (item.succeeded, item.reused) = (1, usize::from(took_ms.is_none())),
             Some(_) if step.fallback.is_some() => item.fell_back = 1,
             Some(failure) => {
                 item.failed = 1;

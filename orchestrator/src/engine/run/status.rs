@@ -10,7 +10,8 @@ use super::LiveRun;
 use crate::engine::Desk;
 use crate::engine::scheduler::Obstacle;
 
-/// Counts alone are written no more often than this. A change of state is written at once.
+/// Counts alone are written no more often than this, and a millisecond less often for each other run, so that writing
+/// them takes a bounded share of the store. A change of state is written at once.
 const STATUS_INTERVAL_MS: Millis = 25;
 const MILESTONE_INTERVAL_MS: Millis = 20_000;
 const MILESTONES_KEPT: usize = 6;
@@ -18,20 +19,24 @@ const LONGEST_THROTTLE_MS: Millis = 15 * 60_000;
 
 impl LiveRun {
     /// Adds what has changed to the commit. Returns when the run next needs a turn, if nothing else gives it one.
-    pub fn report(&mut self, desk: &mut Desk) -> Option<Millis> {
+    pub fn report(&mut self, other_runs: usize, desk: &mut Desk) -> Option<Millis> {
         self.pause_if_hopeless(desk);
         let (stored, written_ms) = &self.stored;
         self.update.events = std::mem::take(&mut self.planner.events.lines);
         // Events are stored with the position that they have reached, which tells a successor what not to repeat.
         // Spending is stored as its admissions are closed, so that it is counted exactly once.
         let is_urgent = !self.is_running() || !self.update.events.is_empty() || self.spent != stored.spent;
-        let wake = written_ms.map(|at| at + STATUS_INTERVAL_MS).filter(|due| !is_urgent && *due > desk.now);
+        let wake = written_ms
+            .map(|at| at + STATUS_INTERVAL_MS + other_runs as Millis)
+            .filter(|due| !is_urgent && *due > desk.now);
         if wake.is_none() {
             let status = self.status(desk);
             if status != *stored || is_urgent || written_ms.is_none() {
                 if status.state != stored.state {
                     desk.metrics.run_stopped(&self.spec, status.state, desk.now);
                 }
+                self.update.rings =
+                    !self.is_running() || !self.update.events.is_empty() || status.rows_in_order > stored.rows_in_order;
                 self.update.status = Some(status.clone());
                 (self.stored, self.has_reused) = ((status, Some(desk.now)), false);
             }

@@ -74,7 +74,10 @@ type Mistake = (String, String);
 
 pub fn syntax_error(error: Error) -> Mistake {
     let cause = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
-    (format!("this template is malformed: {cause}"), "for literal braces, use `{% raw %}…{% endraw %}`".into())
+    (
+        format!("this template is malformed: {cause}"),
+        "write a field with spaces as `input['a b']`, and literal braces inside `{% raw %}…{% endraw %}`".into(),
+    )
 }
 
 pub fn analyse(text: &str, may_be_expression: bool) -> Result<Analysis, Mistake> {
@@ -94,6 +97,14 @@ pub fn analyse(text: &str, may_be_expression: bool) -> Result<Analysis, Mistake>
         edits.extend([(0..open.end_offset as usize, ""), (close.start_offset as usize..text.len(), "")]);
     }
     edits.extend(tokens.iter().filter(|(token, _)| matches!(token, Token::Tilde)).map(|(_, span)| (range(*span), ",")));
+    // minijinja takes any text for greater than any number, and table cells are text.
+    edits.extend(tokens.windows(2).filter_map(|pair| match pair {
+        [
+            (Token::Lt | Token::Lte | Token::Gt | Token::Gte, span),
+            (Token::Int(_) | Token::Float(_) | Token::Minus, _),
+        ] => Some((span.start_offset as usize..span.start_offset as usize, "|_not_text ")),
+        _ => None,
+    }));
     edits.sort_by_key(|(range, _)| (range.start, range.end));
     let (mut source, mut copied) = (String::new(), 0);
     for (range, replacement) in edits {

@@ -58,6 +58,7 @@ fn build(quoting: Quoting) -> Environment<'static> {
     });
     environment.add_filter("_defined", defined);
     environment.add_filter("_settled", settled);
+    environment.add_filter("_not_text", not_text);
     environment.add_filter("string", string);
     environment.add_filter("join", join);
     environment.add_filter("most_common", most_common);
@@ -80,6 +81,15 @@ pub fn defined(value: Value) -> Result<Value, Error> {
         return Ok(value);
     }
     get(Quoting::None).empty_state().format(value).map(|_| data::null())
+}
+
+fn not_text(value: Value) -> Result<Value, Error> {
+    match value.as_str() {
+        Some(_) => Err(invalid(
+            "text is compared with a number; declare the field's `type` under `input`, or add `| float`".into(),
+        )),
+        None => Ok(value),
+    }
 }
 
 fn settled(state: &State, value: &Value) -> Result<Value, Error> {
