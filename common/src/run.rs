@@ -171,6 +171,8 @@ pub struct Status {
     pub tally: Tally,
     /// Over all generations.
     pub spent: Usage,
+    /// The worst cost of the calls that are running. If their admissions are lost with a local process, it is spent.
+    pub reserved: Money,
     /// Every row before this one has its result.
     pub rows_in_order: usize,
     pub paging: Paging,
@@ -205,9 +207,10 @@ pub struct Run {
 impl Run {
     /// A status from before the latest `resume` says nothing but what has been spent.
     pub fn new(spec: Spec, controls: Controls, status: Option<Status>) -> Self {
-        let (generation, spent) = (controls.generation, status.as_ref().map(|status| status.spent).unwrap_or_default());
+        let generation = controls.generation;
+        let (spent, reserved) = status.as_ref().map(|status| (status.spent, status.reserved)).unwrap_or_default();
         let status = status.filter(|status| status.generation == generation);
-        Self { spec, controls, status: status.unwrap_or(Status { generation, spent, ..Status::default() }) }
+        Self { spec, controls, status: status.unwrap_or(Status { generation, spent, reserved, ..Status::default() }) }
     }
 
     /// Whether the leader has carried out a wish to pause or cancel.

@@ -81,6 +81,8 @@ in_both_modes! {
             "{value: '{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}'}",
             "{value: '{{ \"x\" * 100000000 }}'}",
             "{value: '{% set s = namespace(v=\"xx\") %}{% for i in range(64) %}{% set s.v = s.v ~ s.v %}{% endfor %}{{ s.v }}'}",
+            "{value: '{{ [1] | tojson(indent=4000000000) }}'}",
+            "{value: '{{ ([\"x\" * 1000000] * 90000) | tojson }}'}",
             "{exec: {command: [yes]}}",
         ] {
             site.run(&format!("steps: {{a: {step}}}"), "", Value::Null).expect(1, &["too_large"]);
@@ -99,6 +101,16 @@ fn templates_print_values_as_the_manual_says() {
         ("{{ input.n ~ input.t ~ 1.5 }}", json!("true1.5")),
         ("{{ [input.t, input.n, [1]] | join('-') }}", json!("true--[1]")),
         ("{{ input.absent | default(7) }}", json!(7)),
+        (
+            "{{ [input.a['b'].c | default(7), input.a.b is not defined, (input.o).a | default(0)] }}",
+            json!([7, true, [1, "x"]]),
+        ),
+        ("{% set s = namespace(x='a') %}{% set s.x=s.x~'b' %}{{ s.x }}", json!("ab")),
+        ("{{ ['<p>one two three</p>' | striptags | truncate(8, leeway=0), 'a b' | wordcount] }}", json!(["one...", 2])),
+        (
+            "{{ [input.o.a | tojson(indent=1), '%02d' | format(3), [1, 2] | sum, 'a b' | urlencode, '<' | e] }}",
+            json!(["[\n 1,\n \"x\"\n]", "03", 3, "a%20b", "&lt;"]),
+        ),
         ("{{ 0 < input.o.a | length <= 2 and input.s > 'a' }}", json!(true)),
         ("{{ [none, 2, 1, none, 1, 2, none] | most_common }}", json!(2)),
         ("{{ ['a 12 b 3' | regex_search('[0-9]+'), 'a' | regex_search('b')] }}", json!(["12", null])),
@@ -224,13 +236,24 @@ fn commands_get_their_input_and_report_their_failures() {
         steps:
           json: {exec: {command: [cat], stdin: {a: [1]}, parse: json}}
           text: {exec: {command: [cat], stdin: "two\n\n"}}
+          leaves: {exec: {command: [sh, -c, 'sleep 600 & echo left']}}
           unread: {exec: {command: ["true"], stdin: "{{ 'x' * 1000000 }}"}}
           key: {exec: {command: [sh, -c, 'printf %s $FANFOLD_ITEM_KEY | wc -c'], parse: json}}
     "#,
     );
-    assert_eq!(result, json!({"json": {"a": [1]}, "text": "two\n", "unread": "", "key": 32}));
+    assert_eq!(result, json!({"json": {"a": [1]}, "text": "two\n", "leaves": "left", "unread": "", "key": 32}));
     site.run("steps: {a: {exec: {command: [sh, -c, 'echo why >&2; exit 3']}}}", "", Value::Null)
         .expect(1, &["exit_status", "3", "why"]);
     site.run("steps: {a: {exec: {command: [echo hello]}}}", "", Value::Null)
         .expect(1, &["cannot_start", "never a shell line"]);
+}
+
+#[test]
+fn a_body_that_templates_cannot_read_fails_and_resume_calls_again() {
+    let mut site = Site::local();
+    site.witness.answer(|call| {
+        if call.number == 0 { Reply::bytes("application/json", r#""cut \ud83d""#) } else { call.echo() }
+    });
+    site.run("steps: {a: {http: {service: witness}}}", "--id r", Value::Null).expect(1, &["a: invalid_output"]);
+    assert_eq!(site.cli("resume r").value(0), json!({"a": ""}));
 }

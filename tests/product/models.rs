@@ -162,6 +162,19 @@ fn reuse_reaches_through_a_run_that_did_not_finish_and_a_dry_run_counts_it() {
 }
 
 #[test]
+fn calls_in_flight_when_a_local_run_is_killed_count_against_its_budget() {
+    let mut site = Site::local();
+    with_model(&mut site, "");
+    site.witness.answer(|call| says(prompt(call)).held());
+    let run = site.begin(ASK, "--id r --budget 4 -j 3", json!(names(9)));
+    site.witness.wait_for_open(3);
+    drop(run);
+    site.witness.release();
+    site.cli("resume r").expect(3, &["$4.00 of its budget"]);
+    assert_eq!(site.witness.count(), 4);
+}
+
+#[test]
 fn another_model_reuses_nothing() {
     let mut site = Site::local();
     with_model(&mut site, "");

@@ -63,6 +63,8 @@ fn a_bad_or_ambiguous_table_is_refused_by_line_or_column() {
     for (file, content, words) in [
         ("t.csv", &b"id,txet\n1,a\n"[..], &["no column `text`", "did you mean `txet`"][..]),
         ("t.csv", b"id,body\n1,text\n2,b\n", &["no column `text`"]),
+        ("t.csv", b"word\ncat\ntext\nfox\n", &["no column `text`"]),
+        ("t.csv", b"word\ncat\n\ntext\nfox\n", &["no column `text`"]),
         ("t.csv", b"text,Loud\na,b\n", &["column `loud`"]),
         ("t.csv", b"text,text\na,b\n", &["two columns"]),
         ("t.csv", b"text\n", &["t.csv has no rows"]),

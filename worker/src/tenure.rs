@@ -107,7 +107,7 @@ impl Tenure {
 
     pub fn confirm(&self, tokens: impl Iterator<Item = Token>) {
         let mut held = self.held.lock();
-        tokens.for_each(|token| drop(held.entry(token).and_modify(|held| held.is_claimed = true)));
+        tokens.for_each(|token| _ = held.entry(token).and_modify(|held| held.is_claimed = true));
     }
 
     /// Each token that is held, with whether its claim has been granted.

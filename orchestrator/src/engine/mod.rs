@@ -21,6 +21,7 @@ use fanfold_common::Json;
 use fanfold_common::action::QueueName;
 use fanfold_common::clock::Millis;
 use fanfold_common::ids::{Digest, RunId, RunKey, Token, WorkerId};
+use fanfold_common::money::Money;
 use fanfold_common::queue::Outgoing;
 use fanfold_common::run::{Page, Run, Spec, State, Status, Wish};
 use fanfold_common::slot::Slot;
@@ -153,7 +154,7 @@ impl Engine {
                     return None;
                 }
                 // What has landed in this turn is not in the stored status yet.
-                Some(run) if run.spec.key == key => run.status.spent = live.spent,
+                Some(run) if run.spec.key == key => (run.status.spent, run.status.reserved) = (live.spent, Money::ZERO),
                 _ => self.desk.admissions.stop_runs(|run| run == key),
             }
             self.let_go(key);

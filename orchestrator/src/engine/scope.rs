@@ -76,13 +76,13 @@ impl Scope {
         self.nearest().cells[member].set(Cell { ended, errors: OnceLock::new() }).expect("a member ends once");
     }
 
-    /// Whether `name` is a step that failed or was skipped, or a shared key that only such steps write.
+    /// Whether `name` is a step that failed, tolerated a failure or was skipped, or a shared key that one writes.
     pub fn is_gap(&self, name: &str) -> bool {
         let found = self.0.groups().find_map(|members| Some((members, members.group.names.get_index_of(name)?)));
         found.is_some_and(|(members, member)| {
             let key = member.checked_sub(members.group.steps.len()).map(|key| &members.group.keys[key]);
             let sources = key.map_or(std::slice::from_ref(&member), |key| &key.writers);
-            sources.iter().any(|source| !matches!(members.ended(*source), Some(Ended::Succeeded(_))))
+            sources.iter().any(|source| !matches!(members.ended(*source), Some(Ended::Succeeded(success)) if success.tolerated.is_empty()))
         })
     }
 }

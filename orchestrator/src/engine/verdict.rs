@@ -1,11 +1,11 @@
 //! What a filled slot means for its item. A landing and a slot read back after a takeover are judged alike.
 
-use fanfold_common::Json;
 use fanfold_common::clock::{Millis, millis};
 use fanfold_common::failure::{Code, Failure};
 use fanfold_common::run::Controls;
 use fanfold_common::slot::{Attempt, Outcome, Slot};
 
+use crate::language::data::{self, Value};
 use crate::language::program::Retry;
 
 /// An item that has lost this many workers runs apart from others like it.
@@ -14,7 +14,7 @@ const FATAL_LOSSES: u32 = 4;
 const LONGEST_RETRY_AFTER_MS: Millis = 3_600_000;
 
 pub enum Verdict {
-    Succeeded(Json),
+    Succeeded(Value),
     Failed(Failure),
     Again {
         next: Attempt,
@@ -50,7 +50,8 @@ pub fn judge(slot: Slot, current: &Attempt, retry: &Retry, falls_back: bool, con
 
 pub fn of_outcome(outcome: Outcome, made: Attempt, retry: &Retry) -> Verdict {
     match outcome {
-        Outcome::Succeeded(json) => Verdict::Succeeded(json),
+        // JSON can be well formed and still unusable, as with half of a surrogate pair.
+        Outcome::Succeeded(json) => data::parse_stored(json.get()).map_or_else(Verdict::Failed, Verdict::Succeeded),
         Outcome::Retryable { failure, retry_after_ms } if made.number < retry.attempts => {
             let longest = millis(retry.longest_wait(made.number));
             let asked = retry_after_ms.unwrap_or(0).min(LONGEST_RETRY_AFTER_MS);

@@ -6,7 +6,9 @@
 mod replies;
 mod request;
 
+use std::num::NonZeroU32;
 use std::sync::Arc;
+use std::time::Duration;
 
 use fanfold_common::backoff::{Backoff, until_answered};
 use fanfold_common::config::Config;
@@ -24,25 +26,25 @@ use self::replies::Replies;
 use self::request::Clerk;
 use crate::catalog::Catalog;
 
+const POLL: Duration = Duration::from_millis(500);
 const FEWEST_AT_ONCE: usize = 16;
 const MOST_AT_ONCE: usize = 1024;
 
 pub struct Intake {
     clerk: Arc<Clerk>,
     broker: Broker,
-    at_once: usize,
+    configured_cap: NonZeroU32,
     health: Part,
 }
 
 impl Intake {
     /// One for each configured workflow that has a `queue`.
     pub fn all(catalog: &Catalog, broker: &Broker, config: &Config, health: &Health) -> Vec<Self> {
-        let at_once = (2 * config.concurrency.get() as usize).clamp(FEWEST_AT_ONCE, MOST_AT_ONCE);
         let intakes = config.workflows.iter().filter_map(|(name, workflow)| {
             let (queue, replies) = (workflow.queue.clone()?, Replies::new(broker.clone(), workflow.results.clone()));
             let health = health.part(&format!("the intake queue {queue}"));
             let clerk = Clerk { catalog: catalog.clone(), workflow: name.clone(), queue: queue.into(), replies };
-            Some(Self { clerk: clerk.into(), broker: broker.clone(), at_once, health })
+            Some(Self { clerk: clerk.into(), broker: broker.clone(), configured_cap: config.concurrency, health })
         });
         intakes.collect()
     }
@@ -51,9 +53,16 @@ impl Intake {
     pub async fn run(self, mut leading: watch::Receiver<bool>, shutdown: CancellationToken) {
         while !shutdown.is_cancelled() {
             let (leads, stop, tasks) = (*leading.borrow_and_update(), shutdown.child_token(), TaskTracker::new());
+            let Some(at_once) = shutdown.run_until_cancelled(self.at_once()).await else { return };
+            let resized = async {
+                while self.at_once().await == at_once {
+                    tokio::time::sleep(2 * POLL).await;
+                }
+            };
             let mut channel = None;
             tokio::select! {
-                () = self.serve(leads, &mut channel, &stop, &tasks) => {}
+                () = self.serve(leads.then_some(at_once), &mut channel, &stop, &tasks) => {}
+                () = resized, if leads => {}
                 _ = leading.changed() => {}
                 () = shutdown.cancelled() => {}
             }
@@ -64,15 +73,22 @@ impl Intake {
         }
     }
 
+    /// Enough runs to keep the cap full, whether that is live or configured.
+    async fn at_once(&self) -> usize {
+        let cap = until_answered(|| self.clerk.catalog.client.survey()).await.roster.cap.unwrap_or(self.configured_cap);
+        (2 * cap.get() as usize).clamp(FEWEST_AT_ONCE, MOST_AT_ONCE)
+    }
+
+    /// Without `at_once` it stands by.
     async fn serve(
         &self,
-        leads: bool,
+        at_once: Option<usize>,
         open: &mut Option<(Connection, Channel)>,
         stop: &CancellationToken,
         tasks: &TaskTracker,
     ) {
-        let (room, mut backoff) = (Arc::new(Semaphore::new(self.at_once)), Backoff::default());
-        if leads {
+        let (room, mut backoff) = (Arc::new(Semaphore::new(at_once.unwrap_or(0))), Backoff::default());
+        if at_once.is_some() {
             let owed = until_answered(|| self.clerk.catalog.client.owed_replies()).await;
             for reply in owed.into_iter().filter(|reply| reply.queue == self.clerk.queue) {
                 let (clerk, permit) = (self.clerk.clone(), room.clone().try_acquire_owned());
@@ -85,7 +101,10 @@ impl Intake {
                 Ok(opened) => {
                     backoff.reset();
                     let (_, channel) = open.insert(opened);
-                    if leads { self.consume(channel, &room, stop, tasks).await } else { self.stand_by(channel).await }
+                    match at_once {
+                        Some(prefetch) => self.consume(channel, prefetch, &room, stop, tasks).await,
+                        None => self.stand_by(channel).await,
+                    }
                 }
                 Err(error) => error,
             };
@@ -106,7 +125,7 @@ impl Intake {
     async fn stand_by(&self, channel: &Channel) -> QueueError {
         self.health.set(true);
         while channel.status().connected() {
-            tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+            tokio::time::sleep(POLL).await;
         }
         self.broker.error("the connection was lost")
     }
@@ -114,12 +133,13 @@ impl Intake {
     async fn consume(
         &self,
         channel: &Channel,
+        prefetch: usize,
         room: &Arc<Semaphore>,
         stop: &CancellationToken,
         tasks: &TaskTracker,
     ) -> QueueError {
         let subscribing = async {
-            channel.basic_qos(self.at_once as u16, Default::default()).await?;
+            channel.basic_qos(prefetch as u16, Default::default()).await?;
             channel
                 .basic_consume((*self.clerk.queue).into(), Default::default(), Default::default(), Default::default())
                 .await

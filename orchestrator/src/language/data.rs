@@ -217,9 +217,13 @@ pub fn parse(json: &str) -> serde_json::Result<Value> {
     serde_json::from_str(json).map(|Parsed(value)| value)
 }
 
-/// Parses stored JSON, which is well formed, so that only its depth or a number out of range can be at fault.
+/// Parses stored JSON. It is well formed, but may be too deep, or hold a number or an escape that is out of range.
 pub fn parse_stored(json: &str) -> Result<Value, Failure> {
-    within(parse(json).map_err(|error| Failure::new(Code::TooLarge, error.to_string()))?, usize::MAX)
+    let unusable = |error: serde_json::Error| match error.to_string() {
+        cause if cause.starts_with("recursion limit") => too_deep(),
+        cause => Failure::new(Code::InvalidOutput, format!("the JSON cannot be used: {cause}")),
+    };
+    within(parse(json).map_err(unusable)?, usize::MAX)
 }
 
 pub(super) struct Parsed(pub Value);

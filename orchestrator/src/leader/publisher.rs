@@ -84,7 +84,7 @@ async fn publish(
                 backoff.reset();
                 match tokio::time::timeout(CHECK_INTERVAL, inbox.recv()).await {
                     Ok(Some(Request::Publish(messages))) => queue.publish(messages).await,
-                    Ok(Some(Request::Flush(done))) => Ok(done.send(()).unwrap_or_default()),
+                    Ok(Some(Request::Flush(done))) => done.send(()).or(Ok(())),
                     Ok(None) => return,
                     Err(_idle) => queue.check().await,
                 }

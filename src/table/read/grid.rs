@@ -45,8 +45,11 @@ impl Record {
 fn find_header(records: &[&Record], wanted: &Wanted) -> usize {
     // Anything above a header must look like a title, or a row of data that happens to name a column would become one.
     let follows_gap = |at: usize| records[at].line > records[at - 1].last_line() + 1;
-    let is_under_title =
-        |at: usize| records[..at].iter().all(|title| title.filled() < records[at].filled().max(2)) || follows_gap(at);
+    let is_under_title = |at: usize| {
+        let (above, cells) = (&records[..at], records[at].filled());
+        let is_another_table = at > 1 && above.iter().all(|record| record.filled() == cells);
+        above.iter().all(|title| title.filled() < cells) || follows_gap(at) && !is_another_table
+    };
     let candidates = || (0..records.len().min(MOST_TITLE_RECORDS)).filter(|at| *at == 0 || is_under_title(*at));
     let named = |at: &usize| records[*at].names(&wanted.required) + records[*at].names(&wanted.optional);
     if let Some(best) = candidates().rev().max_by_key(named).filter(|at| named(at) > 0) {

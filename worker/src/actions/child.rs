@@ -38,14 +38,18 @@ impl Group {
         group.id.map_or(Ok(()), |id| tell_reaper(&format!("+{}\n", id.as_raw_nonzero())))?;
         Ok(group)
     }
+
+    pub fn kill(&mut self) {
+        if let Some(id) = self.id.take() {
+            let _already_gone = kill_process_group(id, Signal::KILL);
+            let _reaper_lives = tell_reaper(&format!("-{}\n", id.as_raw_nonzero()));
+        }
+    }
 }
 
 impl Drop for Group {
     fn drop(&mut self) {
-        if let Some(id) = self.id {
-            let _already_gone = kill_process_group(id, Signal::KILL);
-            let _reaper_lives = tell_reaper(&format!("-{}\n", id.as_raw_nonzero()));
-        }
+        self.kill();
     }
 }
 

@@ -16,6 +16,7 @@ use super::performed::OUTPUT_KEPT;
 use super::secrets::Secrets;
 use super::{Performed, excerpt, result_of, too_large};
 
+const LINGER: std::time::Duration = std::time::Duration::from_secs(2);
 /// More than is kept, so that a secret which straddles the cut is still recognised.
 const STDERR_READ: usize = 2 * OUTPUT_KEPT;
 
@@ -58,20 +59,31 @@ impl Commands {
             }
             Ok(())
         };
-        let (output, complaints, status) =
-            match tokio::try_join!(read_all(stdout), read_tail(stderr), child.wait(), feed) {
-                Ok((output, complaints, status, ())) => (output, complaints, status),
-                Err(error) if error.kind() == io::ErrorKind::FileTooLarge => {
-                    return too_large("standard output").into();
-                }
-                Err(error) => {
-                    return Outcome::retryable(Failure::new(
-                        Code::ExitStatus,
-                        format!("cannot read from `{program}`: {error}"),
-                    ))
-                    .into();
-                }
-            };
+        // What it left in the background would hold its pipes open, so that is ended soon after it has exited.
+        let lingering = async {
+            let _is_asked_for_again = group.leader.wait().await;
+            tokio::time::sleep(LINGER).await;
+            group.kill();
+            std::future::pending().await
+        };
+        let read = tokio::select! {
+            biased;
+            read = async { tokio::try_join!(read_all(stdout), read_tail(stderr), feed) } => read,
+            never = lingering => never,
+        };
+        let (output, complaints, status) = match async { io::Result::Ok((read?, group.leader.wait().await?)) }.await {
+            Ok(((output, complaints, ()), status)) => (output, complaints, status),
+            Err(error) if error.kind() == io::ErrorKind::FileTooLarge => {
+                return too_large("standard output").into();
+            }
+            Err(error) => {
+                return Outcome::retryable(Failure::new(
+                    Code::ExitStatus,
+                    format!("cannot read from `{program}`: {error}"),
+                ))
+                .into();
+            }
+        };
         let complaints = String::from_utf8_lossy(&complaints);
         let outcome = match String::from_utf8(output) {
             _ if !status.success() => Outcome::retryable(Failure::new(

@@ -69,7 +69,7 @@ impl Provider {
             Ok(reply) => reply,
             Err(performed) => return *performed,
         };
-        let body: Value = serde_json::from_str(&secrets.redact(&reply.body)).unwrap_or_default();
+        let body: Value = serde_json::from_str(&secrets.redact_result(&reply.body)).unwrap_or_default();
         // Failed answers are billed too. Without `usage`, the leader takes the worst case.
         let tokens = body["usage"]["prompt_tokens"].as_u64().zip(body["usage"]["completion_tokens"].as_u64());
         let usage = tokens.map(|(input, output)| Usage::at(self.settings.price, input, output));
@@ -173,9 +173,10 @@ impl Provider {
             (.., Some(answer)) => match schema.map(|schema| schema.read(&answer)) {
                 None => succeeded(to_json(&answer)),
                 Some(Ok(value)) => succeeded(to_json(&value)),
-                Some(Err(cause)) => {
-                    again(Code::InvalidOutput, format!("{cause}. The answer was{}", excerpt(&answer, secrets)))
-                }
+                Some(Err(cause)) => again(
+                    Code::InvalidOutput,
+                    format!("{}. The answer was{}", secrets.redact(&cause), excerpt(&answer, secrets)),
+                ),
             },
         }
     }

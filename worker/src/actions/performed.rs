@@ -51,7 +51,7 @@ pub fn succeeded(json: Json) -> Outcome {
 
 /// The result that some output makes, as text or as JSON. `what` names the output.
 pub fn result_of(what: &str, output: &str, is_json: bool, secrets: &Secrets) -> Outcome {
-    let output = secrets.redact(output);
+    let output = secrets.redact_result(output);
     if !is_json {
         return succeeded(to_json(&output));
     }

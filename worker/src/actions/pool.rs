@@ -114,7 +114,7 @@ impl Pool {
             }
             Err(Ending { code, cause, output }) => {
                 let failure = Failure::new(code, format!("`{}` {cause}{}", self.name, excerpt(&output, secrets)));
-                Performed::from(if code == Code::TooLarge {
+                Performed::from(if code == Code::TooLarge && self.in_flight == 1 {
                     Outcome::Failed(failure)
                 } else {
                     Outcome::retryable(failure)

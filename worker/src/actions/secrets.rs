@@ -3,12 +3,17 @@ use std::borrow::Cow;
 use fanfold_common::action::percent_encode;
 use fanfold_common::config::{Config, ConfigError, Setting};
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use indexmap::IndexMap;
+use percent_encoding::percent_decode_str;
 
-/// A shorter value would match ordinary text, and redacting that would damage results.
-const SHORTEST_SECRET: usize = 8;
+/// A shorter value would match ordinary text.
+const SHORTEST_SECRET: usize = 4;
+const SHORTEST_IN_RESULTS: usize = 8;
+const LONGEST_WORD: usize = 12;
 
-/// Every spelling in which a service might echo one of this worker's secrets.
+/// Every spelling in which a service might echo one of this worker's secrets, longest first.
 pub struct Secrets(Vec<String>);
 
 impl Secrets {
@@ -18,7 +23,10 @@ impl Secrets {
             .values()
             .map(|service| &service.base_url)
             .chain(config.providers.values().map(|provider| &provider.base_url));
-        let passwords = urls.filter_map(|url| url.expose().password().map(str::to_owned));
+        let decoded = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
+        let logins = urls.filter_map(|url| Some((decoded(url.expose().username()), decoded(url.expose().password()?))));
+        let passwords =
+            logins.flat_map(|(user, password)| [BASE64_STANDARD.encode(format!("{user}:{password}")), password]);
         Self::from_values(config.secret_variables().filter_map(|name| std::env::var(name).ok()).chain(passwords))
     }
 
@@ -44,12 +52,24 @@ impl Secrets {
         Self(spellings)
     }
 
+    /// For errors and output, which lose little by a false match.
     pub fn redact<'t>(&self, text: &'t str) -> Cow<'t, str> {
-        let redact = |text: Cow<'t, str>, secret: &String| {
-            if text.contains(secret) { text.replace(secret, "[secret]").into() } else { text }
-        };
-        self.0.iter().fold(text.into(), redact)
+        self.0.iter().fold(text.into(), replace)
     }
+
+    /// A result has been paid for, so a value that could be a plain word or number, such as `placeholder`, is left.
+    pub fn redact_result<'t>(&self, text: &'t str) -> Cow<'t, str> {
+        let is_ordinary = |secret: &str| {
+            let is_plain = secret.bytes().all(|byte| byte.is_ascii_lowercase())
+                || secret.bytes().all(|byte| byte.is_ascii_digit());
+            secret.len() < SHORTEST_IN_RESULTS || is_plain && secret.len() <= LONGEST_WORD
+        };
+        self.0.iter().filter(|secret| !is_ordinary(secret)).fold(text.into(), replace)
+    }
+}
+
+fn replace<'t>(text: Cow<'t, str>, secret: &String) -> Cow<'t, str> {
+    if text.contains(secret) { text.replace(secret, "[secret]").into() } else { text }
 }
 
 /// The values of some settings of the section `owner`.
@@ -69,6 +89,15 @@ pub fn variable(name: &str, owner: &str) -> Result<String, ConfigError> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_weak_secret_is_kept_out_of_errors_but_damages_no_result() {
+        let (secrets, text) = (
+            Secrets::from_values(["placeholder", "sk-1234", "12345678"].map(String::from).into_iter()),
+            "placeholder sk-1234 12345678",
+        );
+        assert_eq!((&*secrets.redact(text), &*secrets.redact_result(text)), ("[secret] [secret] [secret]", text));
+    }
 
     #[test]
     fn a_secret_is_redacted_in_every_spelling_and_short_values_are_left() {

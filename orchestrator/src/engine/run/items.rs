@@ -28,7 +28,7 @@ use crate::engine::events::Source;
 use crate::engine::planner::{Node, NodeId};
 use crate::engine::scheduler::{Lane, Order};
 use crate::engine::verdict::{After, SUSPECT_LOSSES, Verdict, judge};
-use crate::language::data::{self, Value};
+use crate::language::data::Value;
 use crate::language::program::Retry;
 use crate::language::queued::Rendered;
 use crate::metrics::AttemptOutcome;
@@ -247,11 +247,11 @@ impl LiveRun {
             self.keep_for_show(id, setback);
         }
         match verdict {
-            Verdict::Succeeded(json) => {
+            Verdict::Succeeded(value) => {
                 if origin == Origin::Landing {
                     desk.scheduler.supply(&self.items[id].queue).forgive(desk.now);
                 }
-                self.settle(id, data::parse_stored(json.get()), source, took_ms, desk);
+                self.settle(id, Ok(value), source, took_ms, desk);
             }
             Verdict::Failed(failure) => self.settle(id, Err(failure), source, took_ms, desk),
             Verdict::Stale => self.start_afresh(id, desk),

@@ -76,6 +76,8 @@ impl LiveRun {
     pub fn new(Run { spec, controls, status }: Run, program: Arc<Program>, desk: &mut Desk) -> Self {
         let shared = Program::shared_fields(spec.batch.as_ref());
         let rows = Rows::new(spec.rows, status.paging.clone());
+        let mut unaccounted = status.reserved;
+        unaccounted -= desk.scheduler.reserved_by(spec.key);
         let mut run = Self {
             update: RunUpdate {
                 clear_events: status.paging.next_row == 0 && status.generation > 0,
@@ -84,7 +86,7 @@ impl LiveRun {
             planner: Planner::new(program.clone()),
             items: SecondaryMap::new(),
             seekers: VecDeque::new(),
-            spent: status.spent,
+            spent: Usage { cost: status.spent.cost + unaccounted, ..status.spent },
             resting: 0,
             admitted: 0,
             alarms: BTreeSet::new(),

@@ -25,7 +25,9 @@ impl LiveRun {
         self.update.events = std::mem::take(&mut self.planner.events.lines);
         // Events are stored with the position that they have reached, which tells a successor what not to repeat.
         // Spending is stored as its admissions are closed, so that it is counted exactly once.
-        let is_urgent = !self.is_running() || !self.update.events.is_empty() || self.spent != stored.spent;
+        let is_urgent = !self.is_running()
+            || !self.update.events.is_empty()
+            || (self.spent, desk.scheduler.reserved_by(self.spec.key)) != (stored.spent, stored.reserved);
         let wake = written_ms
             .map(|at| at + STATUS_INTERVAL_MS + other_runs as Millis)
             .filter(|due| !is_urgent && *due > desk.now);
@@ -100,6 +102,7 @@ impl LiveRun {
             items_running: desk.scheduler.held_by(self.spec.key).max(usize::from(is_settling)),
             tally: if is_behind && !self.rows.have_all_ended() { stored.tally.clone() } else { tally },
             spent: self.spent,
+            reserved: desk.scheduler.reserved_by(self.spec.key),
             rows_in_order: self.rows.in_order().max(stored.rows_in_order),
             paging: self.rows.paging(),
             ended_ms: stored.ended_ms.or(state.has_ended().then_some(desk.now)),

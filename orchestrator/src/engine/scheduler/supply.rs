@@ -6,6 +6,8 @@ use fanfold_common::store::{Limits, Offer};
 use super::Obstacle;
 use super::pacer::Pacer;
 
+/// A 429 costs no attempt, so `Retry-After: 0` would otherwise make a busy loop.
+const SHORTEST_HOLD_MS: Millis = 100;
 const FIRST_HOLD_MS: Millis = 1000;
 const LONGEST_GUESSED_HOLD_MS: Millis = 60_000;
 const LONGEST_HOLD_MS: Millis = 3_600_000;
@@ -119,7 +121,7 @@ impl Supply {
             }
             throttle.guess
         });
-        throttle.until = throttle.until.max(at + wait);
+        throttle.until = throttle.until.max(at + wait.max(SHORTEST_HOLD_MS));
     }
 
     /// How long the queue has met nothing but 429s.

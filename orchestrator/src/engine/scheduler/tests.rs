@@ -120,7 +120,7 @@ fn a_429_without_a_usable_wait_doubles_the_hold_once_a_round() {
     let mut scheduler = Scheduler::new(9);
     scheduler.set_offers([offer(lane(1).queue, 9, 0, 0)].iter());
     for (at, retry_after, opens) in
-        [(0, None, 1000), (10, None, 1010), (1010, Some(u64::MAX), 3010), (3010, Some(50), 3060)]
+        [(0, None, 1000), (10, None, 1010), (1010, Some(u64::MAX), 3010), (3010, Some(0), 3110)]
     {
         scheduler.supply(&lane(1).queue).throttle(at, retry_after);
         assert_eq!(start_times(&mut scheduler, 1, at), [opens]);

@@ -162,9 +162,7 @@ impl Compiler<'_> {
             (name, ..) if read.guard == Guard::MaybeLocal => drop(self.names.resolve(name, Reading::Value)),
             ("errors", Some(step), _) => self.resolve(step, Reading::Errors, span),
             ("errors", None, _) => self.invalid(span.clone(), "`errors` must name a step", "write `errors.STEP`"),
-            ("input", Some(field), None) => {
-                self.names.note_input_field(field, read.guard == Guard::Optional && read.path.len() == 2)
-            }
+            ("input", Some(field), None) => self.names.note_input_field(field, read.guard == Guard::Optional),
             ("input", Some(field), Some(declared)) if !declared.iter().any(|name| **name == **field) => {
                 let (message, remedy) =
                     (format!("`input` declares no `{field}`"), suggest(field, declared.iter().map(|name| &**name)));

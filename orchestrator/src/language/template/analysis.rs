@@ -15,7 +15,7 @@ use crate::language::data::Value;
 /// Parsing, compiling and dropping all recurse, so these keep a template from overflowing the stack.
 const OPERATORS_PER_TAG: usize = 500;
 const BRACKETS_PER_TEMPLATE: usize = 2000;
-const TEXT_FILTERS: [&str; 11] = [
+const TEXT_FILTERS: [&str; 14] = [
     "upper",
     "lower",
     "title",
@@ -27,6 +27,9 @@ const TEXT_FILTERS: [&str; 11] = [
     "lines",
     "regex_search",
     "from_json",
+    "truncate",
+    "striptags",
+    "wordcount",
 ];
 
 /// A name from outside the template, with the fields that are taken from it.
@@ -39,7 +42,7 @@ pub struct Read {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Guard {
     None,
-    /// `default` or `is defined` allows for the last part of the path to be missing.
+    /// `default` or `is defined` allows for any part of the path to be missing.
     Optional,
     /// Only one branch of an `if` sets this name, so after it the name may still mean something outside.
     MaybeLocal,
@@ -94,21 +97,26 @@ pub fn analyse(text: &str, may_be_expression: bool) -> Result<Analysis, Mistake>
         && text.ends_with("}}")
         && matches!(&tree, Stmt::Template(whole) if matches!(whole.children[..], [Stmt::EmitExpr(_)]));
     if let (true, [(_, open), .., (_, close)]) = (is_expression, &tokens[..]) {
-        edits.extend([(0..open.end_offset as usize, ""), (close.start_offset as usize..text.len(), "")]);
+        edits.extend([
+            (0..open.end_offset as usize, String::new()),
+            (close.start_offset as usize..text.len(), String::new()),
+        ]);
     }
-    edits.extend(tokens.iter().filter(|(token, _)| matches!(token, Token::Tilde)).map(|(_, span)| (range(*span), ",")));
+    edits.extend(
+        tokens.iter().filter(|(token, _)| matches!(token, Token::Tilde)).map(|(_, span)| (range(*span), ",".into())),
+    );
     // minijinja takes any text for greater than any number, and table cells are text.
     edits.extend(tokens.windows(2).filter_map(|pair| match pair {
         [
             (Token::Lt | Token::Lte | Token::Gt | Token::Gte, span),
             (Token::Int(_) | Token::Float(_) | Token::Minus, _),
-        ] => Some((span.start_offset as usize..span.start_offset as usize, "|_not_text ")),
+        ] => Some((span.start_offset as usize..span.start_offset as usize, "|_not_text ".into())),
         _ => None,
     }));
     edits.sort_by_key(|(range, _)| (range.start, range.end));
     let (mut source, mut copied) = (String::new(), 0);
     for (range, replacement) in edits {
-        source.extend([&text[copied..range.start], replacement]);
+        source.extend([&text[copied..range.start], &replacement]);
         copied = range.end;
     }
     Ok(Analysis { source: source + &text[copied..], is_expression, reads })
@@ -143,13 +151,13 @@ struct Walk<'t> {
     tokens: &'t [(Token<'t>, Span)],
     locals: Vec<&'t str>,
     reads: Vec<Read>,
-    edits: Vec<(Range<usize>, &'static str)>,
+    edits: Vec<(Range<usize>, String)>,
     mistake: Option<Mistake>,
 }
 
 impl<'t> Walk<'t> {
     fn insert(&mut self, at: u32, text: &'static str) {
-        self.edits.push((at as usize..at as usize, text));
+        self.edits.push((at as usize..at as usize, text.into()));
     }
 
     /// Walks `body` with `names` bound, and forgets whatever it binds.
@@ -244,7 +252,7 @@ impl<'t> Walk<'t> {
     fn settle_assignment(&mut self, set: Span) {
         let from_here = &self.tokens[self.tokens.partition_point(|(_, span)| span.start_offset < set.start_offset)..];
         if let Some((_, equals)) = from_here.iter().find(|(token, _)| matches!(token, Token::Assign)) {
-            self.insert(equals.end_offset, "(");
+            self.edits.push((range(*equals), "=(".into()));
             self.insert(set.end_offset, ")|_settled");
         }
     }
@@ -279,8 +287,25 @@ impl<'t> Walk<'t> {
         }
     }
 
+    fn is_unbracketed(&self, path: &Expr) -> bool {
+        let before_its_end =
+            &self.tokens[..self.tokens.partition_point(|(_, span)| span.end_offset <= path.span().end_offset)];
+        let its_own =
+            before_its_end.iter().rev().take_while(|(_, span)| span.start_offset >= root_of(path).span().start_offset);
+        its_own.into_iter().all(|(token, _)| !matches!(token, Token::ParenClose))
+    }
+
     fn subject(&mut self, subject: &Expr<'t>, is_guarded: bool) {
         match path_of(subject) {
+            // Brackets around a part of the path would be cut in two.
+            Some(path) if is_guarded && path.len() > 2 && self.is_unbracketed(subject) => {
+                let fields = serde_json::Value::from(&path[1..]);
+                self.edits.push((
+                    root_of(subject).span().end_offset as usize..subject.span().end_offset as usize,
+                    format!("|_dig(*{fields})"),
+                ));
+                self.read(path, Guard::Optional);
+            }
             Some(path) => self.read(path, if is_guarded { Guard::Optional } else { Guard::None }),
             None => self.expression(subject),
         }
@@ -357,6 +382,14 @@ impl<'t> Walk<'t> {
         if !exists(&environment::get(Quoting::None).empty_state(), name) {
             self.mistake = Some((format!("there is no {kind} `{name}`"), "docs/workflows.md lists the filters".into()));
         }
+    }
+}
+
+fn root_of<'e, 't>(path: &'e Expr<'t>) -> &'e Expr<'t> {
+    match path {
+        Expr::GetAttr(attribute) => root_of(&attribute.expr),
+        Expr::GetItem(item) => root_of(&item.expr),
+        root => root,
     }
 }
 

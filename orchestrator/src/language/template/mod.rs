@@ -2,6 +2,7 @@
 
 mod analysis;
 mod environment;
+mod filters;
 
 use std::sync::Arc;
 
