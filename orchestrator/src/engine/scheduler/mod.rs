@@ -255,10 +255,12 @@ impl<Item> Scheduler<Item> {
                 .find(|gate| share.held_by_gate.get(gate).is_some_and(|held| *held >= limit(gate).get()))
                 .map(limit)
         };
-        (share.barred.contains(&lane.queue).then_some(Obstacle::Budget))
-            .or_else(|| self.supplies[&lane.queue].obstacle(now))
-            .or_else(|| full_gate().map(Obstacle::StepConcurrency))
-            .or((lane.is_suspect && self.suspects_held > 0).then_some(Obstacle::Suspect))
+        let barred = share.barred.contains(&lane.queue).then_some(Obstacle::Budget);
+        let suspect = (lane.is_suspect && self.suspects_held > 0).then_some(Obstacle::Suspect);
+        [barred, self.supplies[&lane.queue].obstacle(now), suspect, full_gate().map(Obstacle::StepConcurrency)]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// Changes a run's share, and keeps its standing in step.

@@ -8,13 +8,13 @@ pub enum Obstacle {
     NoWorker,
     Budget,
     Throttled,
+    Suspect,
     Cap(usize),
     Jobs(NonZeroU32),
     QueueConcurrency(NonZeroU32),
     Tpm(NonZeroU64),
     Rpm(NonZeroU32),
     StepConcurrency(NonZeroU32),
-    Suspect,
     WorkersFull,
 }
 
