@@ -8,7 +8,7 @@ build:
 	cargo build --release --locked
 
 test: lint
-	scripts/install-tools $(SERVERS) openssl prometheus chromium
+	scripts/install-tools $(SERVERS) curl openssl prometheus chromium
 	cargo test --workspace --locked -- --test-threads 4
 
 lint:

@@ -14,3 +14,8 @@ pub use fanfold_orchestrator::Orchestrator;
 pub use fanfold_orchestrator::language::Program;
 pub use fanfold_worker::actions::{Capacity, Handler, HandlerError, Request};
 pub use fanfold_worker::{Actions, Performer, Shutdown, Worker};
+
+/// Has the tests compile the manual's Rust.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/api.md")]
+struct Manual;

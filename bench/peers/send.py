@@ -27,8 +27,8 @@ def work(state: State) -> dict[str, list[str]]:
 texts = [f"{index:0200}" for index in range(int(sys.argv[1]))]
 with tempfile.TemporaryDirectory() as folder, SqliteSaver.from_conn_string(f"{folder}/runs.sqlite") as saver:
     graph = StateGraph(State).add_node("work", work).add_conditional_edges(START, fan_out).compile(checkpointer=saver)
-    graph.invoke({"texts": ["warm"]}, {"configurable": {"thread_id": "warm"}})
+    graph.invoke(State(texts=["warm"], results=[]), {"configurable": {"thread_id": "warm"}})
     began = time.perf_counter()
-    merged = graph.invoke({"texts": texts}, {"configurable": {"thread_id": "timed"}})["results"]
+    merged = graph.invoke(State(texts=texts, results=[]), {"configurable": {"thread_id": "timed"}})["results"]
     print(time.perf_counter() - began)
 assert merged == texts

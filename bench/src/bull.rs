@@ -91,7 +91,7 @@ impl<'r> Bull<'r> {
                 redis::cmd("BLPOP").arg("replies").arg(0).query_async(&mut self.replies).await.unwrap()
             })
         });
-        assert!(merged == json!(items).to_string(), "a wrong result from BullMQ");
+        assert!(serde_json::from_str::<Vec<String>>(&merged).unwrap() == items, "a wrong result from BullMQ");
         seconds
     }
 }

@@ -155,7 +155,7 @@ impl Rig {
         self.write("input.json", input.to_string());
         median_of(rounds, || {
             let (seconds, printed) = timed(|| output_of(&mut self.fanfold("run w.yaml --input input.json --json")));
-            assert!(printed.trim_end() == expected.to_string(), "a wrong result");
+            assert!(serde_json::from_str::<Value>(&printed).unwrap() == *expected, "a wrong result");
             seconds
         })
     }

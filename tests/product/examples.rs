@@ -7,12 +7,30 @@ use crate::in_both_modes;
 use crate::models::{says, with_model};
 use crate::servers::repository;
 
-fn example(site: &mut Site, line: &str) -> Outcome {
-    site.staff();
+pub fn link_examples(site: &Site) {
     if !site.path("examples").exists() {
         std::os::unix::fs::symlink(repository().join("examples"), site.path("examples")).unwrap();
     }
+}
+
+fn example(site: &mut Site, line: &str) -> Outcome {
+    site.staff();
+    link_examples(site);
     site.cli(&format!("run examples/{line}")).expect(0, &[])
+}
+
+/// A provider with a valid answer for each of the examples' schemas.
+pub fn with_obliging_model(site: &mut Site) {
+    with_model(site, "");
+    site.witness.answer(|call| {
+        let properties = &call.body["response_format"]["json_schema"]["schema"]["properties"];
+        match properties.as_object().map(|properties| properties.keys().next().unwrap().as_str()) {
+            None => says("text"),
+            Some("sections") => says(json!({"sections": [{"name": "a", "description": "b"}]})),
+            Some("reason") => says(json!({"reason": "why", "flagged": true})),
+            Some(_) => says(json!({"value": if properties["value"]["type"] == "array" { json!(["topic"]) } else { json!("neutral") }})),
+        }
+    });
 }
 
 in_both_modes! {
@@ -46,16 +64,7 @@ in_both_modes! {
 #[test]
 fn the_examples_with_models_and_handlers_run() {
     let mut site = Site::local();
-    with_model(&mut site, "");
-    site.witness.answer(|call| {
-        let properties = &call.body["response_format"]["json_schema"]["schema"]["properties"];
-        match properties.as_object().map(|properties| properties.keys().next().unwrap().as_str()) {
-            None => says("text"),
-            Some("sections") => says(json!({"sections": [{"name": "a", "description": "b"}]})),
-            Some("reason") => says(json!({"reason": "why", "flagged": true})),
-            Some(_) => says(json!({"value": if properties["value"]["type"] == "array" { json!(["topic"]) } else { json!("neutral") }})),
-        }
-    });
+    with_obliging_model(&mut site);
     assert_eq!(example(&mut site, "models/support.yaml").out, "text\n");
     assert_eq!(example(&mut site, "models/security.yaml").value(0)["flags"], 3);
     let rows = example(&mut site, "models/enrich.yaml --each examples/tickets.csv --set language=French").rows(0);
@@ -91,26 +100,6 @@ fn the_shipped_schema_is_current_and_tells_good_workflows_from_bad() {
         !validator.is_valid(&json!({"steps": {"a": {"retyr": 3}}}))
             && !validator.is_valid(&json!({"steps": {"a": {"sleep": {}}}}))
     );
-}
-
-#[test]
-fn every_workflow_in_the_manual_is_sound() {
-    let (mut site, mut checked) = (Site::local(), 0);
-    for page in repository()
-        .join("docs")
-        .read_dir()
-        .unwrap()
-        .map(|entry| entry.unwrap().path())
-        .chain([repository().join("README.md")])
-    {
-        let text = std::fs::read(&page).map(|bytes| String::from_utf8_lossy(&bytes).into_owned()).unwrap();
-        for block in text.split("```yaml\n").skip(1).filter_map(|rest| rest.split("```").next()) {
-            site.write("block.yaml", block);
-            site.cli("check block.yaml").expect(0, &[]);
-            checked += 1;
-        }
-    }
-    assert!(checked >= 5);
 }
 
 #[test]

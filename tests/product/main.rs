@@ -10,6 +10,7 @@ mod handlers;
 mod harness;
 mod intake;
 mod language;
+mod manual;
 mod mistakes;
 mod models;
 mod monitoring;
