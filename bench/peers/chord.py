@@ -11,7 +11,8 @@ from typing import Any
 from celery import Celery, chord
 
 app = Celery("chord", broker=os.environ["AMQP_URL"], backend=os.environ["REDIS_URL"])
-app.conf.update(worker_prefetch_multiplier=64, task_default_delivery_mode="transient")
+# Under any bound on prefetch, its workers stall for seconds.
+app.conf.update(worker_prefetch_multiplier=0, task_default_delivery_mode="transient")
 
 
 @cache

@@ -26,7 +26,8 @@ pub async fn work(url: &str) {
     let options = |concurrency| WorkerOptions { connection: connection(url), concurrency, ..Default::default() };
     let item = |job: Job, _| async move {
         if let Some(ms @ 1..) = job.data()[2].as_u64() {
-            tokio::time::sleep(Duration::from_millis(ms)).await;
+            // The timer of Fanfold's `sleep`.
+            futures_timer::Delay::new(Duration::from_millis(ms)).await;
         }
         Ok(job.data().clone())
     };

@@ -54,6 +54,12 @@ pub fn median_of(rounds: usize, measure: impl FnMut() -> f64) -> f64 {
     percentile(std::iter::repeat_with(measure).take(rounds).collect(), 0.5)
 }
 
+/// Takes the measures in turn, so that a machine whose speed drifts is fair to all.
+pub fn medians_of<const N: usize>(rounds: usize, measures: [&dyn Fn() -> f64; N]) -> [f64; N] {
+    let samples = Vec::from_iter((0..rounds).map(|_| measures.map(|measure| measure())));
+    std::array::from_fn(|at| percentile(samples.iter().map(|round| round[at]).collect(), 0.5))
+}
+
 pub fn timed<T>(work: impl FnOnce() -> T) -> (f64, T) {
     let (began, done) = (Instant::now(), work());
     (began.elapsed().as_secs_f64(), done)
@@ -164,6 +170,13 @@ impl Rig {
     pub fn rate(&self, rounds: usize, action: &str, count: usize) -> f64 {
         let items = json!(texts(count));
         count as f64 / self.time_run(rounds, &fan_out(action), &items, &items)
+    }
+
+    /// Measures on a new fleet that has done a little work, as each of the peers has.
+    pub fn on_fleet(&self, cap: usize, workers: usize, measure: impl FnOnce(&Fleet) -> f64) -> f64 {
+        let fleet = self.fleet(cap, workers, "");
+        self.rate(1, NO_OP, cap);
+        measure(&fleet)
     }
 
     pub fn write_rows(&self, count: usize) {

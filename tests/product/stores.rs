@@ -152,7 +152,7 @@ on_both_stores! {
 
     async fn notices_stay_until_they_are_committed(stage) {
         let (cursor, first) = stage.term.notices(Cursor::default()).await.unwrap();
-        assert!(matches!(&first[..], [Notice::RunChanged(id)] if *id == stage.run.spec.id));
+        assert!(matches!(&first[..], [Notice::Submitted(id, key)] if (id, key) == (&stage.run.spec.id, &stage.run.spec.key)));
         stage.worker().await;
         assert_eq!(stage.term.notices(Cursor::default()).await.unwrap().1.len(), 2);
         stage.term.commit(&Commit { applied: Some(cursor), ..Commit::default() }).await.unwrap();

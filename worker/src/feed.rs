@@ -19,6 +19,8 @@ use crate::tenure::Tenure;
 /// RabbitMQ closes a channel that holds a delivery for 30 minutes. Subscribing afresh returns every delivery, and
 /// those that are running are then acknowledged as repeats by whoever gets them.
 const LONGEST_SUBSCRIPTION: Duration = Duration::from_secs(600);
+/// While the worker has slots to spare, nothing waits for an acknowledgement, and each costs the broker much.
+const LONGEST_ACKNOWLEDGEMENT_DELAY: Duration = Duration::from_millis(20);
 
 struct Feed<'t> {
     tenure: &'t Arc<Tenure>,
@@ -68,27 +70,33 @@ impl Feed<'_> {
 
         let mut expiry = std::pin::pin!(sleep(LONGEST_SUBSCRIPTION));
         let mut closing = std::pin::pin!(self.tenure.closing.cancelled());
-        let mut landed = Vec::new();
+        let mut overdue = std::pin::pin!(sleep(Duration::ZERO));
+        let (mut landed, mut settled) = (Vec::new(), Vec::new());
         loop {
+            let was_square = settled.is_empty();
             tokio::select! {
                 biased;
                 () = &mut closing => return Ok(()),
                 () = &mut expiry, if self.running > 0 => return Ok(()),
+                () = &mut overdue, if !was_square => subscription.acknowledge(&std::mem::take(&mut settled)).await?,
                 _ = self.landed.recv_many(&mut landed, usize::MAX) => {
-                    let count = landed.len();
-                    self.running -= count as u32;
-                    let current = landed.drain(..).filter(|delivered| delivered.subscription == self.subscription);
-                    let tags = Vec::from_iter(current.map(|delivered| delivered.tag));
-                    subscription.acknowledge(&tags).await?;
-                    widen(&mut *subscription, (count - tags.len()) as u32).await?;
+                    self.running -= landed.len() as u32;
+                    let earlier = landed.extract_if(.., |delivered| delivered.subscription != self.subscription).count();
+                    settled.extend(landed.drain(..).map(|delivered| delivered.tag));
+                    widen(&mut *subscription, earlier as u32).await?;
                 }
                 deliveries = subscription.receive() => {
                     if self.running == 0 {
                         expiry.as_mut().reset(Instant::now() + LONGEST_SUBSCRIPTION);
                     }
-                    let unwanted = self.take(deliveries?).await;
-                    subscription.acknowledge(&unwanted).await?;
+                    settled.extend(self.take(deliveries?).await);
                 }
+            }
+            let free_slots = self.offer.slots.saturating_sub(self.running) as usize;
+            if !settled.is_empty() && 2 * settled.len() >= free_slots {
+                subscription.acknowledge(&std::mem::take(&mut settled)).await?;
+            } else if was_square && !settled.is_empty() {
+                overdue.as_mut().reset(Instant::now() + LONGEST_ACKNOWLEDGEMENT_DELAY);
             }
         }
     }

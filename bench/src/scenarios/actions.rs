@@ -29,7 +29,8 @@ impl<'r> Celery<'r> {
 
     pub fn rate(&self, kind: &str) -> f64 {
         let Self(rig, _workers) = self;
-        2000.0 / output_of(&mut Self::python(rig, &format!("chord.py {kind} 2000"))).trim().parse::<f64>().unwrap()
+        let seconds = || output_of(&mut Self::python(rig, &format!("chord.py {kind} 2000"))).trim().parse().unwrap();
+        2000.0 / median_of(3, seconds)
     }
 }
 

@@ -3,7 +3,7 @@ use std::time::Duration;
 use fanfold::{Client, Options, Program, to_json};
 
 use crate::bull::Bull;
-use crate::rig::{NO_OP, ROW_NO_OP, Rig, fan_out, median_of, percentile, report, texts, timed};
+use crate::rig::{NO_OP, ROW_NO_OP, Rig, fan_out, median_of, medians_of, percentile, report, texts, timed};
 
 pub async fn three_items(client: &Client, program: &Program) {
     let input = to_json(&texts(3));
@@ -17,13 +17,17 @@ fn milliseconds(rig: &Rig, client: &Client, program: &Program) -> f64 {
 }
 
 pub fn small_run(rig: &Rig) {
-    let bull = {
+    let program = Program::parse(&fan_out(NO_OP)).unwrap();
+    let bull = || {
         let mut bull = Bull::start(rig, 32);
-        median_of(2000, || 1000.0 * bull.seconds(3, 0))
+        median_of(1000, || 1000.0 * bull.seconds(3, 0))
     };
+    let own = |_: &_| {
+        let client = rig.client();
+        median_of(1000, || milliseconds(rig, &client, &program))
+    };
+    let [bull, own] = medians_of(5, [&bull, &|| rig.on_fleet(32, 2, own)]);
     report("BullMQ, Rust: a three-item flow, median", bull, "ms");
-    let (_fleet, client, program) = (rig.fleet(32, 2, ""), rig.client(), Program::parse(&fan_out(NO_OP)).unwrap());
-    let own = median_of(2000, || milliseconds(rig, &client, &program));
     report("Fanfold, through the library's Client", own, &format!("ms, {:.2} × BullMQ's time", own / bull));
 }
 

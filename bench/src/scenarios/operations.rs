@@ -91,9 +91,19 @@ pub fn recovery(rig: &Rig) {
     );
     fleet.orchestrator = rig.daemon("orchestrator");
     report("A leader is killed: work resumes in", until_further("half", &standby, "KILL"), "s");
-    report("A worker is killed: its items have run again in", until_further("half", &fleet.workers[0], "KILL"), "s");
     batch.finish();
     rig.check_rows(1_000_000);
+
+    // Each worker holds some of these when one is killed.
+    rig.write("w.yaml", fan_out(&NO_OP.replace("0s", "1s")));
+    rig.write("input.json", json!(texts(64)).to_string());
+    let run = Process::quiet(&mut rig.fanfold("run w.yaml --input input.json"));
+    until("all are claimed", || {
+        let holders = rig.runtime.block_on(client.survey()).unwrap().roster.holders;
+        (holders.iter().filter(|(_, holder)| holder.is_some()).count() == 64).then_some(())
+    });
+    fleet.workers[0].signal("KILL");
+    report("A worker is killed: its items start again in", timed(|| run.finish()).0 - 1.0, "s");
 }
 
 pub fn footprint(rig: &Rig) {

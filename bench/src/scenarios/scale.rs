@@ -5,19 +5,16 @@ use std::time::{Duration, Instant};
 use fanfold::{Options, Program, to_json};
 use serde_json::json;
 
-use crate::rig::{NO_OP, Rig, fan_out, report, texts, timed};
+use crate::rig::{NO_OP, Rig, fan_out, medians_of, report, texts, timed};
 
 fn compare(what: &str, [small, large]: [f64; 2]) {
     report(what, large, &format!("items/s, {:.2} × the rate at a tenth the size", large / small));
 }
 
 pub fn tenfold(rig: &Rig) {
-    let on_fleet = |workers, measure: &dyn Fn() -> f64| {
-        let _fleet = rig.fleet(1024, workers, "");
-        measure()
-    };
-    compare("1,000,000 items", [100_000, 1_000_000].map(|count| on_fleet(2, &|| rig.rate(1, NO_OP, count))));
-    compare("50 workers", [5, 50].map(|workers| on_fleet(workers, &|| rig.rate(3, NO_OP, 50_000))));
+    let items = |workers, count| move || rig.on_fleet(1024, workers, |_| rig.rate(1, NO_OP, count));
+    compare("1,000,000 items", medians_of(3, [&items(2, 100_000), &items(2, 1_000_000)]));
+    compare("50 workers", medians_of(3, [&items(5, 50_000), &items(50, 50_000)]));
     let concurrent = |runs: usize| {
         let (client, program, input) = (rig.client(), Program::parse(&fan_out(NO_OP)).unwrap(), to_json(&texts(100)));
         let one = async |_| {
@@ -30,7 +27,8 @@ pub fn tenfold(rig: &Rig) {
         assert!(finished.into_iter().all(|(_, result)| result.unwrap().value.unwrap().get() == input.get()));
         (runs * 100) as f64 / seconds
     };
-    compare("1,000 concurrent runs of 100 items", [100, 1000].map(|runs| on_fleet(2, &|| concurrent(runs))));
+    let runs = |count| move || rig.on_fleet(1024, 2, |_| concurrent(count));
+    compare("1,000 concurrent runs of 100 items", medians_of(3, [&runs(100), &runs(1000)]));
 }
 
 pub fn million_rows(rig: &Rig) {

@@ -6,24 +6,34 @@ use lapin::{Connection, ConnectionProperties};
 
 use super::actions::Celery;
 use crate::bull::Bull;
-use crate::rig::{NO_OP, Process, Rig, median_of, output_of, peer, report, timed};
+use crate::rig::{NO_OP, Process, Rig, median_of, medians_of, output_of, peer, report, timed};
 
 const ITEMS: usize = 50_000;
 const CAP: usize = 1024;
 
 fn bull_rate(rig: &Rig, cap: usize, count: usize, ms: u64) -> f64 {
-    count as f64 / median_of(3, || Bull::start(rig, cap).seconds(count, ms))
+    count as f64 / Bull::start(rig, cap).seconds(count, ms)
 }
 
 pub fn fan_out(rig: &Rig) {
-    let (bull, ceiling) = (bull_rate(rig, CAP, ITEMS, 0), ITEMS as f64 / median_of(3, || broker_alone(rig)));
+    rig.write_rows(ITEMS);
+    let as_rows = |_: &_| {
+        let (seconds, _) = timed(|| rig.start_rows("").finish());
+        rig.check_rows(ITEMS);
+        ITEMS as f64 / seconds
+    };
+    let [bull, ceiling, items, rows] = medians_of(
+        7,
+        [
+            &|| bull_rate(rig, CAP, ITEMS, 0),
+            &|| ITEMS as f64 / broker_alone(rig),
+            &|| rig.on_fleet(CAP, 2, |_| rig.rate(1, NO_OP, ITEMS)),
+            &|| rig.on_fleet(CAP, 2, as_rows),
+        ],
+    );
     report("BullMQ, Rust: 50,000 no-op items, merged in order", bull, "items/s");
     report("RabbitMQ alone: as many messages, as many in flight", ceiling, "messages/s");
-    let _fleet = rig.fleet(CAP, 2, "");
-    let items = rig.rate(5, NO_OP, ITEMS);
-    rig.write_rows(ITEMS);
-    let seconds = median_of(5, || (timed(|| rig.start_rows("").finish()).0, rig.check_rows(ITEMS)).0);
-    for (what, rate) in [("as one fan-out", items), ("as CSV rows", ITEMS as f64 / seconds)] {
+    for (what, rate) in [("as one fan-out", items), ("as CSV rows", rows)] {
         report(
             &format!("Fanfold, {what}"),
             rate,
@@ -76,32 +86,32 @@ pub fn other_peers(rig: &Rig) {
         command.arg(peer("bullmq.js")).args([mode, &rig.redis.port.to_string(), &ITEMS.to_string()]);
         command
     };
-    let bull = median_of(1, || {
+    let bull = median_of(3, || {
         rig.redis::<()>(&["FLUSHALL"]);
         let _workers = [0, 1].map(|_| Process::quiet(&mut node("work")));
         ITEMS as f64 / output_of(&mut node("run")).trim().parse::<f64>().unwrap()
     });
     let celery = Celery::start(rig).rate("no-op");
-    let _fleet = rig.fleet(CAP, 2, "");
-    let own = rig.rate(3, NO_OP, ITEMS);
+    let own = median_of(3, || rig.on_fleet(CAP, 2, |_| rig.rate(1, NO_OP, ITEMS)));
     report("BullMQ, Node: 50,000 no-op items", bull, &format!("items/s; Fanfold is {:.1} ×", own / bull));
     report("Celery: a chord of 2,000", celery, &format!("items/s; Fanfold is {:.0} ×", own / celery));
 }
 
 pub fn small_cap(rig: &Rig) {
-    let bull = bull_rate(rig, 16, 10_000, 0);
+    let [bull, own] =
+        medians_of(7, [&|| bull_rate(rig, 16, 10_000, 0), &|| rig.on_fleet(16, 2, |_| rig.rate(1, NO_OP, 10_000))]);
     report("BullMQ, Rust: 10,000 no-op items under a cap of 16", bull, "items/s");
-    let _fleet = rig.fleet(16, 2, "");
-    let own = rig.rate(3, NO_OP, 10_000);
     report("Fanfold", own, &format!("items/s, {:.2} × BullMQ", own / bull));
 }
 
 pub fn slots_in_use(rig: &Rig) {
     for (ms, count) in [(20, 3200), (200, 480)] {
         let percent = |rate: f64| rate * ms as f64 / 10.0 / 16.0;
-        let bull = count as f64 / Bull::start(rig, 16).seconds(count, ms);
-        let _fleet = rig.fleet(16, 2, "");
-        let own = rig.rate(1, &NO_OP.replace("0s", &format!("{ms}ms")), count);
+        let action = NO_OP.replace("0s", &format!("{ms}ms"));
+        let [bull, own] = medians_of(
+            3,
+            [&|| bull_rate(rig, 16, count, ms), &|| rig.on_fleet(16, 2, |_| rig.rate(1, &action, count))],
+        );
         report(
             &format!("Slots in use under a cap of 16, items of {ms} ms"),
             percent(own),

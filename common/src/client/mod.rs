@@ -132,13 +132,6 @@ impl Client {
             .collect())
     }
 
-    /// Waits until the run is at rest, and returns it with its [result](Self::result).
-    pub async fn finish(&self, run: Run) -> Result<(Run, Option<RowResult>)> {
-        let run = self.wait(run, Run::is_at_rest).await?;
-        let result = self.result(&run).await?;
-        Ok((run, result))
-    }
-
     /// What a run that is not a batch came to, if it got that far.
     pub async fn result(&self, run: &Run) -> Result<Option<RowResult>> {
         if run.spec.batch.is_some() || run.status.rows_in_order == 0 {

@@ -34,6 +34,23 @@ impl Client {
         Ok(watch.run)
     }
 
+    /// Waits until the run is at rest, and returns it with its [result](Self::result).
+    pub async fn finish(&self, run: Run) -> Result<(Run, Option<RowResult>)> {
+        let (key, mut watch, mut early) = (run.spec.key, self.watch(run).await?, None);
+        while !watch.run.is_at_rest() {
+            watch.listener.wait(PATIENCE).await;
+            let (refreshed, results) = futures::join!(watch.refresh(), self.store.results(key, 0..1));
+            refreshed?;
+            early = results.ok().and_then(|mut results| results.pop()?);
+        }
+        // A result read beside the status saves a round trip, but after a `resume` it could be an earlier one.
+        let result = match early.filter(|_| watch.run.spec.batch.is_none() && watch.run.controls.generation == 0) {
+            Some(result) => Some(result),
+            None => self.result(&watch.run).await?,
+        };
+        Ok((watch.run, result))
+    }
+
     /// Like [`wait`](Self::wait), but after `patience` it returns the run as it then is.
     pub async fn wait_up_to(&self, run: Run, patience: Duration, is_ready: impl Fn(&Run) -> bool) -> Result<Run> {
         if patience.is_zero() {

@@ -144,7 +144,9 @@ pub struct Cursor(pub(super) u64, pub(super) u64);
 
 #[derive(Clone, Debug)]
 pub enum Notice {
-    /// It was submitted, steered or erased.
+    /// With the key, its input can be read in the same round trip as the run.
+    Submitted(RunId, RunKey),
+    /// It was steered or erased.
     RunChanged(RunId),
     /// A worker came, went or changed its offers, or the live cap changed.
     WorkersChanged,
@@ -168,8 +170,9 @@ pub struct Commit {
 }
 
 impl Commit {
-    pub fn is_empty(&self) -> bool {
-        self.closed.is_empty() && self.admitted.is_empty() && self.to_stop.is_empty() && self.runs.is_empty()
+    /// Whether it does nothing that anyone waits for. Until it is stored, a successor would apply the same notices.
+    pub fn only_tidies(&self) -> bool {
+        self.admitted.is_empty() && self.to_stop.is_empty() && self.runs.is_empty()
     }
 }
 

@@ -219,17 +219,17 @@ impl Engine {
     }
 
     /// Plans what the notices have made possible. Returns the pages to [load](Self::load) before it can plan more.
-    pub fn plan(&mut self, stopwatch: Stopwatch) -> Vec<(&Spec, Page)> {
+    pub fn plan(&mut self, stopwatch: Stopwatch) -> Vec<(Spec, Page)> {
         let mut wanted = Vec::new();
         for (key, planning) in &mut self.touched {
             let (Some(run), began) = (self.runs.get_mut(key), stopwatch()) else { continue };
             run.begin_turn(self.desk.now);
             *planning = run.plan(&mut self.desk, || stopwatch() - began > SLICE);
             if let Planning::Needs(page) = planning {
-                wanted.push((*key, *page));
+                wanted.push((run.spec.clone(), *page));
             }
         }
-        wanted.into_iter().map(|(key, page)| (&self.runs[&key].spec, page)).collect()
+        wanted
     }
 
     /// For each run that reuses results, the items to look up and their keys. Each must be [answered](Self::found).
@@ -283,6 +283,11 @@ impl Engine {
         }
         let Desk { commit, messages, .. } = &mut self.desk;
         Turn { commit: Commit { to_stop, ..std::mem::take(commit) }, messages: std::mem::take(messages) }
+    }
+
+    /// Takes back a commit that was not stored, to be part of the next.
+    pub fn postpone(&mut self, commit: Commit) {
+        self.desk.commit = commit;
     }
 
     fn touch(&mut self, key: RunKey) {

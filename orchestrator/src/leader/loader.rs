@@ -3,14 +3,16 @@
 //! The leader waits for each read before it applies another notice. So a landing is either in the page that was read
 //! or in a notice that comes after it, and none is missed.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use fanfold_common::ids::{Digest, RunId};
+use fanfold_common::ids::{Digest, RunId, RunKey};
 use fanfold_common::run::{Page, Run, Spec};
 use fanfold_common::store::{Result, StoreError};
 use fanfold_common::{FORMAT, Store};
-use futures::future::{join_all, try_join_all};
+use futures::future::{Either, join, join_all, ready};
 use indexmap::IndexMap;
+use rustc_hash::FxHashMap;
 
 use crate::engine::{Engine, StoredPage};
 use crate::language::Program;
@@ -21,22 +23,23 @@ pub struct Loader {
     store: Arc<dyn Store>,
     /// By the hash of their bundle, oldest first.
     programs: IndexMap<Digest, Arc<Program>>,
-}
-
-pub struct PageRead {
-    spec: Spec,
-    page: Page,
-    /// Absent if the run is gone.
-    stored: Result<Option<StoredPage>>,
+    /// The first row of each run submitted in this turn, which is all of it unless it is a batch.
+    read_ahead: FxHashMap<RunKey, StoredPage>,
 }
 
 impl Loader {
     pub fn new(store: Arc<dyn Store>) -> Self {
-        Self { store, programs: IndexMap::new() }
+        Self { store, programs: IndexMap::new(), read_ahead: FxHashMap::default() }
     }
 
-    pub async fn load_runs(&mut self, ids: &[RunId], engine: &mut Engine) -> Result<()> {
-        for (id, stored) in ids.iter().zip(join_all(ids.iter().map(|id| self.store.run(id))).await) {
+    /// Begins a turn.
+    pub async fn load_runs(&mut self, ids: &[RunId], submitted: &[RunKey], engine: &mut Engine) -> Result<()> {
+        let store = &*self.store;
+        let read_ahead = async |key: &RunKey| Some((*key, read_page(store, *key, 0..1, false).await.ok()??));
+        let (runs, pages) =
+            join(join_all(ids.iter().map(|id| store.run(id))), join_all(submitted.iter().map(read_ahead))).await;
+        self.read_ahead = pages.into_iter().flatten().collect();
+        for (id, stored) in ids.iter().zip(runs) {
             let stored = match stored {
                 Err(error @ StoreError::Unreadable(_)) => {
                     tracing::error!(run = %id, "{error}");
@@ -81,43 +84,39 @@ impl Loader {
         Ok(!lookups.is_empty())
     }
 
-    pub fn read_pages(&self, wanted: Vec<(&Spec, Page)>) -> impl Future<Output = Result<Vec<PageRead>>> + use<> {
-        try_join_all(Vec::from_iter(
-            wanted.into_iter().map(|(spec, page)| read_page(self.store.clone(), spec.clone(), page)),
-        ))
-    }
-
-    /// Returns whether there were any.
-    pub async fn load_pages(&mut self, reads: Vec<PageRead>, engine: &mut Engine) -> Result<bool> {
-        let any = !reads.is_empty();
-        for PageRead { spec, page, stored } in reads {
+    /// Returns whether any were wanted.
+    pub async fn load_pages(&mut self, wanted: Vec<(Spec, Page)>, engine: &mut Engine) -> Result<bool> {
+        let store = &*self.store;
+        let reads = wanted.iter().map(|(spec, page)| {
+            let is_batch = spec.batch.is_some();
+            match self.read_ahead.remove(&spec.key).filter(|_| spec.rows == 1 && !is_batch) {
+                Some(stored) => Either::Left(ready(Ok(Some(stored)))),
+                None => Either::Right(read_page(store, spec.key, page.rows(spec.rows), is_batch)),
+            }
+        });
+        for ((spec, page), stored) in wanted.iter().zip(join_all(Vec::from_iter(reads)).await) {
             let reason = match stored {
                 Ok(Some(stored)) => {
-                    engine.load(spec.key, page, stored);
+                    engine.load(spec.key, *page, stored);
                     continue;
                 }
                 Ok(None) => "part of its input is missing from the store; delete it and submit it again".into(),
-                Err(error) => error.to_string(),
+                Err(error @ StoreError::Unreadable(_)) => error.to_string(),
+                Err(error) => return Err(error),
             };
-            match self.store.run(&spec.id).await? {
+            match store.run(&spec.id).await? {
                 Some(run) if run.spec.key == spec.key => engine.refuse(run, reason),
                 _ => drop(engine.run_changed(&spec.id, None)),
             }
         }
-        Ok(any)
+        Ok(!wanted.is_empty())
     }
 }
 
-async fn read_page(store: Arc<dyn Store>, spec: Spec, page: Page) -> Result<PageRead> {
-    let rows = page.rows(spec.rows);
-    let results =
-        async { if spec.batch.is_some() { store.results(spec.key, rows.clone()).await } else { Ok(Vec::new()) } };
-    let stored = match futures::try_join!(store.inputs(spec.key, rows.clone()), store.slots(spec.key, page), results) {
-        Ok((inputs, slots, results)) => {
-            Ok((inputs.len() == rows.len()).then_some(StoredPage { inputs, slots, results }))
-        }
-        Err(error @ StoreError::Unreadable(_)) => Err(error),
-        Err(error) => return Err(error),
-    };
-    Ok(PageRead { spec, page, stored })
+/// Absent if the run is gone.
+async fn read_page(store: &dyn Store, run: RunKey, rows: Range<usize>, is_batch: bool) -> Result<Option<StoredPage>> {
+    let results = async { if is_batch { store.results(run, rows.clone()).await } else { Ok(Vec::new()) } };
+    let (inputs, slots, results) =
+        futures::try_join!(store.inputs(run, rows.clone()), store.slots(run, Page::of(rows.start)), results)?;
+    Ok((inputs.len() == rows.len()).then_some(StoredPage { inputs, slots, results }))
 }

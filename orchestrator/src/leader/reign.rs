@@ -107,7 +107,7 @@ impl<'o> Reign<'o> {
         };
         reign.engine.set_time(now);
         recovered.admissions.into_iter().for_each(|(token, admission)| reign.engine.inherit(token, admission));
-        reign.loader.load_runs(&recovered.runs, &mut reign.engine).await?;
+        reign.loader.load_runs(&recovered.runs, &[], &mut reign.engine).await?;
         reign.engine.stop_unwanted();
         Ok(reign)
     }
@@ -147,21 +147,25 @@ impl<'o> Reign<'o> {
         let (clock, began) = (self.orchestrator.clock, self.began);
         let stopwatch = move || began.elapsed();
         self.engine.set_time(clock.now());
-        let mut changed = IndexSet::new();
+        let (mut changed, mut submitted) = (IndexSet::new(), Vec::new());
         for notice in notices {
             match notice {
+                Notice::Submitted(id, key) => {
+                    changed.insert(id);
+                    submitted.push(key);
+                }
                 Notice::RunChanged(id) => drop(changed.insert(id)),
                 Notice::WorkersChanged => self.next_sweep = 0,
                 Notice::Claimed(worker, token) => self.engine.claimed(worker, token),
                 Notice::Landed(token, slot) => self.engine.landed(token, slot),
             }
         }
-        self.loader.load_runs(&Vec::from_iter(changed), &mut self.engine).await?;
-        if self.next_sweep <= clock.now() {
+        self.loader.load_runs(&Vec::from_iter(changed), &submitted, &mut self.engine).await?;
+        let sweeps = self.next_sweep <= clock.now();
+        if sweeps {
             self.sweep().await?;
         }
-        let pages = self.loader.read_pages(self.engine.plan(&stopwatch));
-        if self.loader.load_pages(pages.await?, &mut self.engine).await? {
+        if self.loader.load_pages(self.engine.plan(&stopwatch), &mut self.engine).await? {
             self.engine.plan(&stopwatch);
         }
         if self.loader.look_up(&mut self.engine).await? {
@@ -178,10 +182,12 @@ impl<'o> Reign<'o> {
             // Whatever is not taken back here has been claimed, so its holder will hear of the stop.
             self.term.revoke(None, &Vec::from_iter(commit.to_stop.iter().copied().map(Landing::empty))).await?;
         }
-        commit.applied = self.applied.take();
-        if !commit.is_empty() || commit.applied.is_some() {
-            self.term.commit(&commit).await?;
+        if commit.only_tidies() && !((sweeps || is_last) && self.applied.is_some()) {
+            self.engine.postpone(commit);
+            return Ok(());
         }
+        commit.applied = self.applied.take();
+        self.term.commit(&commit).await?;
         // Dying here leaves admissions that nobody claims, and the next leader takes those back.
         self.publisher.send(messages);
         Ok(())

@@ -153,9 +153,9 @@ impl Actions {
             }
             (Action::Exec(exec), _) if self.capacity.allow_exec => Box::pin(commands.run(exec, message, secrets)).await,
             (Action::Sleep(sleep), _) => {
-                // Even a timer of no length waits for the next millisecond.
+                // tokio's timer overshoots by a millisecond or two.
                 if sleep.micros > 0 {
-                    tokio::time::sleep(sleep.duration()).await;
+                    futures_timer::Delay::new(sleep.duration()).await;
                 }
                 Outcome::Succeeded(sleep.then).into()
             }

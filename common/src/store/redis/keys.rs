@@ -31,8 +31,10 @@ pub struct Keys {
     pub active: String,
     /// Sorted set of run ids, by when they ended.
     pub ended: String,
-    /// Pub/sub channel of topics that have changed.
-    pub bell: String,
+    /// Pub/sub channel of the runs that have changed.
+    pub run_bell: String,
+    /// Pub/sub channel that rings for a stop. It is apart, so that workers are not woken by every run.
+    pub stop_bell: String,
 }
 
 impl Keys {
@@ -53,7 +55,8 @@ impl Keys {
             runs: key("runs"),
             active: key("active"),
             ended: key("ended"),
-            bell: key("bell"),
+            run_bell: key("run_bell"),
+            stop_bell: key("stop_bell"),
             prefix,
         }
     }

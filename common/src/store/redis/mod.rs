@@ -51,7 +51,8 @@ pub struct RedisStore {
     /// Leases have a connection of their own, so that a large result cannot hold up a renewal.
     leases: Arc<Link>,
     bell: Bell,
-    ringer: OnceCell<AbortOnDropHandle<()>>,
+    run_ringer: OnceCell<AbortOnDropHandle<()>>,
+    stop_ringer: OnceCell<AbortOnDropHandle<()>>,
     _sentinel_watch: Option<AbortOnDropHandle<()>>,
     /// Once this is set, an empty namespace means that Redis has lost it.
     seen_in_use: AtomicBool,
@@ -70,7 +71,8 @@ impl RedisStore {
             data,
             leases,
             bell: Bell::default(),
-            ringer: OnceCell::new(),
+            run_ringer: OnceCell::new(),
+            stop_ringer: OnceCell::new(),
             _sentinel_watch: watch.map(|watch| AbortOnDropHandle::new(tokio::spawn(watch))),
             seen_in_use: AtomicBool::new(false),
         })
@@ -110,16 +112,16 @@ impl RedisStore {
         values.iter().map(|value| value.as_deref().map(decode).transpose()).collect()
     }
 
-    async fn start_ringer(&self) -> Result<AbortOnDropHandle<()>> {
-        let (server, keys, bell) = (self.server.clone(), self.keys.clone(), self.bell.clone());
-        let mut subscription = server.subscribe(&keys.bell).await?;
+    async fn start_ringer(&self, channel: &str) -> Result<AbortOnDropHandle<()>> {
+        let (server, channel, bell) = (self.server.clone(), channel.to_owned(), self.bell.clone());
+        let mut subscription = server.subscribe(&channel).await?;
         Ok(AbortOnDropHandle::new(tokio::spawn(async move {
             loop {
                 let mut rings = subscription.into_on_message();
                 while let Some(ring) = rings.next().await {
                     decode(ring.get_payload_bytes()).into_iter().for_each(|topic| bell.ring(topic));
                 }
-                subscription = until_answered(|| server.subscribe(&keys.bell)).await;
+                subscription = until_answered(|| server.subscribe(&channel)).await;
                 bell.ring_all();
             }
         })))
@@ -229,7 +231,7 @@ impl Store for RedisStore {
             key.to_string(),
             run.controls.revision,
             run.spec.listing(),
-            &keys.bell,
+            &keys.run_bell,
             encode(&Topic::Run(key)),
         ));
         self.data.call(&call).await
@@ -277,7 +279,11 @@ impl Store for RedisStore {
     }
 
     async fn listen(&self, topic: Topic) -> Result<Listener> {
-        self.ringer.get_or_try_init(|| self.start_ringer()).await?;
+        let (ringer, channel) = match topic {
+            Topic::Run(_) => (&self.run_ringer, &self.keys.run_bell),
+            Topic::Stops => (&self.stop_ringer, &self.keys.stop_bell),
+        };
+        ringer.get_or_try_init(|| self.start_ringer(channel)).await?;
         Ok(self.bell.listen(topic))
     }
 

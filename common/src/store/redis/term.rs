@@ -81,7 +81,7 @@ impl RedisTerm {
             }
         }
         if run.rings {
-            commands.add(("PUBLISH", &keys.bell, encode(&Topic::Run(run.key))));
+            commands.add(("PUBLISH", &keys.run_bell, encode(&Topic::Run(run.key))));
         }
     }
 }
@@ -127,12 +127,17 @@ pub fn read_roster((workers, holders, cap): StoredRoster) -> Result<Roster> {
 }
 
 fn read_entry(fields: &[(Vec<u8>, Vec<u8>)], notices: &mut Vec<Notice>) -> Result<()> {
-    let Some(((kind, subject), by_token)) = fields.split_first() else { return Ok(()) };
+    let Some(((kind, subject), pairs)) = fields.split_first() else { return Ok(()) };
     match kind.as_slice() {
+        b"submitted" => {
+            for (id, key) in pairs {
+                notices.push(Notice::Submitted(parse(id)?, parse(key)?));
+            }
+        }
         b"run" => notices.push(Notice::RunChanged(parse(subject)?)),
         b"workers" => notices.push(Notice::WorkersChanged),
         b"claimed" => {
-            for (token, worker) in by_token {
+            for (token, worker) in pairs {
                 notices.push(Notice::Claimed(parse(worker)?, parse(token)?));
             }
         }
@@ -218,7 +223,7 @@ impl Term for RedisTerm {
         commands.add_each("HSET", &keys.holders, &commit.admitted, |(token, _)| (*token, ""));
         commands.add_each("SADD", &keys.to_stop, &commit.to_stop, |token| *token);
         if !commit.to_stop.is_empty() {
-            commands.add(("PUBLISH", &keys.bell, encode(&Topic::Stops)));
+            commands.add(("PUBLISH", &keys.stop_bell, encode(&Topic::Stops)));
         }
         commit.runs.iter().for_each(|run| self.add_run(&mut commands, run));
         call_fenced(&self.writes, &commands.call).await

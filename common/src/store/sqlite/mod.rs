@@ -140,7 +140,9 @@ impl Store for SqliteStore {
     }
 
     async fn submit(&self, spec: &Spec, controls: &Controls, bundle: &Json, last_rows: &[Json]) -> Result<Submitted> {
-        self.write(|tables| tables.submit(spec, controls, bundle, last_rows)).inspect(|_| self.run_changed(&spec.id))
+        let submitted = self.write(|tables| tables.submit(spec, controls, bundle, last_rows))?;
+        self.note(|ledger| ledger.post(Notice::Submitted(spec.id.clone(), spec.key)));
+        Ok(submitted)
     }
 
     async fn steer(&self, run: &Run, controls: &Controls) -> Result<bool> {

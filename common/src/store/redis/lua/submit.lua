@@ -15,5 +15,5 @@ redis.call("PERSIST", stock)
 redis.call("SET", bundle, workflow)
 redis.call("HSET", run, "key", key, "revision", revision, "spec", spec, "controls", controls)
 redis.call("ZADD", runs, 0, listing)
-redis.call("XADD", inbox, "*", "run", id)
+redis.call("XADD", inbox, "*", "submitted", "", id, key)
 return "ok"
