@@ -1,5 +1,6 @@
 //! One conformance suite for both stores.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -148,6 +149,30 @@ on_both_stores! {
         assert_eq!(successor.recover().await.unwrap().admissions, [(token, stage.admission("a"))]);
         successor.resign().await.unwrap();
         assert!(!stage.store.has_leader().await.unwrap());
+    }
+
+    async fn a_successor_inherits_what_runs_and_what_has_landed_unseen(stage) {
+        let (worker, admitted) = (stage.worker().await, ["a", "b", "c"].map(|path| (Token::random(), stage.admission(path))));
+        let [seen, unseen, running] = admitted.each_ref().map(|(token, _)| *token);
+        stage.term.commit(&Commit { admitted: admitted.into(), ..Commit::default() }).await.unwrap();
+        stage.store.claim(worker, &[seen, unseen, running], false).await.unwrap();
+        let close = async |term: &dyn Term, closed| {
+            let applied = Some(term.notices(Cursor::default()).await.unwrap().0);
+            term.commit(&Commit { applied, closed, ..Commit::default() }).await.unwrap();
+        };
+        let take_over = async || {
+            let term = stage.store.lead(stage.candidate, LONG).await.unwrap().unwrap();
+            let open = term.recover().await.unwrap().admissions;
+            (term, BTreeSet::from_iter(open.into_iter().map(|(token, _)| token)))
+        };
+        stage.store.land(worker, &[stage.landing(seen, "a", "")]).await.unwrap();
+        close(&*stage.term, vec![seen]).await;
+        stage.store.land(worker, &[stage.landing(unseen, "b", "")]).await.unwrap();
+        let (successor, open) = take_over().await;
+        assert_eq!(open, [unseen, running].into());
+        stage.store.land(worker, &[stage.landing(running, "c", "")]).await.unwrap();
+        close(&*successor, vec![unseen, running]).await;
+        assert!(take_over().await.1.is_empty());
     }
 
     async fn notices_stay_until_they_are_committed(stage) {

@@ -11,7 +11,7 @@ pub struct Keys {
     pub server: String,
     /// Stream of notices for the leader.
     pub inbox: String,
-    /// Hash of token to admission. Only the leader writes it.
+    /// Hash of cohorts of admissions. Only the leader writes it.
     pub admissions: String,
     /// Hash of token to the worker that claimed it, or to the empty string. A token leaves it by landing.
     pub holders: String,

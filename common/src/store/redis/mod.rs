@@ -1,5 +1,7 @@
 //! The fleet's store.
 
+mod cohorts;
+mod inbox;
 mod keys;
 mod link;
 mod script;
@@ -16,10 +18,12 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::StreamExt;
 use redis::{Cmd, InfoDict, ToRedisArgs, cmd};
+use rustc_hash::FxHashSet;
 use serde::de::DeserializeOwned;
 use tokio::sync::OnceCell;
 use tokio_util::task::AbortOnDropHandle;
 
+use self::cohorts::Cohort;
 use self::keys::Keys;
 use self::link::Link;
 use self::script::CHUNK;
@@ -330,7 +334,10 @@ impl Store for RedisStore {
 
     async fn survey(&self) -> Result<Survey> {
         let roster = term::read_roster(self.data.call(&term::roster_call(&self.keys)).await?)?;
-        Ok(Survey { roster, admissions: self.read_all(cmd("HVALS").arg(&self.keys.admissions)).await? })
+        let held = FxHashSet::from_iter(roster.holders.iter().map(|(token, _)| *token));
+        let cohorts: Vec<Cohort> = self.read_all(cmd("HVALS").arg(&self.keys.admissions)).await?;
+        let admissions = cohorts.into_iter().flatten().filter(|(token, _)| held.contains(token));
+        Ok(Survey { roster, admissions: admissions.map(|(_, admission)| admission).collect() })
     }
 
     async fn set_cap(&self, cap: Option<NonZeroU32>) -> Result<()> {

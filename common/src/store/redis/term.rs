@@ -5,9 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use parking_lot::Mutex;
 use redis::{ToRedisArgs, cmd};
+use rustc_hash::FxHashSet;
 use tokio::sync::OnceCell;
 
+use super::cohorts::{Cohort, Cohorts};
+use super::inbox::{Entry, read_entry};
 use super::keys::Keys;
 use super::link::Connection;
 use super::script::{self, CHUNK, Call};
@@ -15,16 +19,13 @@ use super::server::Server;
 use super::{data_timeout, parse, parse_all};
 use crate::clock::{Millis, millis};
 use crate::encode;
-use crate::ids::{RunId, WorkerId};
+use crate::ids::{RunId, Token, WorkerId};
 use crate::store::{
     Commit, Cursor, Landing, Notice, Recovered, Result, Roster, RunUpdate, StoreError, Term, Topic, decode,
 };
 
 const ENTRIES_PER_READ: usize = 512;
 const LONGEST_BLOCK: Duration = Duration::from_secs(2);
-
-/// A stream entry: its id, then its fields and values. The first field says what kind of notice it is.
-type Entry = (String, Vec<(Vec<u8>, Vec<u8>)>);
 
 pub struct RedisTerm {
     server: Arc<Server>,
@@ -36,6 +37,7 @@ pub struct RedisTerm {
     /// Opened by its first use, so that it belongs to the thread that renews.
     renewals: OnceCell<Connection>,
     inbox: Connection,
+    cohorts: Mutex<Cohorts>,
 }
 
 impl RedisTerm {
@@ -49,14 +51,36 @@ impl RedisTerm {
         let primary = server.locate().await?;
         let open = |timeout| Connection::open(server, primary.clone(), timeout);
         let (writes, inbox) = futures::try_join!(open(data_timeout(lease)), open(data_timeout(lease)))?;
-        let renewals = OnceCell::new();
-        Ok(Self { server: server.clone(), keys: keys.clone(), name, lease, was_in_use, writes, renewals, inbox })
+        let (server, keys, (renewals, cohorts)) = (server.clone(), keys.clone(), Default::default());
+        Ok(Self { server, keys, name, lease, was_in_use, writes, renewals, inbox, cohorts })
     }
 
     fn fenced(&self) -> Fenced {
         let mut call = script::FENCED.on(&[&self.keys.leader]);
         call.arg(&self.name);
         Fenced { call, needed: String::new() }
+    }
+
+    fn add_admissions(&self, commands: &mut Fenced, Commit { admitted, closed, .. }: &Commit) {
+        let (keys, mut cohorts) = (&self.keys, self.cohorts.lock());
+        commands.add_each("HDEL", &keys.admissions, &cohorts.close(closed), |cohort| *cohort);
+        for members in admitted.chunks(CHUNK) {
+            let (cohort, _) = members[0];
+            cohorts.open(cohort, members);
+            commands.add(("HSET", &keys.admissions, cohort, encode(&members)));
+        }
+        commands.add_each("HSET", &keys.holders, admitted, |(token, _)| (*token, ""));
+    }
+
+    /// The holders are read before the inbox, so a token that lands meanwhile is in both, and never in neither.
+    async fn open_tokens(&self) -> Result<FxHashSet<Token>> {
+        let held = parse_all(self.writes.query(cmd("HKEYS").arg(&self.keys.holders)).await?)?;
+        let entries: Vec<Entry> = self.writes.query(cmd("XRANGE").arg((&self.keys.inbox, "-", "+"))).await?;
+        let mut notices = Vec::new();
+        entries.iter().try_for_each(|(_, fields)| read_entry(fields, &mut notices))?;
+        let landed =
+            notices.iter().filter_map(|notice| if let Notice::Landed(token, _) = notice { Some(*token) } else { None });
+        Ok(landed.chain(held).collect())
     }
 
     fn add_run(&self, commands: &mut Fenced, run: &RunUpdate) {
@@ -126,34 +150,6 @@ pub fn read_roster((workers, holders, cap): StoredRoster) -> Result<Roster> {
     })
 }
 
-fn read_entry(fields: &[(Vec<u8>, Vec<u8>)], notices: &mut Vec<Notice>) -> Result<()> {
-    let Some(((kind, subject), pairs)) = fields.split_first() else { return Ok(()) };
-    match kind.as_slice() {
-        b"submitted" => {
-            for (id, key) in pairs {
-                notices.push(Notice::Submitted(parse(id)?, parse(key)?));
-            }
-        }
-        b"run" => notices.push(Notice::RunChanged(parse(subject)?)),
-        b"workers" => notices.push(Notice::WorkersChanged),
-        b"claimed" => {
-            for (token, worker) in pairs {
-                notices.push(Notice::Claimed(parse(worker)?, parse(token)?));
-            }
-        }
-        b"landed" => {
-            let mut parts =
-                std::str::from_utf8(subject).map_err(|error| StoreError::Unreadable(error.to_string()))?.split('\0');
-            while let Some((token, slot)) = parts.next().zip(parts.next()) {
-                let slot = (!slot.is_empty()).then(|| decode(slot.as_bytes())).transpose()?;
-                notices.push(Notice::Landed(parse(token)?, slot));
-            }
-        }
-        _ => return Err(StoreError::Unreadable("an unknown kind of notice".into())),
-    }
-    Ok(())
-}
-
 #[async_trait]
 impl Term for RedisTerm {
     async fn renew(&self) -> Result<()> {
@@ -173,13 +169,16 @@ impl Term for RedisTerm {
         let keys = &self.keys;
         let mut call = script::RECOVER.on(&[&keys.leader, &keys.server, &keys.admissions, &keys.active]);
         let reply = self.writes.call::<Option<_>>(call.arg((&self.name, millis(self.lease), self.was_in_use))).await?;
-        let (admissions, runs, quiet_ms): (Vec<(String, Vec<u8>)>, _, _) = reply.ok_or(StoreError::Deposed)?;
-        let admissions = admissions.into_iter().map(|(token, admission)| Ok((parse(token)?, decode(&admission)?)));
-        Ok(Recovered {
-            admissions: admissions.collect::<Result<_>>()?,
-            runs: parse_all(runs)?,
-            quiet_for: Duration::from_millis(quiet_ms),
-        })
+        let (cohorts, runs, quiet_ms): (Vec<Vec<u8>>, _, _) = reply.ok_or(StoreError::Deposed)?;
+        let (open, mut admissions) = (self.open_tokens().await?, Vec::new());
+        for stored in cohorts {
+            let mut members: Cohort = decode(&stored)?;
+            let Some(&(cohort, _)) = members.first() else { continue };
+            members.retain(|(token, _)| open.contains(token));
+            self.cohorts.lock().open(cohort, &members);
+            admissions.extend(members);
+        }
+        Ok(Recovered { admissions, runs: parse_all(runs)?, quiet_for: Duration::from_millis(quiet_ms) })
     }
 
     async fn roster(&self) -> Result<Roster> {
@@ -217,10 +216,8 @@ impl Term for RedisTerm {
         if let Some(Cursor(time, sequence)) = commit.applied {
             commands.add(("XTRIM", &keys.inbox, "MINID", format!("{time}-{}", sequence + 1)));
         }
-        commands.add_each("HDEL", &keys.admissions, &commit.closed, |token| *token);
+        self.add_admissions(&mut commands, commit);
         commands.add_each("SREM", &keys.to_stop, &commit.stopped, |token| *token);
-        commands.add_each("HSET", &keys.admissions, &commit.admitted, |(token, admission)| (*token, encode(admission)));
-        commands.add_each("HSET", &keys.holders, &commit.admitted, |(token, _)| (*token, ""));
         commands.add_each("SADD", &keys.to_stop, &commit.to_stop, |token| *token);
         if !commit.to_stop.is_empty() {
             commands.add(("PUBLISH", &keys.stop_bell, encode(&Topic::Stops)));

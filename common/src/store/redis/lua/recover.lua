@@ -1,7 +1,7 @@
 -- Reads what earlier leaders left, and notices whether Redis has restarted, failed over or been wiped since.
 -- KEYS: leader, server, admissions, active
 -- ARGV: term, the lease in ms, "1" if the caller has seen this namespace in use
--- Replies: {admissions, active run ids, ms to admit nothing} | nil if the term is over
+-- Replies: {cohorts of admissions, active run ids, ms to admit nothing} | nil if the term is over
 local leader, server, admissions, active = unpack(KEYS)
 local term, lease_ms, was_in_use = unpack(ARGV)
 
@@ -13,4 +13,4 @@ if known ~= process then
   if known or was_in_use == "1" then redis.call("HSET", server, "quiet_until", now_ms() + lease_ms) end
 end
 local quiet_until = tonumber(redis.call("HGET", server, "quiet_until")) or 0
-return {redis.call("HGETALL", admissions), redis.call("SMEMBERS", active), math.max(0, quiet_until - now_ms())}
+return {redis.call("HVALS", admissions), redis.call("SMEMBERS", active), math.max(0, quiet_until - now_ms())}
