@@ -92,6 +92,39 @@ in_both_modes! {
 }
 
 #[test]
+fn going_through_a_value_is_paid_for_and_looking_at_its_surface_is_not() {
+    let mut site = Site::local();
+    let mut render =
+        |template: String, input| site.run(&json!({"steps": {"a": {"value": template}}}).to_string(), "", input);
+    for doubling in ["[a, a]", "a + a", "{'x': a, 'y': a}", "dict(x=a, y=a)", "[1] | batch(3, a) | first", "[a] * 2"] {
+        let doublings = format!("{{% set a = {doubling} %}}").repeat(60);
+        render(format!("{{% set a = ['x' * 1000] %}}{doublings}{{{{ a == [] }}}}"), Value::Null)
+            .expect(1, &["too_large"]);
+    }
+    let in_a_loop = |work| format!("{{% for i in range(5000) %}}{{% set x = {work} %}}{{% endfor %}}");
+    let keys = Value::from_iter((0..20_000).map(|key| (format!("key {key}"), key)));
+    let texts = vec!["x".repeat(1000); 500];
+    let input = json!({"a": [texts], "b": [texts], "keys": keys});
+    for work in [
+        "input.a == input.b",
+        "input.a[0] in input.b",
+        "input.a is eq(input.b)",
+        "(input.a or 1) < input.b",
+        "[input.a, input.b] | max",
+    ] {
+        render(in_a_loop(work), input.clone()).expect(1, &["too_large"]);
+    }
+    for work in [
+        "input.a[0] | length + input.a[0][i % 500] | length",
+        "'key 7' in input.keys",
+        "input.a | default([]) is none",
+        "input.a and i",
+    ] {
+        render(in_a_loop(work), input.clone()).expect(0, &[]);
+    }
+}
+
+#[test]
 fn templates_print_values_as_the_manual_says() {
     let mut site = Site::local();
     let input = json!({"n": null, "t": true, "o": {"a": [1, "x"]}, "s": "{{ 1 }}"});

@@ -121,6 +121,24 @@ pub fn bytes(value: &Value) -> usize {
     Extent::of(value).bytes
 }
 
+/// Like [`bytes`], for what a template has computed too. It stops counting once it is past `limit`.
+pub fn bytes_up_to(value: &Value, limit: usize) -> usize {
+    let mut total = bytes(value);
+    if value.as_object().is_none() || as_list(value).is_some() || as_object(value).is_some() {
+        return total;
+    }
+    for member in value.try_iter().into_iter().flatten() {
+        let field = (value.kind() == ValueKind::Map).then(|| value.get_item(&member).unwrap_or_default());
+        for part in [member].into_iter().chain(field) {
+            total += size_of::<Value>() + bytes_up_to(&part, limit.saturating_sub(total));
+            if total > limit {
+                return total;
+            }
+        }
+    }
+    total
+}
+
 /// A string as itself, null as nothing, and anything else as JSON.
 pub fn text(value: &Value) -> Cow<'_, str> {
     match value.as_str() {

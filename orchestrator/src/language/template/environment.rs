@@ -70,9 +70,17 @@ pub fn defined(value: Value) -> Result<Value, Error> {
     get(Quoting::None).empty_state().format(value).map(|_| data::null())
 }
 
+/// Pays for going through all of a value.
+pub fn weighed(state: &State, value: Value) -> Result<Value, Error> {
+    charge_bytes(state, data::bytes_up_to(&value, affordable_bytes(state))).map(|()| value)
+}
+
+fn affordable_bytes(state: &State) -> usize {
+    state.fuel_levels().map_or(BASE_FUEL, |(_, left)| left) as usize * BYTES_PER_FUEL
+}
+
 pub fn settled(state: &State, value: &Value) -> Result<Value, Error> {
-    let (_, fuel_left) = state.fuel_levels().unwrap_or((0, BASE_FUEL));
-    let settled = data::settle(&defined(value.clone())?, fuel_left as usize * BYTES_PER_FUEL);
+    let settled = data::settle(&defined(value.clone())?, affordable_bytes(state));
     let settled = settled.map_err(|failure| match failure.code {
         Code::TooLarge => Error::from(ErrorKind::OutOfFuel),
         _ => invalid(failure.message),

@@ -3,13 +3,13 @@
 use std::sync::LazyLock;
 
 use indexmap::IndexMap;
-use minijinja::value::{Kwargs, Rest};
+use minijinja::value::{Kwargs, Rest, ValueKind};
 use minijinja::{Environment, Error, State, filters};
 use parking_lot::Mutex;
 use regex::{Regex, RegexBuilder};
 use rustc_hash::FxHashMap;
 
-use super::environment::{Quoting, charge_bytes, defined, invalid, settled, text};
+use super::environment::{Quoting, charge_bytes, defined, invalid, settled, text, weighed};
 use crate::language::data::{self, Value};
 
 const REGEXES_KEPT: usize = 64;
@@ -18,6 +18,8 @@ const WIDEST_INDENT: usize = 16;
 pub fn add_all(environment: &mut Environment<'static>, quoting: Quoting) {
     environment.add_filter("_defined", defined);
     environment.add_filter("_settled", settled);
+    environment.add_filter("_weighed", weighed);
+    environment.add_filter("_searched", searched);
     environment.add_filter("_not_text", not_text);
     environment.add_filter("_dig", dig);
     environment.add_filter("string", string);
@@ -76,6 +78,11 @@ fn truncate(state: &mut State, value: &Value, length: Option<usize>, named: Kwar
 /// Follows fields for as long as they exist, so that one guard covers a whole path.
 fn dig(value: Value, fields: Rest<String>) -> Value {
     fields.iter().fold(value, |holder, field| holder.get_attr(field).unwrap_or_default())
+}
+
+/// A key is found without going through the object.
+fn searched(state: &State, value: Value) -> Result<Value, Error> {
+    if value.kind() == ValueKind::Map { Ok(value) } else { weighed(state, value) }
 }
 
 fn not_text(value: Value) -> Result<Value, Error> {

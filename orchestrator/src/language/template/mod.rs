@@ -3,6 +3,8 @@
 mod analysis;
 mod environment;
 mod filters;
+mod read;
+mod walk;
 
 use std::sync::Arc;
 
@@ -10,9 +12,9 @@ use fanfold_common::failure::{Code, Failure};
 use fanfold_common::limits::{ITEM_BYTES, VALUE_BYTES};
 use minijinja::{Environment, Error, ErrorKind, Expression};
 
-pub use self::analysis::{Guard, Read};
 pub use self::environment::Quoting;
 use self::environment::{BASE_FUEL, MOST_FUEL};
+pub use self::read::{Guard, Read};
 use super::data::{self, Value};
 use super::problem::suggest;
 
