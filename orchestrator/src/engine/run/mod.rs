@@ -1,6 +1,8 @@
 //! One run in the leader's memory: it feeds rows to the planner, and takes the planner's items through their attempts.
 
+mod admit;
 mod items;
+mod landing;
 mod reuse;
 mod rows;
 mod spending;

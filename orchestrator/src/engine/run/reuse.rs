@@ -5,7 +5,7 @@ use fanfold_common::ids::Digest;
 use fanfold_common::slot::{Outcome, Slot};
 
 use super::LiveRun;
-use super::items::Origin;
+use super::landing::Origin;
 use crate::engine::Desk;
 use crate::engine::planner::NodeId;
 
