@@ -1,4 +1,4 @@
-use std::num::NonZeroUsize;
+use std::num::NonZeroU32;
 use std::time::Duration;
 
 use axum::Json;
@@ -38,9 +38,10 @@ pub struct NewRun {
     /// The same id with the same input joins that run, and repeats nothing.
     #[schema(pattern = "^[A-Za-z0-9_][A-Za-z0-9_.:-]{0,99}$")]
     id: Option<String>,
+    /// Higher goes first.
     #[serde(default)]
-    #[schema(minimum = -2147483648, maximum = 2147483647)]
-    priority: i32,
+    #[schema(value_type = i32, minimum = -2147483648, maximum = 2147483647)]
+    priority: f64,
     /// US dollars.
     #[schema(minimum = 0, exclusive_maximum = 1000000000)]
     budget: Option<f64>,
@@ -50,7 +51,7 @@ pub struct NewRun {
 #[into_params(parameter_in = Query)]
 pub struct Waiting {
     /// Answer once the run has stopped, or after this long: `500ms`, `10s`. Five minutes is the most.
-    #[param(pattern = "^[0-9]{1,6}(ms|s|m)$")]
+    #[param(pattern = "^(0|[0-9]{1,6}(ms|s|m|h))$")]
     wait: Option<String>,
 }
 
@@ -58,8 +59,8 @@ pub struct Waiting {
 #[into_params(parameter_in = Query)]
 pub struct Paging {
     /// The default is 100, and 1,000 is the most that is given.
-    #[param(value_type = Option<u32>, minimum = 1, maximum = 1000)]
-    limit: Option<NonZeroUsize>,
+    #[param(value_type = Option<u64>, minimum = 1, maximum = 4294967295u32)]
+    limit: Option<NonZeroU32>,
     /// The `next` of the page before.
     before: Option<String>,
 }
@@ -90,6 +91,12 @@ impl Waiting {
         };
         Ok(self.wait.as_deref().map(parse).transpose()?.unwrap_or_default().min(LONGEST_WAIT))
     }
+}
+
+/// To JSON Schema, `2.0` is an integer too.
+fn priority(number: f64) -> Result<i32> {
+    let whole = Some(number as i32).filter(|whole| f64::from(*whole) == number);
+    whole.ok_or_else(|| Problem::bad_request("`priority` must be a whole number of at most 32 bits"))
 }
 
 fn budget(dollars: Option<f64>) -> Result<Option<Money>> {
@@ -129,7 +136,7 @@ pub async fn submit(
         new.id.map(|id| id.parse()).transpose().map_err(|remedy| Problem::bad_request(format!("`id`: {remedy}")))?;
     let options = Options {
         id,
-        priority: new.priority,
+        priority: priority(new.priority)?,
         budget: budget(new.budget)?,
         events: true,
         origin: Origin::Api,
@@ -149,8 +156,8 @@ pub async fn submit(
 ))]
 pub async fn list(State(catalog): State<Catalog>, paging: Parsed<Paging>) -> Result<Json<RunList>> {
     let Query(Paging { limit, before }) = paging?;
-    let (runs, next) =
-        catalog.client.runs(before.as_deref(), limit.map_or(USUAL_PAGE, NonZeroUsize::get).min(LARGEST_PAGE)).await?;
+    let limit = limit.map_or(USUAL_PAGE, |limit| limit.get() as usize).min(LARGEST_PAGE);
+    let (runs, next) = catalog.client.runs(before.as_deref(), limit).await?;
     Ok(Json(RunList { runs: runs.iter().map(Report::of).collect(), next }))
 }
 
