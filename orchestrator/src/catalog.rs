@@ -8,7 +8,7 @@ use fanfold_common::config::Config;
 use fanfold_common::failure::{Code, Failure, StepFailure};
 use fanfold_common::ids::Path;
 use fanfold_common::report::Report;
-use fanfold_common::run::{RowResult, Run, State};
+use fanfold_common::run::{Page, RowResult, Run, State};
 use fanfold_common::{Client, Json, to_json};
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -62,7 +62,7 @@ impl Catalog {
     }
 
     /// The input as it would be stored, so that other white space makes the same run.
-    pub fn check(&self, workflow: &str, input: &[u8]) -> Result<(&Program, Json), SubmitError> {
+    fn check(&self, workflow: &str, input: &[u8]) -> Result<(&Program, Json), SubmitError> {
         let program = self.programs.get(workflow).ok_or_else(|| {
             let name = &workflow[..workflow.floor_char_boundary(100)];
             SubmitError::UnknownWorkflow(format!(
@@ -84,7 +84,19 @@ impl Catalog {
 
     pub async fn submit(&self, workflow: &str, input: &[u8], options: Options) -> Result<Run, SubmitError> {
         let (program, input) = self.check(workflow, input)?;
-        Ok(self.client.submit(&program.bundle, input, Options { name: workflow.into(), ..options }).await?)
+        let id = match self
+            .client
+            .submit(&program.bundle, input.clone(), Options { name: workflow.into(), ..options })
+            .await
+        {
+            Err(ClientError::Conflict(id)) => id,
+            submitted => return Ok(submitted?),
+        };
+        // The workflow may have been edited since the request first came. That is still the same request.
+        let run = self.client.run(&id).await?;
+        let is_same = run.spec.configured_name() == Some(workflow)
+            && self.client.page(&run.spec, Page(0)).await?.0.iter().all(|stored| stored.get() == input.get());
+        is_same.then_some(run).ok_or(ClientError::Conflict(id).into())
     }
 
     pub async fn view(&self, run: &Run) -> Result<RunView, ClientError> {

@@ -3,11 +3,13 @@
 use std::fmt::Display;
 
 use anyhow::Result;
-use fanfold::{Actions, Capacity, Client, Config, Performer, Program, fleet};
+use fanfold::{Actions, Capacity, Client, Config, Performer, Program, Run, State, fleet};
 use fanfold_common::action::QueueName;
 use fanfold_common::store::redis::RedisStore;
 
 use super::{Exit, print};
+
+const RUNS_LOOKED_AT: usize = 1000;
 
 /// Prints each finding, and keeps the exit status of the worst.
 struct Findings(Exit);
@@ -42,7 +44,11 @@ pub async fn doctor(config: Config) -> Result<Exit> {
     }
     let actions = Actions::new(&config, Capacity::default());
     for (queue, error) in &actions.unusable {
-        findings.add(queue, Err::<&str, _>(error), Exit::Refused)?;
+        match config.redis_url {
+            // Only workers need keys, and whether one offers the queue is checked below.
+            Some(_) => print(format!("skipped  {queue}: to use it from here, {error}")).map(drop)?,
+            None => findings.add(queue, Err::<&str, _>(error), Exit::Refused)?,
+        }
     }
     for offer in actions.offers() {
         if let Some(finding) = actions.probe(&offer.queue).await {
@@ -65,6 +71,13 @@ async fn check_fleet(config: &Config, findings: &mut Findings) -> Result<()> {
     let client = Client::new(store);
     let leader = client.has_leader().await?.then_some("one leads").ok_or("none leads; start `fanfold orchestrator`");
     findings.add("orchestrators", leader, Exit::Failed)?;
+
+    let (runs, _) = client.runs(None, RUNS_LOOKED_AT).await?;
+    let paused = Vec::from_iter(runs.iter().filter(|run| run.status.state == State::Paused));
+    if let Some(Run { spec, status, .. }) = paused.first() {
+        let (count, reason) = (paused.len(), status.reason.as_deref().unwrap_or_default());
+        print(format!("paused   runs that wait for `fanfold resume`: {count}, such as {}: {reason}", spec.id))?;
+    }
 
     let roster = client.survey().await?.roster;
     let offers = || roster.workers.iter().flat_map(|(_, offers)| offers);

@@ -1,5 +1,6 @@
 //! `--dry-run`: plans every row with stand-ins for results, and says what the real run would call, cost and take.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
@@ -40,6 +41,8 @@ struct Load {
 struct Forecast<'c> {
     config: &'c Config,
     stock: HashMap<Digest, Json>,
+    /// By step, a stand-in that has the fields which templates take from its result.
+    shapes: serde_json::Value,
     reused: usize,
     requests: Vec<String>,
     loads: BTreeMap<QueueName, Load>,
@@ -65,7 +68,17 @@ pub async fn dry_run(
     }
     let (requests, loads, first_error) = Default::default();
     let (mut forecast, mut rehearsal) = (
-        Forecast { config, stock, reused: 0, requests, loads, rows: 0, cut_short: 0, first_error },
+        Forecast {
+            config,
+            stock,
+            shapes: shapes(&program),
+            reused: 0,
+            requests,
+            loads,
+            rows: 0,
+            cut_short: 0,
+            first_error,
+        },
         Rehearsal::new(program.clone()),
     );
     match &input.each {
@@ -119,7 +132,10 @@ impl Forecast<'_> {
                 let schema = llm.schema.and_then(|schema| serde_json::from_str(schema.get()).ok());
                 (MODEL_SECONDS, schema.map_or(unknown, |schema| example(&schema, item.path.as_str())))
             }
-            _ => (OTHER_SECONDS, unknown),
+            _ => {
+                let shape = item.path.as_str().rsplit('.').next().and_then(|step| self.shapes.get(step));
+                (OTHER_SECONDS, shape.filter(|shape| shape.is_object()).cloned().unwrap_or(unknown))
+            }
         };
         let price = self.limits(&item.queue).price;
         let load = self.loads.entry(item.queue.clone()).or_default();
@@ -196,6 +212,19 @@ impl Forecast<'_> {
             columns(lines.into_iter())
         )
     }
+}
+
+fn shapes(program: &Program) -> serde_json::Value {
+    let (mut shapes, mut reads) = (json!({}), Vec::from_iter(&program.reads));
+    // The longest come first, so that a field which is also read whole stays an object.
+    reads.sort_by_key(|path| Reverse((path.len(), *path)));
+    for path in reads {
+        let field = path.iter().fold(&mut shapes, |holder, name| &mut holder[name]);
+        if field.is_null() {
+            *field = json!(format!("<{}>", path.join(".")));
+        }
+    }
+    shapes
 }
 
 /// Something of the shape that a schema describes.

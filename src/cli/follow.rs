@@ -64,17 +64,29 @@ impl Follow {
 
     async fn until_at_rest(mut self, session: &Session, run: Run, resume: &str) -> Result<Exit> {
         let unwritten = || format!("cannot write the result; {} gives it again", session.command("result", None));
-        let table = self.output.as_ref().zip(run.spec.batch.as_ref()).map(|(output, batch)| output.table(batch, true));
-        let mut table = table.transpose().with_context(unwritten)?;
-        let mut progress =
-            Progress::new(table.is_some() && self.output.as_ref().is_some_and(Output::is_standard_output));
+        let mut table = self.new_table(&run).with_context(unwritten)?;
+        let prints_rows = table.is_some() && self.output.as_ref().is_some_and(Output::is_standard_output);
+        let (mut progress, mut generation) = (Progress::new(prints_rows), run.controls.generation);
         let (mut watch, mut errors) = (session.client.watch(run).await?, Vec::new());
         loop {
+            let controls = &watch.run().controls;
+            if controls.generation != generation && prints_rows {
+                anyhow::ensure!(
+                    errors.is_empty() && controls.redo_fallbacks_before <= generation,
+                    "the run was resumed, so rows that are printed above may change; {} gives them all",
+                    session.command("result", None)
+                );
+            } else if controls.generation != generation {
+                drop(table);
+                (table, errors) = (self.new_table(watch.run()).with_context(unwritten)?, Vec::new());
+                watch.rewind();
+            }
+            generation = watch.run().controls.generation;
             self.write_events(&mut watch).await?;
             if let Some(table) = &mut table {
                 write_rows(&mut watch, &mut **table, &mut errors).await.with_context(unwritten)?;
             }
-            if watch.run().is_at_rest() {
+            if watch.run().is_at_rest() && watch.run().controls.generation == generation {
                 break;
             }
             if progress.is_due()
@@ -107,6 +119,10 @@ impl Follow {
                 .with_context(unwritten)?;
         }
         Ok(conclude(watch.run(), &errors, resume))
+    }
+
+    fn new_table(&self, run: &Run) -> Result<Option<Box<dyn Writer>>> {
+        self.output.as_ref().zip(run.spec.batch.as_ref()).map(|(output, batch)| output.table(batch, true)).transpose()
     }
 
     async fn write_events(&mut self, watch: &mut Watch) -> Result<()> {

@@ -75,7 +75,12 @@ impl Output {
         })
     }
 
+    /// Discards any earlier draft.
     pub fn table(&self, batch: &Batch, with_results: bool) -> Result<Box<dyn Writer>> {
+        if let Some(mut draft) = self.file.as_ref().map(|(draft, _)| draft) {
+            draft.set_len(0)?;
+            draft.rewind()?;
+        }
         writer(self.format, batch, with_results, self.stream()?)
     }
 

@@ -28,8 +28,9 @@ fn new_run(id: &str, count: usize) -> Value {
 fn a_standby_takes_lists_steers_and_erases_runs() {
     let mut site = offering(Site::fleet());
     site.staff();
-    site.orchestrator();
     for _ in 0..2 {
+        site.write("calls.yaml", site.read("calls.yaml") + "# An edit does not make a repeated request another one.\n");
+        site.orchestrator();
         let (status, run) = ask(&site, "POST /v1/runs?wait=60s", new_run("done", 3));
         assert_eq!((status, &run["result"], site.witness.count()), (200, &json!(names(3)), 3));
     }
@@ -52,6 +53,7 @@ fn a_standby_takes_lists_steers_and_erases_runs() {
 
     for (head, body, status, code) in [
         ("GET /v1/runs/held", Value::Null, 404, "unknown_run"),
+        ("GET /v1/run", Value::Null, 404, "unknown_path"),
         ("POST /v1/runs", new_run("done", 4), 409, "conflict"),
         ("POST /v1/runs", json!({"workflow": "../calls.yaml"}), 404, "unknown_workflow"),
         ("POST /v1/runs", json!({"workflow": "calls", "input": {"ids": 1}}), 400, "invalid_input"),

@@ -140,3 +140,21 @@ fn text_is_printed_plain_unless_json_is_asked_for() {
     assert_eq!((site.cli("run w.yaml").out, site.cli("run w.yaml --json").out), ("hi\n".into(), "\"hi\"\n".into()));
     site.cli("run w.yaml -o w.yaml").expect(2, &["would be replaced"]);
 }
+
+#[test]
+fn rows_that_a_resume_repairs_are_not_left_stale_by_a_command_that_follows_the_run() {
+    let mut site = Site::fleet();
+    site.write("t.txt", "bad\nslow");
+    site.witness.answer(|call| if call.id() == "bad" { call.echo().status(400) } else { call.echo().held() });
+    let workflow = "steps: {a: {http: {service: witness, query: {id: '{{ input.line }}'}}}}";
+    let to_file = site.begin(workflow, "--each t.txt --id r -o out.csv", Value::Null);
+    site.witness.wait_for_calls(2);
+    let printing = site.spawn("result r");
+    until("the failed row is out", || printing.printed().contains("400").then_some(()));
+    site.witness.answer(|call| call.echo().held());
+    site.cli("resume r --detach").expect(0, &[]);
+    site.witness.release();
+    to_file.finish().expect(0, &[]);
+    assert_eq!(site.read("out.csv"), "line,a,_error\nbad,bad,\nslow,slow,\n");
+    printing.finish().expect(1, &["was resumed", "fanfold result r"]);
+}

@@ -323,3 +323,38 @@ fn grandchildren_die_with_a_timeout_and_with_a_killed_worker() {
         until("the grandchild is gone", || (!is_alive()).then_some(()));
     }
 }
+
+fn hand_over(site: &mut Site) {
+    site.orchestrator();
+    let leader = site.orchestrators.remove(0);
+    leader.signal(Signal::TERM);
+    leader.finish().expect(0, &[]);
+}
+
+#[test]
+fn a_change_of_leader_loses_no_event() {
+    let mut site = fleet();
+    site.write("t.txt", names(1000).join("\n"));
+    let workflow = "steps: {a: {http: {service: witness, query: {id: '{{ input.line }}', ms: 20}}}}";
+    let run = site.begin(workflow, "--each t.txt", Value::Null);
+    for calls in [200, 500] {
+        site.witness.wait_for_calls(calls);
+        hand_over(&mut site);
+    }
+    let outcome = run.finish().expect(0, &[]);
+    assert_eq!((outcome.paths("started").len(), outcome.paths("succeeded").len()), (1000, 1000));
+}
+
+#[test]
+fn a_new_leader_keeps_to_the_wait_that_a_429_asked_for() {
+    let mut site = fleet();
+    site.witness.answer(|call| call.echo().status(429).header("Retry-After", 600));
+    let _refused = site.begin(CALLS, "--id first", calls(1, 0));
+    site.wait_for_status("first", "429");
+    site.cli("delete first").expect(0, &[]);
+    hand_over(&mut site);
+    site.witness.answer(|call| call.echo());
+    let _held = site.begin(CALLS, "--id second", calls(1, 0));
+    site.wait_for_status("second", "429");
+    assert_eq!(site.witness.count(), 1);
+}

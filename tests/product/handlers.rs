@@ -15,6 +15,7 @@ while read -r line; do
   case $line in
     *'"cancel":true'*) echo "$id" > cancelled ;;
     *'"hang"'*) ;;
+    *'"freeze"'*) sleep 600 ;;
     *'"die"'*'"attempt":1'*) echo 'out of luck' >&2; exit 7 ;;
     *'"chatter"'*) echo 'loading the model' ;;
     *'"refuse"'*) echo "{\"id\": $id, \"error\": \"no such user\", \"retry\": false}" ;;
@@ -52,9 +53,13 @@ fn one_process_takes_several_items_and_is_told_to_cancel_one() {
     site.orchestrator();
     site.worker("");
     let before = site.run(CALL, "", json!(vec!["pid"; 8])).value(0);
-    site.run(&CALL.replace("2s", "200ms"), "", json!(["hang"])).expect(1, &["timeout"]);
+    site.run(&CALL.replace("2s", "200ms").replace("attempts: 2", "attempts: 1"), "", json!(["hang"]))
+        .expect(1, &["timeout"]);
     until("the handler hears of it", || site.path("cancelled").exists().then_some(()));
     assert_eq!(json!(vec![&site.run(CALL, "", json!(["pid"])).value(0)[0]; 8]), before);
+
+    site.run(&CALL.replace("2s", "200ms"), "", json!(["freeze"])).expect(1, &["timeout"]);
+    assert_ne!(site.run(CALL, "", json!(["pid"])).value(0)[0], before[0]);
 }
 
 struct Doubler;

@@ -81,8 +81,8 @@ fn every_request_is_answered_and_a_repeated_id_is_one_run() {
     let (requester, results, own) =
         (Requester::of(&site), format!("{}.results", site.namespace), format!("{}.own", site.namespace));
     requester.backlog(&own);
-    requester.send("first", with_id("m"), calls(2, 0));
-    assert_eq!(requester.replies(&results, 1)["first"]["result"], json!(names(2)));
+    requester.send("", with_id("m"), calls(2, 0));
+    assert_eq!(requester.replies(&results, 1)["m"]["result"], json!(names(2)));
     requester.send("again", with_id("m").with_reply_to(own.as_str().into()), format!("{:#}", calls(2, 0)));
     assert_eq!((&requester.replies(&own, 1)["again"]["result"], site.witness.count()), (&json!(names(2)), 2));
 

@@ -125,12 +125,29 @@ fn going_through_a_value_is_paid_for_and_looking_at_its_surface_is_not() {
 }
 
 #[test]
+fn a_filter_that_names_a_missing_field_fails() {
+    let mut site = Site::local();
+    for filter in [
+        "selectattr('b')",
+        "rejectattr('a.b', 'eq', 1)",
+        "unique(attribute='b')",
+        "sort(attribute='a,b')",
+        "groupby('b')",
+    ] {
+        let workflow = json!({"steps": {"x": {"value": format!("{{{{ input | {filter} | list }}}}")}}});
+        site.run(&workflow.to_string(), "", json!([{"a": {}}])).expect(1, &["template", "element 0 has no field"]);
+    }
+}
+
+#[test]
 fn templates_print_values_as_the_manual_says() {
     let mut site = Site::local();
     let input = json!({"n": null, "t": true, "o": {"a": [1, "x"]}, "s": "{{ 1 }}"});
     for (template, expected) in [
         ("{{ input.o }}", json!({"a": [1, "x"]})),
         ("<{{ input.n }}|{{ input.t }}|{{ input.o }}|{{ input.s }}>", json!(r#"<|true|{"a":[1,"x"]}|{{ 1 }}>"#)),
+        ("{{ '%s|%s|%s|%.1f' | format(input.n, input.t, input.o, 2) }}", json!(r#"|true|{"a":[1,"x"]}|2.0"#)),
+        ("{{ [input.o, {}] | selectattr('a', 'defined') | selectattr('a.0') | list | length }}", json!(1)),
         ("{{ input.n ~ input.t ~ 1.5 }}", json!("true1.5")),
         ("{{ [input.t, input.n, [1]] | join('-') }}", json!("true--[1]")),
         ("{{ input.absent | default(7) }}", json!(7)),

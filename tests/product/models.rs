@@ -208,6 +208,10 @@ fn a_dry_run_calls_nothing_and_names_the_limit_that_binds() {
     for words in ["llm.prompt: first", "[0].a[2]", "8 calls", "up to $8.00", "1m 20s", "`rpm` of 6"] {
         assert!(printed.contains(words), "`{words}` in {printed}");
     }
+    let look_up_first =
+        "steps: {crm: {http: {service: witness}}, a: {llm: {prompt: '{{ crm.plan.tier }}', max_tokens: 50}}}";
+    let printed = site.run(look_up_first, "--each t.txt --dry-run", Value::Null).expect(0, &[]).out;
+    assert!(printed.contains("llm.prompt: <crm.plan.tier>") && printed.contains("up to $2.00"), "{printed}");
     assert!(site.witness.count() == 0 && !site.path(".fanfold").exists());
 }
 

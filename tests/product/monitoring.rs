@@ -152,6 +152,11 @@ fn doctor_names_what_is_missing() {
     site.witness.answer(|_| Reply::json(json!({"data": [{"id": "m"}]})));
     assert!(site.cli("doctor").expect(0, &[]).out.contains("it serves m"));
     assert!(site.witness.calls().iter().all(|call| call.path == "/v1/models"));
+
+    site.witness.answer(|_| Reply::json(json!({})).status(401));
+    site.run("steps: {a: {llm: {prompt: x}}}", "--id stuck", json!(null)).expect(3, &[]);
+    let without_the_key = site.with_env("TEST_SECRET", String::new(), |site| site.cli("doctor")).expect(0, &[]).out;
+    assert!(without_the_key.contains("skipped") && without_the_key.contains("1, such as stuck"), "{without_the_key}");
 }
 
 #[test]

@@ -30,6 +30,8 @@ fn every_way_of_saving_a_table_reads_like_the_clean_one() {
         ("t.csv", "\n id , text ,,\n\n007,\"café, s'il\",,\n,,,\n8,b,,\n\n".as_bytes()),
         ("t.csv", "Tickets, January, 2027\n\nid,text\n007,\"café, s'il\"\n8,b\n".as_bytes()),
         ("t.csv", "Tickets\nid,text\n007,\"café, s'il\"\n8,b\n".as_bytes()),
+        ("t.csv", "Text\n\nid,text\n007,\"café, s'il\"\n8,b\n".as_bytes()),
+        ("t.csv", "Text,\nid,text\n007,\"café, s'il\"\n8,b\n".as_bytes()),
         ("t.csv --encoding latin1", b"id,text\n007,\"caf\xe9, s'il\"\n8,b\n"),
         ("t.tsv", "id\ttext\n007\tcafé, s'il\n8\tb\n".as_bytes()),
         ("t.jsonl", "{\"id\":\"007\",\"text\":\"café, s'il\"}\r\n\r\n{\"id\":\"8\",\"text\":\"b\"}".as_bytes()),
@@ -75,6 +77,7 @@ fn a_bad_or_ambiguous_table_is_refused_by_line_or_column() {
         ("t.csv", b"id,text\n1,caf\xe9\n", &["line 2", "--encoding"]),
         ("t.jsonl", b"{\"text\": 1}\n\n{\"text\": \n", &["line 3"]),
         ("t.jsonl", b"{\"text\": 1}\n[2]\n", &["line 2", "a list"]),
+        ("t.tsv", b"id\ttext\n1\t\"Best\n2\tfine\n3\t12\"\n", &["line 2", "one row or several"]),
         ("t.dat", b"text\na\n", &["--format"]),
     ] {
         site.write(file, content);

@@ -38,6 +38,9 @@ pub async fn run(
         _ = stop => Outcome::Stopped.into(),
     };
     durations.observe(began.elapsed().as_secs_f64());
+    if let Outcome::Blocked(Failure { code, .. }) = &outcome {
+        tracing::info!(worker = %tenure.id, path = %message.slot.path, %code, "an attempt here has paused its run");
+    }
     let slot = Slot {
         attempt: message.attempt,
         worker: Some(tenure.id),

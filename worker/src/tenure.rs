@@ -52,6 +52,7 @@ impl Tenure {
     }
 
     pub async fn serve(self: Arc<Self>) {
+        tracing::info!(worker = %self.id, "joining");
         let feeds = async {
             let mut lease = self.valid_until.subscribe();
             if self.closing.run_until_cancelled(lease.wait_for(Option::is_some)).await.is_some() {

@@ -102,6 +102,11 @@ impl Watch {
         }
     }
 
+    /// Hands out the results from the first row again, as is needed after a `resume`.
+    pub fn rewind(&mut self) {
+        self.results_read = 0;
+    }
+
     /// Like [`results`](Self::results), each with the row that it answers.
     pub async fn rows(&mut self) -> Result<Vec<(Row, RowResult)>> {
         let results = self.results().await?;

@@ -130,8 +130,18 @@ pub struct Reply {
     pub correlation_id: Option<String>,
 }
 
+/// Until when a 429, its `rpm` and its `tpm` keep a queue waiting. A new leader must keep to it too.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hold {
+    pub queue: QueueName,
+    pub throttled_until: Millis,
+    pub requests_until: Millis,
+    pub tokens_until: Millis,
+}
+
 #[derive(Debug, Default)]
 pub struct Recovered {
+    pub holds: Vec<Hold>,
     pub admissions: Vec<(Token, Admission)>,
     pub runs: Vec<RunId>,
     /// How much longer workers may be running items that the store has forgotten in a restart or failover.
@@ -166,13 +176,15 @@ pub struct Commit {
     pub admitted: Vec<(Token, Admission)>,
     /// Admissions whose holders should stop them.
     pub to_stop: Vec<Token>,
+    /// All of them, if they have changed.
+    pub holds: Option<Vec<Hold>>,
     pub runs: Vec<RunUpdate>,
 }
 
 impl Commit {
     /// Whether it does nothing that anyone waits for. Until it is stored, a successor would apply the same notices.
     pub fn only_tidies(&self) -> bool {
-        self.admitted.is_empty() && self.to_stop.is_empty() && self.runs.is_empty()
+        self.admitted.is_empty() && self.to_stop.is_empty() && self.holds.is_none() && self.runs.is_empty()
     }
 }
 

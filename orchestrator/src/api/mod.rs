@@ -8,11 +8,13 @@ mod runs;
 
 use axum::Router;
 use axum::extract::DefaultBodyLimit;
+use axum::http::StatusCode;
 use axum::routing::{get, post};
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 
 pub use self::guard::Guard;
+use self::problem::Problem;
 use crate::catalog::{Catalog, REQUEST_BYTES};
 
 #[derive(OpenApi)]
@@ -39,6 +41,7 @@ pub fn routes(catalog: Catalog, guard: Guard, cap: usize) -> Router {
         .route("/v1/runs/{id}/resume", post(runs::resume))
         .route_layer(axum::middleware::from_fn_with_state(guard, guard::check))
         .route("/openapi.json", get(axum::Json(description)))
+        .fallback(async || Problem::new(StatusCode::NOT_FOUND, "unknown_path", "/openapi.json lists the paths"))
         .layer(DefaultBodyLimit::max(REQUEST_BYTES))
         .with_state(catalog)
 }

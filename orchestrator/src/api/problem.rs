@@ -50,7 +50,14 @@ impl From<ClientError> for Problem {
             ClientError::Store(StoreError::Unreadable(_)) => (StatusCode::INTERNAL_SERVER_ERROR, "unknown_format"),
             ClientError::Store(_) => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
         };
-        Self::new(status, code, error)
+        match error {
+            ClientError::Conflict(id) => Self::new(
+                status,
+                code,
+                format!("the id `{id}` belongs to another workflow or input; choose another id"),
+            ),
+            error => Self::new(status, code, error),
+        }
     }
 }
 

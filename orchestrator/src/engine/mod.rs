@@ -25,7 +25,7 @@ use fanfold_common::money::Money;
 use fanfold_common::queue::Outgoing;
 use fanfold_common::run::{Page, Run, Spec, State, Status, Wish};
 use fanfold_common::slot::Slot;
-use fanfold_common::store::{Admission, Commit, Offer, RunUpdate};
+use fanfold_common::store::{Admission, Commit, Hold, Offer, RunUpdate};
 use indexmap::IndexMap;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
@@ -58,6 +58,7 @@ pub struct Engine {
     touched: IndexMap<RunKey, Planning, FxBuildHasher>,
     /// When runs need a turn. An entry that is out of date costs only an idle turn.
     wakes: BTreeSet<(Millis, RunKey)>,
+    stored_holds: Vec<Hold>,
 }
 
 /// What all runs share.
@@ -87,8 +88,8 @@ impl Engine {
             only_queues,
             metrics,
         };
-        let (runs, keys, touched, wakes) = Default::default();
-        Self { desk, runs, keys, touched, wakes }
+        let (runs, keys, touched, wakes, stored_holds) = Default::default();
+        Self { desk, runs, keys, touched, wakes, stored_holds }
     }
 
     pub fn set_time(&mut self, now: Millis) {
@@ -99,9 +100,14 @@ impl Engine {
         }
     }
 
+    /// Whether some run has more to plan, with no further notice.
+    pub fn is_planning(&self) -> bool {
+        !self.touched.is_empty()
+    }
+
     /// When the engine next needs a turn, if no notice comes first.
     pub fn next_turn(&self) -> Option<Millis> {
-        let at_once = (!self.touched.is_empty()).then_some(self.desk.now);
+        let at_once = self.is_planning().then_some(self.desk.now);
         let wake = self.wakes.first().map(|(at, _)| *at);
         [at_once, wake, self.desk.scheduler.next_opening(self.desk.now)].into_iter().flatten().min()
     }
@@ -131,6 +137,11 @@ impl Engine {
             ticket.admission.reserved.unwrap_or_default(),
             self.desk.now,
         );
+    }
+
+    pub fn inherit_holds(&mut self, holds: Vec<Hold>) {
+        holds.iter().for_each(|hold| self.desk.scheduler.supply(&hold.queue).keep_to(hold));
+        self.stored_holds = holds;
     }
 
     /// An open admission, and when this engine made it.
@@ -281,7 +292,12 @@ impl Engine {
                 self.wakes.extend(wake.map(|at| (at, key)));
             }
         }
-        let Desk { commit, messages, .. } = &mut self.desk;
+        let Desk { commit, messages, scheduler, now, .. } = &mut self.desk;
+        let holds = scheduler.holds(*now);
+        if holds.iter().any(|hold| !self.stored_holds.contains(hold)) {
+            commit.holds = Some(holds.clone());
+            self.stored_holds = holds;
+        }
         Turn { commit: Commit { to_stop, ..std::mem::take(commit) }, messages: std::mem::take(messages) }
     }
 

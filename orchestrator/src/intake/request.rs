@@ -8,7 +8,7 @@ use fanfold_common::client::{ClientError, Options};
 use fanfold_common::encode;
 use fanfold_common::failure::{Code, Failure};
 use fanfold_common::ids::{Digest, Path, RunId};
-use fanfold_common::run::{Origin, Page, Run};
+use fanfold_common::run::{Origin, Run};
 use fanfold_common::store::{Reply, StoreError};
 use lapin::message::Delivery;
 use serde_json::json;
@@ -40,7 +40,7 @@ impl Clerk {
             run,
             queue: self.queue.clone(),
             to: text(properties.reply_to()),
-            correlation_id: text(properties.correlation_id()),
+            correlation_id: text(properties.correlation_id()).or(text(properties.message_id())),
         };
         let Some(submitted) =
             stop.run_until_cancelled(until_answered(|| self.submit(&reply.run, &delivery.data))).await
@@ -91,17 +91,8 @@ impl Clerk {
             Ok(run) => Ok(Ok(run)),
             Err(SubmitError::Input(failure)) => Ok(Err(failure)),
             Err(SubmitError::UnknownWorkflow(message)) => Ok(Err(Failure::new(Code::InvalidInput, message))),
-            // The workflow may have been edited since the message first came. That is still the same request.
             Err(SubmitError::Client(ClientError::Conflict(_))) => {
-                let run = self.catalog.client.run(id).await?;
-                let (inputs, _) = self.catalog.client.page(&run.spec, Page(0)).await?;
-                let is_same = self
-                    .catalog
-                    .check(&self.workflow, input)
-                    .is_ok_and(|(_, input)| inputs.iter().all(|stored| stored.get() == input.get()));
-                Ok(is_same
-                    .then_some(run)
-                    .ok_or(Failure::new(Code::InvalidInput, "this `message_id` was used before, with another body")))
+                Ok(Err(Failure::new(Code::InvalidInput, "this `message_id` was used before, with another body")))
             }
             Err(SubmitError::Client(error)) => retried(Err(error)),
         }

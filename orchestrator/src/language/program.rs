@@ -28,6 +28,8 @@ pub struct Program {
     pub has_deadlines: bool,
     /// The fields of the input that the workflow declares or reads.
     pub input_fields: IndexMap<Arc<str>, Need>,
+    /// Each name that some template reads, with the fields that it takes from it.
+    pub reads: Vec<Vec<String>>,
     /// The services, providers and handlers that are named outright, rather than by a template.
     pub queues: IndexSet<QueueName>,
 }

@@ -20,6 +20,8 @@ use crate::engine::{Engine, Turn};
 const SWEEP_INTERVAL_MS: Millis = 250;
 /// How long a leader that is shutting down waits for its last messages to go out.
 const LAST_PUBLISH: Duration = Duration::from_millis(300);
+/// How long a new leader may leave the inbox unread while it plans its runs again.
+const LONGEST_CATCH_UP: Duration = Duration::from_secs(2);
 const QUIET: &str = "Redis has restarted or failed over, so nothing starts until workers have stopped what it forgot";
 
 type Inbox = mpsc::Receiver<Result<(Cursor, Vec<Notice>)>>;
@@ -106,6 +108,7 @@ impl<'o> Reign<'o> {
             began: Instant::now(),
         };
         reign.engine.set_time(now);
+        reign.engine.inherit_holds(recovered.holds);
         recovered.admissions.into_iter().for_each(|(token, admission)| reign.engine.inherit(token, admission));
         reign.loader.load_runs(&recovered.runs, &[], &mut reign.engine).await?;
         reign.engine.stop_unwanted();
@@ -114,7 +117,12 @@ impl<'o> Reign<'o> {
 
     async fn take_turns(mut self, mut inbox: Inbox, shutdown: &CancellationToken) -> Result<()> {
         let clock = self.orchestrator.clock;
+        // A landing that came before its item was planned again would have no events.
         self.turn(Vec::new(), false).await?;
+        while self.engine.is_planning() && self.began.elapsed() < LONGEST_CATCH_UP {
+            tokio::task::yield_now().await;
+            self.turn(Vec::new(), false).await?;
+        }
         loop {
             let wait = self.engine.next_turn().unwrap_or(Millis::MAX).min(self.next_sweep).saturating_sub(clock.now());
             let mut reads = Vec::new();

@@ -39,9 +39,22 @@ fn records(text: impl Read, delimiter: u8) -> impl Iterator<Item = Result<Record
         let line = reader.get_mut().record_lines.pop_front().unwrap_or_default();
         let cells =
             StringRecord::from_byte_record(bytes.clone()).ok().with_context(|| format!("line {line} {NOT_UTF8}"))?;
+        anyhow::ensure!(
+            delimiter != b'\t' || !could_be_several_rows(&cells),
+            "line {line} opens a quote that a later line closes, so the lines between could be one row or several; \
+             put each cell that has a quote in quotes and double those inside it, or save the file as CSV"
+        );
         Ok(Some(Record { line, cells }))
     };
     std::iter::from_fn(move || next().transpose())
+}
+
+/// Some programs write TSV with quoting, and others take a quote for any other character.
+fn could_be_several_rows(cells: &StringRecord) -> bool {
+    let is_whole_row = |line: &str| line.is_empty() || line.split('\t').count() == cells.len();
+    cells.as_slice().contains('\t')
+        && cells.as_slice().contains('\n')
+        && Vec::from_iter(cells).join("\t").lines().all(is_whole_row)
 }
 
 fn choose_delimiter(sample: &[u8], format: Format, wanted: &Wanted) -> Result<u8> {

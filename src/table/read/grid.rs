@@ -52,7 +52,9 @@ fn find_header(records: &[&Record], wanted: &Wanted) -> usize {
     };
     let candidates = || (0..records.len().min(MOST_TITLE_RECORDS)).filter(|at| *at == 0 || is_under_title(*at));
     let named = |at: &usize| records[*at].names(&wanted.required) + records[*at].names(&wanted.optional);
-    if let Some(best) = candidates().rev().max_by_key(named).filter(|at| named(at) > 0) {
+    // A title may be the name of a column too, but it is narrower.
+    if let Some(best) = candidates().rev().max_by_key(|at| (named(at), records[*at].width())).filter(|at| named(at) > 0)
+    {
         return best;
     }
     // With no names to go by, a title is narrower than the table, and either padded or set off by a blank line.
@@ -120,11 +122,15 @@ pub fn read(records: impl Iterator<Item = Result<Record>>, wanted: &Wanted, sink
     for record in records {
         let record = record?;
         if !fits(&record, columns.len()) {
+            let remedy = match record.cells.len() < columns.len() {
+                true => "give it a cell for every column, even an empty one",
+                false => {
+                    "name every column, put a cell that holds the separator in quotes with no space before them, and leave a blank line under a title"
+                }
+            };
+            let (line, cells) = (record.line, record.cells.len());
             bail!(
-                "line {} has {} cells, but the header on line {} has {}; put a cell that holds the separator in quotes, with no space before them, \
-                 and a blank line under a title",
-                record.line,
-                record.cells.len(),
+                "line {line} has {cells} cells, but the header on line {} names {} columns; {remedy}",
                 header.line,
                 columns.len()
             );

@@ -1,7 +1,7 @@
 //! A handler's processes, which speak JSON lines. They are started as they are needed, and kept.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use fanfold_common::action::Call;
@@ -41,6 +41,8 @@ pub struct Pool {
 struct Process {
     lines: mpsc::UnboundedSender<Vec<u8>>,
     pending: Arc<Pending>,
+    /// Whether it has answered nothing since it was last told to cancel.
+    is_silent: Arc<AtomicBool>,
     /// Dropping it kills the process.
     _attendant: AbortOnDropHandle<()>,
 }
@@ -101,7 +103,8 @@ impl Pool {
             attempt: message.attempt.number,
             key: message.idempotency_key().to_string(),
         });
-        let _stops_it_if_dropped = Asked { pool: self, process, id };
+        let _stops_it_if_dropped =
+            Asked { pool: self, was_silent: process.is_silent.load(Ordering::Relaxed), process, id };
         let ended = || Ending { code: Code::HandlerDied, cause: "was stopped".into(), output: String::new() };
         match answer.await.unwrap_or_else(|_| Err(ended())) {
             Ok(Answer { error: Some(error), retry, .. }) => {
@@ -152,9 +155,10 @@ impl Pool {
         let group = Group::spawn(commands.command(&self.command).env("PYTHONUNBUFFERED", "1").envs(self.env.clone()))?;
         let ((lines, outbox), pending) =
             (mpsc::unbounded_channel(), Arc::new(Mutex::new(Some(FxHashMap::from_iter([(id, sender)])))));
-        let _attendant =
-            AbortOnDropHandle::new(tokio::spawn(attend(group, outbox, pending.clone(), self.in_flight == 1)));
-        Ok(processes.push_mut(Arc::new(Process { lines, pending, _attendant })).clone())
+        let is_silent = Arc::<AtomicBool>::default();
+        let attending = attend(group, outbox, pending.clone(), is_silent.clone(), self.in_flight == 1);
+        let _attendant = AbortOnDropHandle::new(tokio::spawn(attending));
+        Ok(processes.push_mut(Arc::new(Process { lines, pending, is_silent, _attendant })).clone())
     }
 }
 
@@ -168,6 +172,7 @@ struct Asked<'p> {
     pool: &'p Pool,
     process: Arc<Process>,
     id: u64,
+    was_silent: bool,
 }
 
 impl Drop for Asked<'_> {
@@ -176,9 +181,13 @@ impl Drop for Asked<'_> {
         if self.process.pending.lock().as_mut().and_then(|pending| pending.remove(&self.id)).is_none() {
             return;
         }
-        match self.pool.in_flight {
-            1 => processes.retain(|process| !Arc::ptr_eq(process, &self.process)),
-            _ => self.process.send(&serde_json::json!({ "id": self.id, "cancel": true })),
+        if self.pool.in_flight > 1 {
+            self.process.send(&serde_json::json!({ "id": self.id, "cancel": true }));
+        }
+        // Silence from one cancel through the whole of a later item means that it hangs. It ends with its last item.
+        let hangs = self.process.is_silent.swap(true, Ordering::Relaxed) && self.was_silent;
+        if hangs || self.pool.in_flight == 1 {
+            processes.retain(|process| !Arc::ptr_eq(process, &self.process));
         }
     }
 }
@@ -187,6 +196,7 @@ async fn attend(
     mut group: Group,
     mut outbox: mpsc::UnboundedReceiver<Vec<u8>>,
     pending: Arc<Pending>,
+    is_silent: Arc<AtomicBool>,
     knows_every_id: bool,
 ) {
     let child = &mut group.leader;
@@ -205,7 +215,7 @@ async fn attend(
         tokio::time::sleep(LAST_WORDS).await;
     };
     let broken = tokio::select! {
-        broken = read_answers(stdout, &pending, knows_every_id) => broken,
+        broken = read_answers(stdout, &pending, &is_silent, knows_every_id) => broken,
         () = exited => None,
         () = writing => None,
     };
@@ -229,7 +239,12 @@ async fn attend(
 }
 
 /// Returns nothing when the output ends, or else how it broke the protocol.
-async fn read_answers(stdout: ChildStdout, pending: &Pending, knows_every_id: bool) -> Option<Ending> {
+async fn read_answers(
+    stdout: ChildStdout,
+    pending: &Pending,
+    is_silent: &AtomicBool,
+    knows_every_id: bool,
+) -> Option<Ending> {
     const LONGEST_LINE: usize = ITEM_BYTES + 1024;
     let (mut stdout, mut line) = (BufReader::new(stdout), Vec::new());
     loop {
@@ -242,6 +257,7 @@ async fn read_answers(stdout: ChildStdout, pending: &Pending, knows_every_id: bo
                 output: String::new(),
             });
         }
+        is_silent.store(false, Ordering::Relaxed);
         let answer = serde_json::from_slice::<Answer>(&line)
             .ok()
             .filter(|answer| answer.output.is_some() || answer.error.is_some());

@@ -21,6 +21,8 @@ pub struct Keys {
     pub leases: String,
     /// Hash of worker to its offers.
     pub offers: String,
+    /// String: until when queues are held back.
+    pub holds: String,
     /// String: the live cap.
     pub cap: String,
     /// Set of the replies that the intake owes.
@@ -50,6 +52,7 @@ impl Keys {
             to_stop: key("to_stop"),
             leases: key("leases"),
             offers: key("offers"),
+            holds: key("holds"),
             cap: key("cap"),
             replies: key("replies"),
             runs: key("runs"),

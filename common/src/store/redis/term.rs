@@ -178,7 +178,9 @@ impl Term for RedisTerm {
             self.cohorts.lock().open(cohort, &members);
             admissions.extend(members);
         }
-        Ok(Recovered { admissions, runs: parse_all(runs)?, quiet_for: Duration::from_millis(quiet_ms) })
+        let holds: Option<Vec<u8>> = self.writes.query(cmd("GET").arg(&keys.holds)).await?;
+        let holds = holds.as_deref().map(decode).transpose()?.unwrap_or_default();
+        Ok(Recovered { holds, admissions, runs: parse_all(runs)?, quiet_for: Duration::from_millis(quiet_ms) })
     }
 
     async fn roster(&self) -> Result<Roster> {
@@ -222,6 +224,7 @@ impl Term for RedisTerm {
         if !commit.to_stop.is_empty() {
             commands.add(("PUBLISH", &keys.stop_bell, encode(&Topic::Stops)));
         }
+        commit.holds.iter().for_each(|holds| commands.add(("SET", &keys.holds, encode(holds))));
         commit.runs.iter().for_each(|run| self.add_run(&mut commands, run));
         call_fenced(&self.writes, &commands.call).await
     }

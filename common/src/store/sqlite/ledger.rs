@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use crate::ids::{CandidateId, Epoch, Token, WorkerId};
 use crate::store::{
-    Admission, Commit, Cursor, Heartbeat, Landing, Notice, Offer, Pulse, Reply, Result, Roster, StoreError,
+    Admission, Commit, Cursor, Heartbeat, Hold, Landing, Notice, Offer, Pulse, Reply, Result, Roster, StoreError,
 };
 
 #[derive(Clone, Default)]
@@ -20,6 +20,7 @@ pub struct Ledger {
     pub admissions: FxHashMap<Token, Admission>,
     holders: FxHashMap<Token, Option<WorkerId>>,
     to_stop: BTreeSet<Token>,
+    pub holds: Vec<Hold>,
     pub cap: Option<NonZeroU32>,
     pub replies: BTreeSet<Reply>,
     inbox: VecDeque<Notice>,
@@ -114,5 +115,6 @@ impl Ledger {
         self.admissions.extend(commit.admitted.iter().cloned());
         self.holders.extend(commit.admitted.iter().map(|(token, _)| (*token, None)));
         self.to_stop.extend(&commit.to_stop);
+        commit.holds.iter().for_each(|holds| self.holds.clone_from(holds));
     }
 }

@@ -59,6 +59,7 @@ impl Term for SqliteTerm {
     async fn recover(&self) -> Result<Recovered> {
         self.fenced(|ledger| {
             Ok(Recovered {
+                holds: ledger.holds.clone(),
                 admissions: ledger.admissions.clone().into_iter().collect(),
                 runs: self.store.read(|tables| tables.run_ids(|run| !run.is_at_rest()))?,
                 quiet_for: Duration::ZERO,

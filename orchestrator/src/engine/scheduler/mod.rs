@@ -18,7 +18,7 @@ use fanfold_common::action::QueueName;
 use fanfold_common::clock::Millis;
 use fanfold_common::ids::RunKey;
 use fanfold_common::money::{Money, Usage};
-use fanfold_common::store::Offer;
+use fanfold_common::store::{Hold, Offer};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -131,6 +131,10 @@ impl<Item> Scheduler<Item> {
     /// Forgets the queues that nothing offers or wants.
     pub fn prune(&mut self) {
         self.supplies.retain(|_, supply| supply.is_in_use());
+    }
+
+    pub fn holds(&self, now: Millis) -> Vec<Hold> {
+        self.supplies.iter().filter_map(|(queue, supply)| supply.lasting_hold(queue, now)).collect()
     }
 
     pub fn forgive_all(&mut self, now: Millis) {

@@ -22,6 +22,10 @@ fn time_for(amount: u64, per_minute: NonZeroU64) -> Nanos {
 }
 
 impl Pacer {
+    pub fn opening_at(at: Millis) -> Self {
+        Self { next: Nanos::from(at) * MILLI, saved: 0 }
+    }
+
     pub fn opens_at(&self) -> Millis {
         self.next.div_ceil(MILLI) as Millis
     }

@@ -1,7 +1,8 @@
 use std::sync::Arc;
 
+use fanfold_common::action::QueueName;
 use fanfold_common::clock::Millis;
-use fanfold_common::store::{Limits, Offer};
+use fanfold_common::store::{Hold, Limits, Offer};
 
 use super::Obstacle;
 use super::pacer::Pacer;
@@ -100,6 +101,21 @@ impl Supply {
             Some(tpm) => self.tokens.give_back(reserved - used, tpm, now),
             None => {}
         }
+    }
+
+    /// Absent if it would be over before another leader could take over.
+    pub(super) fn lasting_hold(&self, queue: &QueueName, now: Millis) -> Option<Hold> {
+        (self.opens_at() > now + SHORTEST_HOLD_MS).then(|| Hold {
+            queue: queue.clone(),
+            throttled_until: self.throttle.as_ref().map_or(0, |throttle| throttle.until),
+            requests_until: self.requests.opens_at(),
+            tokens_until: self.tokens.opens_at(),
+        })
+    }
+
+    pub fn keep_to(&mut self, hold: &Hold) {
+        self.throttle = Some(Throttle { until: hold.throttled_until, guess: 0, since: None });
+        (self.requests, self.tokens) = (Pacer::opening_at(hold.requests_until), Pacer::opening_at(hold.tokens_until));
     }
 
     pub(super) fn release(&mut self) {

@@ -114,8 +114,9 @@ impl<'r> Compiler<'r> {
         let declared_name = self.form(0).and_then(|form| form.name.get().cloned());
         let name =
             declared_name.unwrap_or_else(|| Path::new(path).file_stem().unwrap_or_default().to_string_lossy().into());
-        let Self { bundle, gates, has_estimates, has_deadlines, queues, .. } = self;
-        Ok(Program { name, bundle, workflow, gates, has_estimates, has_deadlines, input_fields, queues })
+        let Self { bundle, gates, has_estimates, has_deadlines, queues, templates, .. } = self;
+        let reads = templates.values().flat_map(|template| &template.reads).map(|read| read.path.clone()).collect();
+        Ok(Program { name, bundle, workflow, gates, has_estimates, has_deadlines, input_fields, reads, queues })
     }
 
     fn file(&self) -> usize {

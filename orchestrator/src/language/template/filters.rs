@@ -22,6 +22,7 @@ pub fn add_all(environment: &mut Environment<'static>, quoting: Quoting) {
     environment.add_filter("_searched", searched);
     environment.add_filter("_not_text", not_text);
     environment.add_filter("_dig", dig);
+    environment.add_filter("_having", having);
     environment.add_filter("string", string);
     environment.add_filter("join", join);
     environment.add_filter("most_common", most_common);
@@ -35,7 +36,7 @@ pub fn add_all(environment: &mut Environment<'static>, quoting: Quoting) {
     let whole = [
         ("tojson", Value::from_function(to_json)),
         ("pprint", Value::from_function(filters::pprint)),
-        ("format", Value::from_function(filters::format)),
+        ("format", Value::from_function(format)),
         ("sum", Value::from_function(filters::sum)),
         ("safe", Value::from_function(filters::safe)),
         ("e", Value::from_function(filters::escape)),
@@ -68,6 +69,19 @@ fn to_json(value: &Value, indent: Option<Value>, named: Kwargs) -> Result<Value,
     filters::tojson(value, indent, named)
 }
 
+/// Prints its arguments as they would be printed in text. An object may also name its fields, as in `%(name)s`.
+fn format(
+    state: &mut State,
+    pattern: Value,
+    Rest(arguments): Rest<minijinja::value::ValueOrKwargs>,
+) -> Result<Value, Error> {
+    let names_fields = pattern.as_str().is_some_and(|pattern| pattern.contains("%("));
+    let printable = |value: Value| if value.is_number() || names_fields { Ok(value) } else { string(state, value) };
+    let arguments =
+        [pattern].into_iter().chain(Rest(arguments).into_values()).map(printable).collect::<Result<Vec<_>, _>>()?;
+    Value::from_function(filters::format).call(state, &arguments)
+}
+
 /// Takes its length first, as Jinja's does.
 fn truncate(state: &mut State, value: &Value, length: Option<usize>, named: Kwargs) -> Result<Value, Error> {
     let given = named.args().map(|name| Ok((name, named.get::<Value>(name)?))).collect::<Result<Vec<_>, Error>>()?;
@@ -78,6 +92,24 @@ fn truncate(state: &mut State, value: &Value, length: Option<usize>, named: Kwar
 /// Follows fields for as long as they exist, so that one guard covers a whole path.
 fn dig(value: Value, fields: Rest<String>) -> Value {
     fields.iter().fold(value, |holder, field| holder.get_attr(field).unwrap_or_default())
+}
+
+/// Requires each element to have each of some paths, such as `a.b,c`. Null, as a failure leaves it, is let through.
+fn having(items: Value, paths: &str) -> Result<Value, Error> {
+    let field = |holder: Value, name: &str| match name.parse() {
+        _ if holder.is_none() => Some(holder),
+        Ok(index) => holder.get_item_by_index(index).ok().filter(|found| !found.is_undefined()),
+        Err(_) => holder.get_attr(name).ok().filter(|found| !found.is_undefined()),
+    };
+    for (index, item) in items.try_iter()?.enumerate() {
+        if let Some(path) =
+            paths.split(',').map(str::trim).find(|path| path.split('.').try_fold(item.clone(), field).is_none())
+        {
+            let remedy = format!("if it may be absent, first add `| selectattr('{path}', 'defined')`");
+            return Err(invalid(format!("element {index} has no field `{path}`; {remedy}")));
+        }
+    }
+    Ok(items)
 }
 
 /// A key is found without going through the object.

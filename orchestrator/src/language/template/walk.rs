@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use minijinja::machinery::ast::{BinOpKind, CallArg, Expr, Macro, Stmt};
+use minijinja::machinery::ast::{BinOpKind, CallArg, Expr, Filter, Macro, Stmt};
 use minijinja::machinery::{Span, Token};
 use minijinja::tests;
 
@@ -48,7 +48,7 @@ impl<'t> Walk<'t> {
         walk
     }
 
-    fn insert(&mut self, at: u32, text: &'static str) {
+    fn insert(&mut self, at: u32, text: impl Into<String>) {
         self.edits.push((at as usize..at as usize, text.into()));
     }
 
@@ -270,6 +270,9 @@ impl<'t> Walk<'t> {
                     _ => "_defined|_weighed|",
                 };
                 self.insert(filter.span().start_offset, before);
+                if let Some(fields) = required_fields(filter) {
+                    self.insert(filter.span().start_offset, format!("_having({})|", serde_json::Value::from(fields)));
+                }
                 self.operands(values(&filter.args));
             }
             Expr::Test(test) => {
@@ -318,6 +321,24 @@ impl<'t> Walk<'t> {
         if !exists(&environment::get(Quoting::None).empty_state(), name) {
             self.mistake = Some((format!("there is no {kind} `{name}`"), "docs/workflows.md lists the filters".into()));
         }
+    }
+}
+
+/// The fields that a filter takes from every element, unguarded. minijinja passes over those that are missing.
+fn required_fields<'e>(filter: &'e Filter) -> Option<&'e str> {
+    let text = |value: &'e Expr| if let Expr::Const(constant) = value { constant.value.as_str() } else { None };
+    let named = |wanted| {
+        filter.args.iter().find_map(|argument| match argument {
+            CallArg::Kwarg(name, value) if *name == wanted => Some(value),
+            _ => None,
+        })
+    };
+    let given = |at| values(&filter.args).nth(at).and_then(text);
+    match filter.name {
+        "selectattr" | "rejectattr" if !matches!(given(1), Some("defined" | "undefined")) => given(0),
+        "groupby" if named("default").is_none() => given(0),
+        "sort" | "unique" | "min" | "max" | "sum" => text(named("attribute")?),
+        _ => None,
     }
 }
 
