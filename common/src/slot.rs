@@ -51,6 +51,9 @@ pub struct Attempt {
     /// Tells apart the copies that `repeat` makes of one action.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub copy: u32,
+    /// When the item's `deadline` ends, so that a new leader does not start it afresh.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deadline_ms: Option<Millis>,
 }
 
 impl Slot {
@@ -70,7 +73,7 @@ impl Slot {
 
 impl Attempt {
     pub fn first(action: Digest, generation: u32) -> Self {
-        Self { action, generation, number: 1, losses: 0, copy: 0 }
+        Self { action, generation, number: 1, losses: 0, copy: 0, deadline_ms: None }
     }
 
     /// What `--reuse` matches on.

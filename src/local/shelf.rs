@@ -51,7 +51,9 @@ impl Shelf {
     }
 
     pub fn open(&self, id: &RunId) -> Result<RunFile> {
-        if self.path(id).exists() { self.create(id) } else { Err(ClientError::Unknown(id.clone()).into()) }
+        let unknown =
+            || anyhow::Error::from(ClientError::Unknown(id.clone())).context("in local mode, as no `redis_url` is set");
+        if self.path(id).exists() { self.create(id) } else { Err(unknown()) }
     }
 
     fn ids(&self) -> Result<Vec<RunId>> {

@@ -1,6 +1,7 @@
 //! Crashes, freezes, partitions and restarts of real processes and servers, judged by what the witness saw.
 
 use std::process::Command;
+use std::time::Instant;
 
 use lapin::{Connection, ConnectionProperties};
 use rustix::process::Signal;
@@ -356,5 +357,21 @@ fn a_new_leader_keeps_to_the_wait_that_a_429_asked_for() {
     site.witness.answer(|call| call.echo());
     let _held = site.begin(CALLS, "--id second", calls(1, 0));
     site.wait_for_status("second", "429");
+    assert_eq!(site.witness.count(), 1);
+}
+
+#[test]
+fn a_deadline_runs_on_while_there_is_no_leader() {
+    let mut site = fleet();
+    site.witness.answer(|call| call.echo().status(503).held());
+    let run =
+        site.begin("steps: {a: {deadline: 3s, retry: {backoff: 1ms}, http: {service: witness}}}", "", Value::Null);
+    site.witness.wait_for_open(1);
+    let called = Instant::now();
+    site.orchestrators.clear();
+    site.witness.release();
+    until("the deadline has passed", || (called.elapsed().as_secs() >= 3).then_some(()));
+    site.orchestrator();
+    run.finish().expect(1, &["deadline"]);
     assert_eq!(site.witness.count(), 1);
 }

@@ -23,6 +23,7 @@ fn each_mistake_in_a_workflow_has_a_code_a_place_and_a_remedy() {
             &["unknown_name", "did you mean `sections`"],
         ),
         ("input: {text: {}}\nsteps: {a: {value: '{{ input.txet }}'}}", &["unknown_name", "bad.yaml:2:", "`text`"]),
+        ("steps: {my-step: {value: 1}, b: {value: '{{ my-step }}'}}", &["unknown_name", "minus sign"]),
         ("steps: {a: {needs: [z], value: 1}}", &["unknown_name", "`z`"]),
         ("steps: {a: {workflow: {file: inner.yaml, with: {txt: 1}}}}", &["unknown_name", "`text`"]),
         ("steps: {a: {value: '{{ b }}'}, b: {steps: {c: {value: '{{ a }}'}}}}", &["cycle", "`a`, `b`"]),

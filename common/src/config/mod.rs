@@ -114,7 +114,8 @@ impl Config {
             .build()
             .and_then(config::Config::try_deserialize)
             .map_err(|error| {
-                let cause = without_values(&error.to_string());
+                let cause =
+                    without_values(&error.to_string()).replace("a duration", "a duration with a unit, such as `15s`,");
                 ConfigError(format!("{cause}. Correct it in {} or in its FANFOLD_ variable", path.display()))
             })?;
         if !config.providers.contains_key("default") {

@@ -66,8 +66,8 @@ impl LiveRun {
     /// Actions are rendered when they are needed and not kept, so that a million waiting items stay small.
     pub(super) fn render(&mut self, id: NodeId) -> Result<(Rendered, Attempt), Failure> {
         let (rendered, copy) = (self.node(id).render()?, self.node(id).place.copy);
-        let first =
-            || (Attempt { copy, ..Attempt::first(rendered.digest(), self.controls.generation) }, rendered.retry);
+        let (generation, deadline_ms) = (self.controls.generation, self.items[id].deadline);
+        let first = || (Attempt { copy, deadline_ms, ..Attempt::first(rendered.digest(), generation) }, rendered.retry);
         let attempt = self.items[id].attempt.get_or_insert_with(first).0;
         Ok((rendered, attempt))
     }
@@ -99,9 +99,13 @@ impl LiveRun {
                 desk.admissions.stop(token);
             } else if running.generation == wanted.generation {
                 self.items[id].attempt = Some((running, rendered.retry));
+                self.keep_deadline_of(running, id);
             }
         } else if let Some(slot) = stored {
-            self.render(id)?;
+            let (_, wanted) = self.render(id)?;
+            if (slot.attempt.action, slot.attempt.generation) == (wanted.action, wanted.generation) {
+                self.keep_deadline_of(slot.attempt, id);
+            }
             self.has_reused = true;
             self.consider(id, slot, Origin::Store, desk);
         } else {
@@ -111,6 +115,14 @@ impl LiveRun {
             self.start_afresh(id, desk);
         }
         Ok(())
+    }
+
+    fn keep_deadline_of(&mut self, earlier: Attempt, id: NodeId) {
+        if let Some((kept, fresh)) = earlier.deadline_ms.zip(self.items[id].deadline) {
+            self.alarms.remove(&(fresh, Alarm::Deadline, id));
+            self.alarms.insert((kept, Alarm::Deadline, id));
+            self.items[id].deadline = Some(kept);
+        }
     }
 
     pub(super) fn start_afresh(&mut self, id: NodeId, desk: &mut Desk) {

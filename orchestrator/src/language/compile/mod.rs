@@ -208,7 +208,8 @@ impl<'r> Compiler<'r> {
                 Ok(field) => drop(declared.0.insert(name.value.clone(), field)),
                 Err(cause) => {
                     let message = format!("the schema of `{}` is invalid: {cause}", name.value);
-                    self.invalid(span.clone(), message, "write a JSON Schema, such as `{type: string}`");
+                    let remedy = "give each field its own JSON Schema, as in `input: {text: {type: string}}`; a `default` makes it optional";
+                    self.invalid(span.clone(), message, remedy);
                 }
             }
         }

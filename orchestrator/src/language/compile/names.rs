@@ -146,6 +146,14 @@ impl Compiler<'_> {
                 format!("did you mean `input.{name}`?")
             }
             _ if self.problems.len() > MOST_SUGGESTIONS => "check its spelling".into(),
+            _ if self
+                .names
+                .choices(reading)
+                .iter()
+                .any(|known| known.contains('-') && known.split('-').any(|part| part == name)) =>
+            {
+                "a template reads `-` as a minus sign, so write `_` in the name instead".into()
+            }
             _ => suggest(name, self.names.choices(reading)),
         };
         let what = if reading == Reading::Value { "nothing" } else { "no step" };
