@@ -11,7 +11,6 @@ from typing import Any
 from celery import Celery, chord
 
 app = Celery("chord", broker=os.environ["AMQP_URL"], backend=os.environ["REDIS_URL"])
-# Under any bound on prefetch, its workers stall for seconds.
 app.conf.update(worker_prefetch_multiplier=0, task_default_delivery_mode="transient")
 
 
@@ -43,6 +42,10 @@ def merge(parts: list[str]) -> list[str]:
 if __name__ == "__main__":
     texts = [f"{index:0200}" for index in range(int(sys.argv[2]))]
     began = time.perf_counter()
-    merged = chord(item.s(sys.argv[1], text) for text in texts)(merge.s()).get(timeout=600)
-    print(time.perf_counter() - began)
-    assert merged == texts
+    merged = chord(item.s(sys.argv[1], text) for text in texts)(merge.s())
+    # `get` would take seconds to go through a notice for every task.
+    while not merged.ready():
+        time.sleep(0.005)
+    print(time.perf_counter() - began, flush=True)
+    assert merged.result == texts
+    os._exit(0)
