@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fanfold_common::action::QueueName;
+use fanfold_common::backoff::until_answered;
 use fanfold_common::client::Options;
 use fanfold_common::config::Config;
 use fanfold_common::ids::{CandidateId, Digest, Token, WorkerId};
@@ -256,4 +257,21 @@ on_both_stores! {
         stage.store.land(worker, &landings).await.unwrap();
         assert_eq!((stage.values().await.len(), stage.landed().await), (9000, tokens));
     }
+}
+
+#[tokio::test]
+async fn after_a_restart_redis_gives_no_token_whose_claim_it_may_have_forgotten() {
+    let mut server = Server::redis(&["--appendfsync", "always"]);
+    let store = RedisStore::connect(&server.url().parse().unwrap(), &Config::default()).await.unwrap();
+    let stage = Stage::over(Arc::new(store)).await;
+    stage.term.recover().await.unwrap();
+    let (held, open, worker) = (stage.admit("a").await, stage.admit("b").await, stage.worker().await);
+    assert!(stage.claim(worker, held).await);
+    server.kill();
+    server.start();
+    let claim = async || until_answered(async || stage.store.claim(worker, &[held, open], false).await).await;
+    assert_eq!(claim().await, [true, false]);
+    let successor = until_answered(|| stage.store.lead(stage.candidate, LONG)).await.unwrap();
+    assert!(!successor.recover().await.unwrap().quiet_for.is_zero());
+    assert_eq!(claim().await, [true, false]);
 }

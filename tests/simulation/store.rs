@@ -34,7 +34,7 @@ pub enum Fence {
     Revoke,
     /// A worker that cannot renew its lease stops its items.
     Lease,
-    /// Nothing is admitted for one lease after the store has lost writes.
+    /// Nothing is admitted or newly claimed for one lease after the store has lost writes.
     Quiet,
 }
 
@@ -66,6 +66,15 @@ impl Server {
 
     fn lacks(&self, fence: Fence) -> bool {
         self.removed == Some(fence)
+    }
+
+    async fn claim(&self, worker: WorkerId, tokens: &[Token], announce: bool) -> Result<Vec<bool>> {
+        let is_quiet = *self.has_forgotten.lock() || Instant::now() < *self.quiet_until.lock();
+        if !is_quiet || self.lacks(Fence::Quiet) {
+            return self.current().claim(worker, tokens, announce).await;
+        }
+        let holders = self.current().survey().await?.roster.holders;
+        Ok(tokens.iter().map(|token| holders.contains(&(*token, Some(worker)))).collect())
     }
 
     /// What a store without the guard would do: land on whichever admission of the same item is open.
@@ -202,7 +211,7 @@ impl Store for SimulatedStore {
     }
 
     async fn claim(&self, worker: WorkerId, tokens: &[Token], announce: bool) -> Result<Vec<bool>> {
-        let granted = remote!(self, server, [tokens], server.current().claim(worker, &tokens, announce).await)?;
+        let granted = remote!(self, server, [tokens], server.claim(worker, &tokens, announce).await)?;
         self.claimed
             .lock()
             .extend(tokens.iter().zip(&granted).filter(|(_, is_granted)| **is_granted).map(|(token, _)| *token));

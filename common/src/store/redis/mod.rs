@@ -309,8 +309,13 @@ impl Store for RedisStore {
     async fn claim(&self, worker: WorkerId, tokens: &[Token], announce: bool) -> Result<Vec<bool>> {
         let mut granted = Vec::with_capacity(tokens.len());
         for chunk in tokens.chunks(CHUNK) {
-            let mut call = script::CLAIM.on(&[&self.keys.holders, &self.keys.leases, &self.keys.inbox]);
-            let answers: Option<Vec<bool>> = self.data.call(call.arg((worker, announce, chunk))).await?;
+            let call = |process: &str| {
+                let Keys { holders, leases, inbox, server, .. } = &*self.keys;
+                let mut call = script::CLAIM.on(&[holders, leases, inbox, server]);
+                call.arg((worker, announce, process, chunk));
+                call
+            };
+            let answers: Option<Vec<bool>> = self.data.call_knowing_process(call).await?;
             granted.extend(answers.unwrap_or_else(|| vec![false; chunk.len()]));
         }
         Ok(granted)
