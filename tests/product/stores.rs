@@ -260,7 +260,7 @@ on_both_stores! {
 }
 
 #[tokio::test]
-async fn after_a_restart_redis_gives_no_token_whose_claim_it_may_have_forgotten() {
+async fn after_a_restart_redis_gives_no_token_whose_claim_or_landing_it_may_have_forgotten() {
     let mut server = Server::redis(&["--appendfsync", "always"]);
     let store = RedisStore::connect(&server.url().parse().unwrap(), &Config::default()).await.unwrap();
     let stage = Stage::over(Arc::new(store)).await;
@@ -270,8 +270,8 @@ async fn after_a_restart_redis_gives_no_token_whose_claim_it_may_have_forgotten(
     server.kill();
     server.start();
     let claim = async || until_answered(async || stage.store.claim(worker, &[held, open], false).await).await;
-    assert_eq!(claim().await, [true, false]);
+    assert_eq!(claim().await, [false, false]);
     let successor = until_answered(|| stage.store.lead(stage.candidate, LONG)).await.unwrap();
     assert!(!successor.recover().await.unwrap().quiet_for.is_zero());
-    assert_eq!(claim().await, [true, false]);
+    assert_eq!(claim().await, [false, false]);
 }

@@ -34,7 +34,7 @@ pub enum Fence {
     Revoke,
     /// A worker that cannot renew its lease stops its items.
     Lease,
-    /// Nothing is admitted or newly claimed for one lease after the store has lost writes.
+    /// Nothing is admitted or claimed for one lease after the store has lost writes.
     Quiet,
 }
 
@@ -70,11 +70,10 @@ impl Server {
 
     async fn claim(&self, worker: WorkerId, tokens: &[Token], announce: bool) -> Result<Vec<bool>> {
         let is_quiet = *self.has_forgotten.lock() || Instant::now() < *self.quiet_until.lock();
-        if !is_quiet || self.lacks(Fence::Quiet) {
-            return self.current().claim(worker, tokens, announce).await;
+        if is_quiet && !self.lacks(Fence::Quiet) {
+            return Ok(vec![false; tokens.len()]);
         }
-        let holders = self.current().survey().await?.roster.holders;
-        Ok(tokens.iter().map(|token| holders.contains(&(*token, Some(worker)))).collect())
+        self.current().claim(worker, tokens, announce).await
     }
 
     /// What a store without the guard would do: land on whichever admission of the same item is open.
