@@ -45,6 +45,7 @@ if __name__ == "__main__":
     merged = chord(item.s(sys.argv[1], text) for text in texts)(merge.s())
     # `get` would take seconds to go through a notice for every task.
     while not merged.ready():
+        assert time.perf_counter() - began < 600, "the chord never ended"
         time.sleep(0.005)
     print(time.perf_counter() - began, flush=True)
     assert merged.result == texts

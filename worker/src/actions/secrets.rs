@@ -91,6 +91,8 @@ fn spellings(character: char) -> String {
     let code = u32::from(character);
     let other = match character {
         '\n' => r"|\\+n",
+        '\r' => r"|\\+r",
+        '\t' => r"|\\+t",
         ' ' => r"|\+",
         '&' => "|&amp;",
         _ => "",
@@ -137,6 +139,12 @@ mod tests {
         for spelling in [r"ab/cd\u002Bef\u003dgh", r"ab\\/cd\\u002bef=gh", "ab/cd%2bef%3Dgh", "ab&#x2F;cd&#43;ef=gh"] {
             assert_eq!(secrets.redact_result(spelling), "[secret]");
         }
+    }
+
+    #[test]
+    fn a_secret_of_several_lines_is_redacted_in_json() {
+        let secrets = Secrets::from_values(&["Line-1\r\n\tLine-2".into()]);
+        assert_eq!(secrets.redact_result(r"Line-1\r\n\tLine-2"), "[secret]");
     }
 
     #[test]
