@@ -75,6 +75,19 @@ pub struct Price {
     pub output: f64,
 }
 
+/// What a worker reports of a call to a model. The leader puts a price on it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Tokens {
+    pub input_tokens: u64,
+    pub output_tokens: u64,
+}
+
+impl Tokens {
+    pub fn at(self, price: Option<Price>) -> Usage {
+        Usage::at(price, self.input_tokens, self.output_tokens)
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Usage {
     pub input_tokens: u64,

@@ -6,7 +6,7 @@ use crate::Json;
 use crate::clock::Millis;
 use crate::failure::Failure;
 use crate::ids::{Digest, Path, RunKey, WorkerId};
-use crate::money::Usage;
+use crate::money::{Price, Tokens};
 use crate::run::Page;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -30,7 +30,7 @@ pub struct Slot {
     pub version: Option<Arc<str>>,
     /// Absent if it is unknown, which is not the same as nothing.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub usage: Option<Usage>,
+    pub usage: Option<Tokens>,
     /// The end of a failed response, or of standard error.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub output: Option<String>,
@@ -54,9 +54,17 @@ pub struct Attempt {
     /// When the item's `deadline` ends, so that a new leader does not start it afresh.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub deadline_ms: Option<Millis>,
+    /// The price at which the leader admitted it. Workers come and go, and their own configurations may have none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub price: Option<Price>,
 }
 
 impl Slot {
+    /// Whether a model wrote something, whether or not that was usable.
+    pub fn has_answer(&self) -> bool {
+        matches!(self.outcome, Outcome::Succeeded(_)) || self.usage.is_some_and(|tokens| tokens.output_tokens > 0)
+    }
+
     pub fn by_leader(attempt: Attempt, now: Millis, outcome: Outcome) -> Self {
         Self {
             attempt,
@@ -73,7 +81,7 @@ impl Slot {
 
 impl Attempt {
     pub fn first(action: Digest, generation: u32) -> Self {
-        Self { action, generation, number: 1, losses: 0, copy: 0, deadline_ms: None }
+        Self { action, generation, number: 1, losses: 0, copy: 0, deadline_ms: None, price: None }
     }
 
     /// What `--reuse` matches on.

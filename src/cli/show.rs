@@ -83,11 +83,12 @@ fn attempt(slot: &Slot) -> String {
     facts.extend(slot.worker.map(|worker| format!("worker {worker}")));
     facts.push(format!("from {} for {}ms", time(slot.started_ms), slot.ended_ms.saturating_sub(slot.started_ms)));
     facts.extend(slot.version.as_ref().map(|version| format!("version {version}")));
-    facts.extend(
-        slot.usage
-            .filter(|usage| usage.tokens() > 0)
-            .map(|usage| format!("{} tokens in, {} out, {}", usage.input_tokens, usage.output_tokens, usage.cost)),
-    );
+    facts.extend(slot.usage.map(|tokens| tokens.at(slot.attempt.price)).filter(|usage| usage.tokens() > 0).map(
+        |usage| {
+            let cost = slot.attempt.price.map(|_| format!(", {}", usage.cost)).unwrap_or_default();
+            format!("{} tokens in, {} out{cost}", usage.input_tokens, usage.output_tokens)
+        },
+    ));
     let outcome = match &slot.outcome {
         Outcome::Succeeded(json) => {
             let start = json.get().ceil_char_boundary(json.get().len().saturating_sub(RESULT_SHOWN));

@@ -77,6 +77,13 @@ async fn run(file: RunFile, orchestrator: Orchestrator, worker: Worker, stop: Ca
         shutdown.hand_back();
         let _has_ended = working.await;
     }
+    // Admissions end with this process, and a call that is still reserved for then counts as spent.
+    let taken_back = async {
+        while file.client().survey().await.is_ok_and(|survey| !survey.admissions.is_empty()) {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    };
+    let _else_they_are_charged = tokio::time::timeout(LAST_CALLS, taken_back).await;
     resign.cancel();
     let _has_ended = leading.await;
 }

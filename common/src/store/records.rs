@@ -153,6 +153,7 @@ pub struct Recovered {
 pub struct Cursor(pub(super) u64, pub(super) u64);
 
 #[derive(Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "nearly every notice is a landing")]
 pub enum Notice {
     /// With the key, its input can be read in the same round trip as the run.
     Submitted(RunId, RunKey),

@@ -213,12 +213,17 @@ impl Engine {
         self.desk.commit.stopped.extend(ticket.may_be_stopping().then_some(token));
         let reserved = ticket.admission.reserved.unwrap_or_default();
         // A call that was made and whose usage is unknown may have used all that was reserved for it.
-        let used = slot.as_ref().map(|slot| slot.usage.unwrap_or(reserved)).unwrap_or_default();
-        self.desk.scheduler.release(key, &ticket.lane(), reserved);
+        let supply = self.desk.scheduler.supply(&ticket.admission.queue);
+        let price = ticket.admission.attempt.price.or(supply.limits.price);
+        let used = slot.as_ref().map(|slot| slot.usage.map_or(reserved, |tokens| tokens.at(price))).unwrap_or_default();
         if ticket.admission.reserved.is_some() {
+            supply.settle(reserved.tokens(), used.tokens(), self.desk.now);
+            if slot.as_ref().is_some_and(Slot::has_answer) {
+                supply.note_overrun(used.output_tokens.saturating_sub(reserved.output_tokens));
+            }
             self.desk.metrics.used(&ticket.admission.queue, used);
-            self.desk.scheduler.supply(&ticket.admission.queue).settle(reserved.tokens(), used.tokens(), self.desk.now);
         }
+        self.desk.scheduler.release(key, &ticket.lane(), reserved);
         self.touch(key);
         match self.runs.get_mut(&key) {
             Some(run) => {

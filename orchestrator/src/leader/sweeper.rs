@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use fanfold_common::action::QueueName;
 use fanfold_common::clock::{Millis, millis};
 use fanfold_common::ids::WorkerId;
 use fanfold_common::slot::{Outcome, Slot};
@@ -36,15 +37,17 @@ impl Sweeper {
         self.messages_doubted_through = now;
     }
 
-    /// The landings to make for each lost worker and, under no worker, the tokens whose messages seem lost.
+    /// The landings to make for each lost worker and, under no worker, the tokens that nobody is going to claim.
     pub fn overdue(&self, roster: &Roster, engine: &Engine, now: Millis) -> BTreeMap<Option<WorkerId>, Vec<Landing>> {
         let live = BTreeSet::from_iter(roster.workers.iter().map(|(worker, _)| *worker));
         let doubted_through = self.messages_doubted_through.max(now.saturating_sub(self.lease_ms));
+        let is_offered =
+            |queue: &QueueName| roster.workers.iter().flat_map(|(_, offers)| offers).any(|offer| offer.queue == *queue);
         let mut overdue = BTreeMap::<_, Vec<_>>::new();
         for &(token, holder) in &roster.holders {
             let Some((admission, admitted_ms)) = engine.admission(token) else { continue };
             let landing = match holder {
-                None if admitted_ms <= doubted_through => Landing::empty(token),
+                None if admitted_ms <= doubted_through || !is_offered(&admission.queue) => Landing::empty(token),
                 None => continue,
                 Some(worker) if live.contains(&worker) || now < self.patient_until => continue,
                 Some(_) => {

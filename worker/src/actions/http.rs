@@ -9,7 +9,6 @@ use fanfold_common::failure::{Code, Failure};
 use fanfold_common::ids::Digest;
 use fanfold_common::limits::ITEM_BYTES;
 use fanfold_common::message::Message;
-use fanfold_common::money::Usage;
 use fanfold_common::slot::Outcome;
 use fanfold_common::to_json;
 use fanfold_common::traces::TraceParent;
@@ -116,7 +115,7 @@ impl Service {
 
     pub async fn send(&self, call: &Http, context: Context) -> Result<Reply, Box<Performed>> {
         let failed = |outcome, was_sent: bool| {
-            Box::new(Performed { usage: (!was_sent).then(Usage::default), ..Performed::from(outcome) })
+            Box::new(if was_sent { Performed::from(outcome) } else { Performed::free(outcome) })
         };
         let unreachable = |error: reqwest::Error| {
             let was_sent = !error.is_connect();

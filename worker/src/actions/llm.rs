@@ -6,7 +6,7 @@ use fanfold_common::action::{Http, Llm, Method};
 use fanfold_common::config::{self, ConfigError};
 use fanfold_common::failure::{Code, Failure};
 use fanfold_common::message::Message;
-use fanfold_common::money::Usage;
+use fanfold_common::money::Tokens;
 use fanfold_common::slot::Outcome;
 use fanfold_common::{Json, to_json};
 use parking_lot::Mutex;
@@ -52,11 +52,10 @@ impl Provider {
     }
 
     pub async fn ask(&self, llm: Llm, message: &Message, secrets: &Secrets) -> Performed {
-        let free = |outcome| Performed { usage: Some(Usage::default()), ..Performed::from(outcome) };
         let schema = match llm.schema.as_ref().map(|schema| self.schema(schema.get())).transpose() {
             Ok(schema) => schema,
             Err(cause) => {
-                return free(Outcome::Failed(Failure::new(
+                return Performed::free(Outcome::Failed(Failure::new(
                     Code::InvalidAction,
                     format!("`schema` is invalid: {cause}"),
                 )));
@@ -72,10 +71,10 @@ impl Provider {
         let body: Value = serde_json::from_str(&secrets.redact_result(&reply.body)).unwrap_or_default();
         // Failed answers are billed too. Without `usage`, the leader takes the worst case.
         let tokens = body["usage"]["prompt_tokens"].as_u64().zip(body["usage"]["completion_tokens"].as_u64());
-        let usage = tokens.map(|(input, output)| Usage::at(self.settings.price, input, output));
+        let usage = tokens.map(|(input, output)| Tokens { input_tokens: input, output_tokens: output });
         let performed = match reply.status.is_success() {
             true => self.read(&body, schema.as_deref(), llm.max_tokens, secrets).into(),
-            false => free(self.refusal(&reply, &body, secrets)),
+            false => Performed::free(self.refusal(&reply, &body, secrets)),
         };
         Performed { usage: usage.or(performed.usage), ..performed }.noting_if_failed(&reply.body, secrets)
     }

@@ -177,7 +177,7 @@ impl Performer for Actions {
         };
         performed.unwrap_or_else(|| {
             let cause = format!("a worker cannot run this action, in format {}; upgrade the workers", message.format);
-            Outcome::Blocked(Failure::new(Code::UnknownFormat, cause)).into()
+            Performed::free(Outcome::Blocked(Failure::new(Code::UnknownFormat, cause)))
         })
     }
 }

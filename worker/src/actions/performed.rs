@@ -2,7 +2,7 @@
 
 use fanfold_common::failure::{Code, Failure};
 use fanfold_common::limits::{ITEM_BYTES, MIB};
-use fanfold_common::money::Usage;
+use fanfold_common::money::Tokens;
 use fanfold_common::slot::Outcome;
 use fanfold_common::{Json, to_json};
 
@@ -15,7 +15,7 @@ pub const OUTPUT_KEPT: usize = 4096;
 pub struct Performed {
     pub outcome: Outcome,
     /// Absent if it is unknown.
-    pub usage: Option<Usage>,
+    pub usage: Option<Tokens>,
     pub output: Option<String>,
 }
 
@@ -26,6 +26,11 @@ impl From<Outcome> for Performed {
 }
 
 impl Performed {
+    /// For a call that was never made, or that no provider bills.
+    pub(super) fn free(outcome: Outcome) -> Self {
+        Self { usage: Some(Tokens::default()), ..outcome.into() }
+    }
+
     pub(super) fn noting(self, output: &str, secrets: &Secrets) -> Self {
         let output = secrets.redact(output);
         let tail = &output[output.ceil_char_boundary(output.len().saturating_sub(OUTPUT_KEPT))..];

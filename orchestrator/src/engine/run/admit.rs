@@ -6,6 +6,7 @@ use fanfold_common::event::EventKind;
 use fanfold_common::ids::{Token, WorkerId};
 use fanfold_common::message::Message;
 use fanfold_common::queue::Outgoing;
+use fanfold_common::slot::Attempt;
 use fanfold_common::store::Admission;
 use fanfold_common::traces::TraceParent;
 use fanfold_common::{FORMAT, encode};
@@ -32,7 +33,8 @@ impl LiveRun {
             };
             let reserved =
                 rendered.demand.map(|demand| self.reserve(&lane.queue, with_correction(demand), desk)).transpose()?;
-            Ok((rendered, attempt, reserved))
+            let price = reserved.and_then(|_| desk.scheduler.supply(&lane.queue).limits.price);
+            Ok((rendered, Attempt { price, ..attempt }, reserved))
         });
         let (Rendered { action, timeout, .. }, attempt, reserved) = match prepared {
             Ok(prepared) => prepared,

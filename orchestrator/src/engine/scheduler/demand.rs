@@ -15,7 +15,7 @@ impl<Item> Scheduler<Item> {
             let mut jobs_left =
                 share.terms.jobs.map_or(usize::MAX, |jobs| (jobs.get() as usize).saturating_sub(share.held));
             let mut held_by_gate = share.held_by_gate.clone();
-            for (lane, items) in share.lanes.iter().filter(|(lane, _)| !share.barred.contains(&lane.queue)) {
+            for (lane, items) in share.lanes.iter().filter(|(lane, _)| !share.barred.contains_key(&lane.queue)) {
                 let room = |gate: &u32| {
                     share.terms.gates[*gate as usize].get().saturating_sub(held_by_gate.get(gate).copied().unwrap_or(0))
                 };

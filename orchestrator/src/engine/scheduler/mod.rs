@@ -62,8 +62,8 @@ struct Share<Item> {
     held: usize,
     held_by_gate: FxHashMap<u32, u32>,
     reserved: Money,
-    /// Queues whose next item does not fit the budget, until something lands.
-    barred: Vec<QueueName>,
+    /// Queues whose next item the budget holds back, until something lands or the offers are read again.
+    barred: BTreeMap<QueueName, Obstacle>,
     last_served: u64,
     /// Only those that have items.
     lanes: Vec<(Lane, BTreeMap<Order, Item>)>,
@@ -110,8 +110,8 @@ impl<Item> Scheduler<Item> {
         self.shares.get(&run).map_or(Money::ZERO, |share| share.reserved)
     }
 
-    pub fn bar(&mut self, run: RunKey, queue: &QueueName) {
-        self.change(run, |share| share.barred.push(queue.clone()));
+    pub fn bar(&mut self, run: RunKey, queue: &QueueName, obstacle: Obstacle) {
+        self.change(run, |share| share.barred.insert(queue.clone(), obstacle));
     }
 
     pub fn is_offered(&self, queue: &QueueName) -> bool {
@@ -126,6 +126,7 @@ impl<Item> Scheduler<Item> {
     pub fn set_offers<'o>(&mut self, offers: impl Iterator<Item = &'o Offer>) {
         self.supplies.values_mut().for_each(Supply::withdraw_offers);
         offers.for_each(|offer| self.supply(&offer.queue).add(offer));
+        self.shares.values_mut().for_each(|share| share.barred.clear());
     }
 
     /// Forgets the queues that nothing offers or wants.
@@ -259,7 +260,7 @@ impl<Item> Scheduler<Item> {
                 .find(|gate| share.held_by_gate.get(gate).is_some_and(|held| *held >= limit(gate).get()))
                 .map(limit)
         };
-        let barred = share.barred.contains(&lane.queue).then_some(Obstacle::Budget);
+        let barred = share.barred.get(&lane.queue).copied();
         let suspect = (lane.is_suspect && self.suspects_held > 0).then_some(Obstacle::Suspect);
         [barred, self.supplies[&lane.queue].obstacle(now), suspect, full_gate().map(Obstacle::StepConcurrency)]
             .into_iter()

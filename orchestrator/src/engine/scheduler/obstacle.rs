@@ -7,6 +7,7 @@ use fanfold_common::action::QueueName;
 pub enum Obstacle {
     NoWorker,
     Budget,
+    FirstAnswer,
     Throttled,
     Suspect,
     Cap(usize),
@@ -28,6 +29,7 @@ impl Obstacle {
                 queue.section().unwrap_or_default()
             ),
             (Self::Budget, _) => "the calls that are running have reserved the rest of the budget".into(),
+            (Self::FirstAnswer, _) => format!("under a budget, calls to {queue} start slowly until one is answered"),
             (Self::Tpm(tpm), _) => format!("{queue} is paced to its `tpm` of {tpm}"),
             (Self::Throttled, _) => format!("{queue} answered 429, so its calls are held back"),
             (Self::Cap(cap), _) => format!("all {cap} slots of the cap are in use"),
