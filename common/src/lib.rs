@@ -9,6 +9,7 @@ pub mod config;
 pub mod event;
 pub mod failure;
 pub mod ids;
+pub mod json;
 pub mod limits;
 pub mod message;
 pub mod money;

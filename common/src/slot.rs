@@ -112,6 +112,8 @@ pub enum Outcome {
     },
     /// Something is wrong that is not this item's fault, such as a key. The run pauses.
     Blocked(Failure),
+    /// A provider's 403, which may be about the account or about this item alone. Other items' fates decide.
+    Forbidden(Failure),
     /// The worker's lease ran out. It costs no attempt.
     Lost,
     /// It had started when it was told to stop, so it may have been paid for. It costs no attempt.
@@ -123,6 +125,7 @@ impl Outcome {
         match self {
             Self::Failed(failure)
             | Self::Blocked(failure)
+            | Self::Forbidden(failure)
             | Self::Retryable { failure, .. }
             | Self::Throttled { failure, .. } => Some(failure),
             Self::Succeeded(_) | Self::Lost | Self::Stopped => None,

@@ -62,7 +62,9 @@ pub fn of_outcome(outcome: Outcome, made: Attempt, retry: &Retry) -> Verdict {
         Outcome::Throttled { failure, retry_after_ms } => {
             Verdict::Again { next: made, cause: failure, after: After::Throttle(retry_after_ms) }
         }
-        Outcome::Blocked(failure) => Verdict::Again { next: made, cause: failure, after: After::Resume },
+        Outcome::Blocked(failure) | Outcome::Forbidden(failure) => {
+            Verdict::Again { next: made, cause: failure, after: After::Resume }
+        }
         Outcome::Stopped => Verdict::Stopped(made),
         Outcome::Lost if made.losses + 1 < FATAL_LOSSES => {
             let cause = Failure::new(Code::WorkerLost, "its worker stopped answering");

@@ -100,7 +100,7 @@ impl Service {
             return Outcome::Succeeded(to_json(&()));
         }
         if !reply.status.is_success() {
-            return reply.refusal(&self.name, secrets);
+            return reply.refusal(reply.status, &self.name, secrets);
         }
         let media_type = reply.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next());
         let is_json = media_type
@@ -185,14 +185,12 @@ impl Service {
 
 impl Reply {
     /// What a status other than 2xx from the server `name` means for the item.
-    pub fn refusal(&self, name: &str, secrets: &Secrets) -> Outcome {
-        let note = if self.status.is_redirection() { ", a redirect that is not followed" } else { "" };
-        let failure = Failure::new(
-            Code::HttpStatus,
-            format!("`{name}` answered {}{note}{}", self.status, excerpt(&self.body, secrets)),
-        );
+    pub fn refusal(&self, status: StatusCode, name: &str, secrets: &Secrets) -> Outcome {
+        let note = if status.is_redirection() { ", a redirect that is not followed" } else { "" };
+        let failure =
+            Failure::new(Code::HttpStatus, format!("`{name}` answered {status}{note}{}", excerpt(&self.body, secrets)));
         let retry_after_ms = retry_after(&self.headers);
-        match self.status.as_u16() {
+        match status.as_u16() {
             401 => Outcome::Blocked(failure),
             429 if self.body.to_lowercase().contains("request too large") => Outcome::Failed(failure),
             429 => Outcome::Throttled { failure, retry_after_ms },

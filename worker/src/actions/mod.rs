@@ -7,7 +7,6 @@ mod http;
 mod llm;
 mod performed;
 mod pool;
-mod schema;
 mod secrets;
 
 use std::num::NonZeroU32;

@@ -1,6 +1,7 @@
 //! What an attempt comes to, with its output bounded and cleared of secrets.
 
 use fanfold_common::failure::{Code, Failure};
+use fanfold_common::json::without_lone_surrogates;
 use fanfold_common::limits::{ITEM_BYTES, MIB};
 use fanfold_common::money::Tokens;
 use fanfold_common::slot::Outcome;
@@ -60,7 +61,7 @@ pub fn result_of(what: &str, output: &str, is_json: bool, secrets: &Secrets) -> 
     if !is_json {
         return succeeded(to_json(&output));
     }
-    match serde_json::from_str(&output) {
+    match serde_json::from_str(&without_lone_surrogates(&output)) {
         Ok(json) => succeeded(json),
         Err(error) => Outcome::Failed(Failure::new(
             Code::InvalidOutput,

@@ -1,34 +1,17 @@
 //! A step's schema: as it is sent to a model, and as it is enforced here. Servers ignore or loosen what they are
 //! sent, so only the local check counts.
 
+use fanfold_common::Json;
+use fanfold_common::json::without_lone_surrogates;
+use indexmap::IndexMap;
 use jsonschema::Validator;
 use serde_json::{Value, json};
 
+use super::strict::strict_form;
+
 /// Providers want an object at the root, so any other is sent as this field of one.
 const WRAPPER: &str = "value";
-/// OpenAI's strict mode refuses a schema with any other keyword.
-const STRICT_KEYWORDS: [&str; 20] = [
-    "type",
-    "enum",
-    "const",
-    "title",
-    "description",
-    "properties",
-    "required",
-    "additionalProperties",
-    "items",
-    "anyOf",
-    "$defs",
-    "$ref",
-    "pattern",
-    "minimum",
-    "maximum",
-    "exclusiveMinimum",
-    "exclusiveMaximum",
-    "multipleOf",
-    "minItems",
-    "maxItems",
-];
+const FENCE: &str = "```";
 
 pub struct AnswerSchema {
     validator: Validator,
@@ -41,7 +24,8 @@ pub struct AnswerSchema {
 impl AnswerSchema {
     pub fn new(text: &str) -> Result<Self, String> {
         let mut schema: Value = serde_json::from_str(text).map_err(|error| error.to_string())?;
-        let validator = jsonschema::validator_for(&schema).map_err(|error| error.to_string())?;
+        let validator =
+            jsonschema::options().should_validate_formats(true).build(&schema).map_err(|error| error.to_string())?;
         let is_wrapped = schema["type"] != "object";
         if is_wrapped {
             let shared = Vec::from_iter(
@@ -51,19 +35,31 @@ impl AnswerSchema {
             shared.into_iter().for_each(|(key, definitions)| schema[key] = definitions);
         }
         let instruction = format!("Reply with only a JSON object that fits this JSON Schema:\n{schema}");
-        let mut tightened = schema.clone();
-        let (strict, schema) = if tighten(&mut tightened) { (true, tightened) } else { (false, schema) };
+        let tightened = strict_form(&schema);
+        let (strict, schema) = (tightened.is_some(), tightened.unwrap_or(schema));
         let response_format =
             json!({ "type": "json_schema", "json_schema": { "name": "answer", "strict": strict, "schema": schema } });
         Ok(Self { validator, is_wrapped, response_format, instruction })
     }
 
-    /// The value that an answer holds, or what is wrong with it.
-    pub fn read(&self, answer: &str) -> Result<Value, String> {
-        let fenced = answer.trim().strip_prefix("```").and_then(|rest| rest.strip_suffix("```"));
-        let json = fenced.map_or(answer, |inside| inside.strip_prefix("json").unwrap_or(inside));
-        let whole: Value = serde_json::from_str(json).map_err(|error| format!("it is not JSON ({error})"))?;
-        let value = whole.get(WRAPPER).filter(|_| self.is_wrapped).cloned().unwrap_or(whole);
+    /// The value that an answer holds, alone or in one fenced block, or else what is wrong with it.
+    pub fn read(&self, answer: &str) -> Result<Json, String> {
+        let is_json = |text: &str| serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok();
+        let fenced = answer.split_once(FENCE).and_then(|(_, rest)| rest.rsplit_once(FENCE));
+        match fenced.filter(|_| !is_json(answer)) {
+            Some((inside, _)) if is_json(inside) => self.read_bare(inside),
+            Some((inside, _)) => self.read_bare(inside.trim_start().trim_start_matches(char::is_alphabetic)),
+            None => self.read_bare(answer),
+        }
+    }
+
+    /// The value is kept as the model wrote it, because parsing rounds a long integer.
+    pub fn read_bare(&self, answer: &str) -> Result<Json, String> {
+        let not_json = |error: serde_json::Error| format!("it is not JSON ({error})");
+        let whole: Json = serde_json::from_str(&without_lone_surrogates(answer)).map_err(not_json)?;
+        let unwrapped = || serde_json::from_str::<IndexMap<String, Json>>(whole.get()).ok()?.swap_remove(WRAPPER);
+        let json = self.is_wrapped.then(unwrapped).flatten().unwrap_or(whole);
+        let value: Value = serde_json::from_str(json.get()).map_err(not_json)?;
         let explain = |error: jsonschema::ValidationError| {
             let place = Some(error.instance_path().to_string())
                 .filter(|path| !path.is_empty())
@@ -73,51 +69,8 @@ impl AnswerSchema {
             format!("it breaks the schema{}: {cause}", place.unwrap_or_default())
         };
         self.validator.validate(&value).map_err(explain)?;
-        Ok(value)
+        Ok(json)
     }
-}
-
-/// Puts a schema in strict form. Returns false if it has none, as when a property is optional.
-fn tighten(schema: &mut Value) -> bool {
-    let Some(fields) =
-        schema.as_object_mut().filter(|fields| fields.keys().all(|key| STRICT_KEYWORDS.contains(&key.as_str())))
-    else {
-        return false;
-    };
-    if fields.get("enum").and_then(Value::as_array).is_some_and(|choices| choices.iter().all(Value::is_string)) {
-        fields.entry("type").or_insert("string".into());
-    }
-    let may_be = |kind: &str| {
-        fields
-            .get("type")
-            .is_some_and(|kinds| kinds == kind || kinds.as_array().is_some_and(|kinds| kinds.contains(&kind.into())))
-    };
-    if !["type", "anyOf", "$ref"].iter().any(|key| fields.contains_key(*key))
-        || may_be("array") && !fields.contains_key("items")
-    {
-        return false;
-    }
-    if may_be("object") {
-        let is_required = |name: &String| {
-            fields
-                .get("required")
-                .and_then(Value::as_array)
-                .is_some_and(|names| names.iter().any(|required| required == name))
-        };
-        let is_closed = fields
-            .get("properties")
-            .and_then(Value::as_object)
-            .is_some_and(|properties| properties.keys().all(is_required));
-        if !is_closed || *fields.entry("additionalProperties").or_insert(false.into()) != false {
-            return false;
-        }
-    }
-    fields.iter_mut().all(|(key, inner)| match (key.as_str(), inner) {
-        ("properties" | "$defs", Value::Object(named)) => named.values_mut().all(tighten),
-        ("anyOf", Value::Array(choices)) => choices.iter_mut().all(tighten),
-        ("items", items) => tighten(items),
-        _ => true,
-    })
 }
 
 #[cfg(test)]
@@ -142,9 +95,11 @@ mod tests {
     #[test]
     fn an_answer_may_be_wrapped_bare_or_fenced() {
         let schema = AnswerSchema::new(r#"{"type": "array", "items": {"type": "integer"}}"#).unwrap();
-        for answer in ["{\"value\": [1]}", "[1]", "```json\n[1]\n```"] {
-            assert_eq!(schema.read(answer), Ok(json!([1])));
+        for answer in ["{\"value\": [1]}", "[1]", "```json\n[1]\n```", "Here:\n```JSON\n[1]\n```\nEnjoy!", "```[1]```"]
+        {
+            assert_eq!(schema.read(answer).unwrap().get(), "[1]");
         }
+        assert!(schema.read("```json\n[1]\n```\nor\n```json\n[2]\n```").is_err());
         assert!(schema.read("[\"x\"]").unwrap_err().contains("at /0"));
     }
 }

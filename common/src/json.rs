@@ -1,0 +1,31 @@
+//! JSON as other programs really write it.
+
+use std::borrow::Cow;
+use std::sync::LazyLock;
+
+use regex::{Captures, Regex};
+
+/// Replaces each escape of half a surrogate pair, which text that was cut inside an emoji has, with U+FFFD. No Rust
+/// string can hold one, so the parser would refuse the whole document.
+pub fn without_lone_surrogates(json: &str) -> Cow<'_, str> {
+    // Whole pairs and escaped backslashes are matched too, so that no part of one is taken for a half.
+    static ESCAPES: LazyLock<Regex> = LazyLock::new(|| {
+        let (high, low) = (r"\\u[dD][89abAB][[:xdigit:]]{2}", r"\\u[dD][c-fC-F][[:xdigit:]]{2}");
+        Regex::new(&format!(r"\\\\|{high}{low}|({high}|{low})")).expect("the pattern is valid")
+    });
+    if !json.contains(r"\ud") && !json.contains(r"\uD") {
+        return json.into();
+    }
+    ESCAPES.replace_all(json, |escape: &Captures| escape.get(1).map_or(&escape[0], |_| r"\ufffd").to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_halves_of_pairs_are_replaced() {
+        let mended = without_lone_surrogates(r#""\ud83d \uDE00 \ud83d\ude00 \\ud83d \ud83d\ud83d\ude00""#);
+        assert_eq!(serde_json::from_str::<String>(&mended).unwrap(), "\u{fffd} \u{fffd} 😀 \\ud83d \u{fffd}😀");
+    }
+}
