@@ -1,9 +1,8 @@
 use std::error::Error;
 use std::sync::LazyLock;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use fanfold_common::action::{Http, percent_encode};
-use fanfold_common::clock::{Millis, millis};
+use fanfold_common::action::{Http, Method, percent_encode};
 use fanfold_common::config::{Address, ConfigError, Setting};
 use fanfold_common::failure::{Code, Failure};
 use fanfold_common::ids::Digest;
@@ -13,24 +12,38 @@ use fanfold_common::slot::Outcome;
 use fanfold_common::to_json;
 use fanfold_common::traces::TraceParent;
 use indexmap::IndexMap;
-use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
+use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use reqwest::redirect::Policy;
-use reqwest::{Client, RequestBuilder, StatusCode};
+use reqwest::{Client, RequestBuilder};
 use url::Url;
 
+use super::reply::Reply;
 use super::secrets::{self, Secrets};
-use super::{Performed, excerpt, result_of, too_large};
+use super::{Performed, result_of, too_large};
 
 const MOST_REDIRECTS: usize = 10;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// Shorter than the five seconds after which common servers close an idle connection, which would fail a POST.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 
-/// Built on first use, since loading the system's certificates takes longer than a small run.
-static CLIENT: LazyLock<reqwest::Result<Client>> = LazyLock::new(|| {
+/// The client for a method follows no redirect that would turn the request into a GET and drop its body. Each is built
+/// on first use, since loading the system's certificates takes longer than a small run.
+fn client(method: Method) -> &'static reqwest::Result<Client> {
+    static FOR_READS: LazyLock<reqwest::Result<Client>> = LazyLock::new(|| build_client(&[]));
+    static FOR_POSTS: LazyLock<reqwest::Result<Client>> = LazyLock::new(|| build_client(&[301, 302, 303]));
+    static FOR_OTHERS: LazyLock<reqwest::Result<Client>> = LazyLock::new(|| build_client(&[303]));
+    match method {
+        Method::Get | Method::Head => &FOR_READS,
+        Method::Post => &FOR_POSTS,
+        Method::Put | Method::Patch | Method::Delete | Method::Options => &FOR_OTHERS,
+    }
+}
+
+fn build_client(unfollowed: &'static [u16]) -> reqwest::Result<Client> {
     fanfold_common::tls::install_provider();
     // Another origin would be sent the service's secrets.
     let same_origin = Policy::custom(|redirect| match redirect.previous() {
+        _ if unfollowed.contains(&redirect.status().as_u16()) => redirect.stop(),
         [first, rest @ ..] if first.origin() == redirect.url().origin() && rest.len() < MOST_REDIRECTS => {
             redirect.follow()
         }
@@ -41,7 +54,7 @@ static CLIENT: LazyLock<reqwest::Result<Client>> = LazyLock::new(|| {
         .referer(false)
         .redirect(same_origin);
     client.connect_timeout(CONNECT_TIMEOUT).pool_idle_timeout(IDLE_TIMEOUT).build()
-});
+}
 
 pub struct Service {
     name: String,
@@ -55,13 +68,6 @@ pub struct Service {
 pub struct Context {
     pub key: Option<Digest>,
     pub trace: Option<TraceParent>,
-}
-
-/// A response, read whole.
-pub struct Reply {
-    pub status: StatusCode,
-    pub headers: HeaderMap,
-    pub body: String,
 }
 
 impl Service {
@@ -102,15 +108,16 @@ impl Service {
         if !reply.status.is_success() {
             return reply.refusal(reply.status, &self.name, secrets);
         }
-        let media_type = reply.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next());
-        let is_json = media_type
-            .is_some_and(|name| matches!(name.trim().to_ascii_lowercase().rsplit(['/', '+']).next(), Some("json")));
-        result_of(
-            "the response",
-            if is_json && reply.body.trim().is_empty() { "null" } else { &reply.body },
-            is_json,
-            secrets,
-        )
+        if !reply.is_text {
+            let kind = reply.media_type.as_ref().map_or("of no stated type", |kind| kind.essence_str());
+            let cause = format!(
+                "the response ({kind}) is binary, or text in a charset that it does not name; fetch it with `exec` or a handler"
+            );
+            return Outcome::Failed(Failure::new(Code::InvalidOutput, cause));
+        }
+        let is_json = reply.is_json();
+        let body = if is_json && reply.body.trim().is_empty() { "null" } else { &reply.body };
+        result_of("the response", body, is_json, secrets)
     }
 
     pub async fn send(&self, call: &Http, context: Context) -> Result<Reply, Box<Performed>> {
@@ -131,15 +138,12 @@ impl Service {
             }
             body.extend_from_slice(&chunk);
         }
-        let (status, headers) = (response.status(), response.headers().clone());
-        let mut whole = http::Response::new(body);
-        *whole.headers_mut() = headers.clone();
-        Ok(Reply { status, headers, body: reqwest::Response::from(whole).text().await.map_err(unreachable)? })
+        Ok(Reply::new(response.status(), std::mem::take(response.headers_mut()), &body))
     }
 
     fn request(&self, call: &Http, context: Context) -> Result<RequestBuilder, Outcome> {
         let invalid = |cause: String| Outcome::Failed(Failure::new(Code::InvalidAction, cause));
-        let client = CLIENT.as_ref().map_err(|error| {
+        let client = client(call.method).as_ref().map_err(|error| {
             Outcome::Blocked(Failure::new(
                 Code::Connection,
                 format!("the worker cannot set up HTTP: {}; install ca-certificates", causes(error)),
@@ -181,31 +185,6 @@ impl Service {
         url.set_query(Some(query.as_str()).filter(|query| !query.is_empty()));
         url
     }
-}
-
-impl Reply {
-    /// What a status other than 2xx from the server `name` means for the item.
-    pub fn refusal(&self, status: StatusCode, name: &str, secrets: &Secrets) -> Outcome {
-        let note = if status.is_redirection() { ", a redirect that is not followed" } else { "" };
-        let failure =
-            Failure::new(Code::HttpStatus, format!("`{name}` answered {status}{note}{}", excerpt(&self.body, secrets)));
-        let retry_after_ms = retry_after(&self.headers);
-        match status.as_u16() {
-            401 => Outcome::Blocked(failure),
-            429 if self.body.to_lowercase().contains("request too large") => Outcome::Failed(failure),
-            429 => Outcome::Throttled { failure, retry_after_ms },
-            408 | 409 | 500 | 502..=599 => Outcome::Retryable { failure, retry_after_ms },
-            _ => Outcome::Failed(failure),
-        }
-    }
-}
-
-/// Milliseconds, seconds or a date. Nothing if it is unreadable or in the past.
-fn retry_after(headers: &HeaderMap) -> Option<Millis> {
-    let header = |name| Some(headers.get(name)?.to_str().ok()?.trim());
-    let seconds = |name, unit: f64| Duration::try_from_secs_f64(header(name)?.parse::<f64>().ok()? * unit).ok();
-    let until_date = || httpdate::parse_http_date(header("retry-after")?).ok()?.duration_since(SystemTime::now()).ok();
-    seconds("retry-after-ms", 0.001).or_else(|| seconds("retry-after", 1.0)).or_else(until_date).map(millis)
 }
 
 fn parse_header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue), String> {

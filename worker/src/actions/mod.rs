@@ -7,6 +7,7 @@ mod http;
 mod llm;
 mod performed;
 mod pool;
+mod reply;
 mod secrets;
 
 use std::num::NonZeroU32;

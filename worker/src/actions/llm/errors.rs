@@ -7,7 +7,7 @@ use reqwest::StatusCode;
 use serde_json::Value;
 
 use super::Provider;
-use crate::actions::http::Reply;
+use crate::actions::reply::Reply;
 use crate::actions::secrets::Secrets;
 use crate::actions::{Performed, excerpt};
 

@@ -23,7 +23,8 @@ use serde_json::{Value, json};
 use self::errors::ProviderError;
 use self::schema::AnswerSchema;
 use super::Performed;
-use super::http::{Context, Reply, Service};
+use super::http::{Context, Service};
+use super::reply::Reply;
 use super::secrets::{self, Secrets};
 
 const PROBE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(10);
