@@ -30,8 +30,8 @@ pub use store::Store;
 /// JSON text that is carried without being parsed, so that nothing in it changes on the way.
 pub type Json = Box<serde_json::value::RawValue>;
 
-/// The version of stored runs and of messages.
-pub const FORMAT: u32 = 1;
+/// The version in which runs are stored. Those of every earlier one can still be read and resumed.
+pub const FORMAT: u32 = 2;
 
 /// Serializes one of our own records, which have only text keys and so cannot fail to.
 pub fn encode(record: &impl serde::Serialize) -> Vec<u8> {

@@ -29,6 +29,8 @@ pub struct Message {
 }
 
 impl Message {
+    pub const FORMAT: u32 = 1;
+
     /// The same for every attempt of an item, and different for any other item or action.
     pub fn idempotency_key(&self) -> Digest {
         Digest::of(format!("{} {} {}", self.slot.run, self.slot.path, self.attempt.action).as_bytes())

@@ -22,6 +22,8 @@ pub struct Report {
     /// Only in a batch.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rows: Option<RowCounts>,
+    /// Rows of a batch in which something took its `fallback`, or else the steps and elements that did.
+    pub fell_back: usize,
     /// Rows of a batch, or else items, lately.
     pub per_second: Option<f64>,
     pub seconds_left: Option<u64>,
@@ -78,6 +80,11 @@ impl Report {
                 failed: tally.items_failed,
             },
             rows: spec.batch.as_ref().map(|_| RowCounts { total: spec.rows, succeeded, partial, failed }),
+            fell_back: match spec.format {
+                // That format counted only items.
+                1 => tally.steps.values().map(|step| step.fell_back).sum(),
+                _ => tally.fell_back,
+            },
             per_second: None,
             seconds_left: None,
             spent: Spent {

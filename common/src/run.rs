@@ -1,6 +1,7 @@
 //! A run as it is stored. Each part has one writer: the submitter writes the [`Spec`] once, clients write the
 //! [`Controls`], and the leader writes the [`Status`].
 
+use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::ops::Range;
 use std::path::PathBuf;
@@ -56,6 +57,21 @@ pub struct Spec {
     /// Whether results of another run were stocked for it.
     pub reuses: bool,
     pub origin: Origin,
+    #[serde(default)]
+    pub text_input: TextInput,
+}
+
+/// The part of an input that came as bare text, so that nothing says whether `0` is a number, a boolean or a name.
+/// A batch's own rows are described by [`Batch::cells`].
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TextInput {
+    #[default]
+    None,
+    /// These fields, as from `--set`.
+    Fields(Vec<String>),
+    /// The input is a list of a table's rows.
+    Table,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -84,9 +100,9 @@ impl Spec {
     }
 }
 
-/// A row of a batch: its line in the file, and its fields.
+/// A row of a batch: its line in the file, its fields, and why it could not be read whole, in which case it fails.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Row(pub u64, pub Json);
+pub struct Row(pub u64, pub Json, #[serde(default, skip_serializing_if = "Option::is_none")] pub Option<String>);
 
 /// What the rows of a batch have in common.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -101,6 +117,42 @@ pub struct Batch {
     pub cells: bool,
     /// An object of the fields supplied to every row.
     pub shared: Json,
+    /// For the fields of declared numbers that are not all written as JSON writes them.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub decimal_marks: BTreeMap<String, DecimalMark>,
+    #[serde(default, skip_serializing_if = "FileFacts::is_plain")]
+    pub file: FileFacts,
+}
+
+/// What matters of a batch's file only to its output and its closing line. It is not part of the run's content.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct FileFacts {
+    pub has_byte_order_mark: bool,
+    /// The columns that held dates or times in a spreadsheet.
+    pub date_columns: Vec<String>,
+    pub blank_rows: u64,
+    /// Rows that omit their last cells.
+    pub short_rows: u64,
+    /// Whether it is an earlier run's output, in which some row had failed.
+    pub has_errors: bool,
+    /// The line and the column of the first cell that no sheet can hold.
+    pub oversize_cell: Option<(u64, String)>,
+}
+
+impl FileFacts {
+    fn is_plain(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DecimalMark {
+    Point,
+    Comma,
+    /// The column does not say, so a number such as `1,234` cannot be read.
+    Unknown,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

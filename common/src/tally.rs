@@ -20,6 +20,9 @@ pub struct Tally {
     /// Rows with a result, in which some failure was tolerated.
     pub rows_partial: usize,
     pub rows_failed: usize,
+    /// In a batch, the rows in which something took its `fallback`. Otherwise, the steps and elements that did.
+    #[serde(default)]
+    pub fell_back: usize,
     /// By the step's path, without indices.
     pub steps: BTreeMap<Arc<str>, StepTally>,
     pub errors: Vec<ErrorTally>,
@@ -97,6 +100,7 @@ impl AddAssign<&Self> for Tally {
         self.rows_succeeded += other.rows_succeeded;
         self.rows_partial += other.rows_partial;
         self.rows_failed += other.rows_failed;
+        self.fell_back += other.fell_back;
         other.steps.iter().for_each(|(step, items)| self.add_to_step(step, *items));
         other.errors.iter().for_each(|errors| self.add_errors(errors));
     }

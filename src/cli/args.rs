@@ -5,8 +5,10 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 use encoding_rs::Encoding;
 use fanfold::table::Format;
+use fanfold::table::read::{Quotes, Spaces};
 use fanfold_common::ids::RunId;
 use fanfold_common::money::Money;
+use fanfold_common::run::DecimalMark;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -132,6 +134,18 @@ pub struct InputArgs {
     /// What separates a CSV file's columns, where that is unclear
     #[arg(long, value_name = "CHAR", value_parser = delimiter)]
     pub delimiter: Option<u8>,
+    /// How a CSV or TSV file quotes its cells [default: double, or none for TSV that cannot be quoted]
+    #[arg(long, value_name = "HOW")]
+    pub quotes: Option<Quotes>,
+    /// What spaces after a separator are [default: skip if the header and most cells have them]
+    #[arg(long, value_name = "HOW")]
+    pub spaces: Option<Spaces>,
+    /// The decimal mark of declared numbers in a CSV or TSV file: `point` or `comma`
+    #[arg(long, value_name = "MARK", value_parser = decimal_mark)]
+    pub decimal: Option<DecimalMark>,
+    /// What to do about rows that are malformed, or that do not fit the workflow's `input`
+    #[arg(long, value_name = "HOW", default_value = "refuse", requires = "each")]
+    pub bad_rows: BadRows,
     /// The table's encoding, such as windows-1252 [default: UTF-8, or by its byte-order mark]
     #[arg(long, value_name = "NAME", value_parser = encoding)]
     pub encoding: Option<&'static Encoding>,
@@ -144,6 +158,14 @@ pub struct InputArgs {
     /// Only N rows, drawn with a fixed seed
     #[arg(long, value_name = "N", requires = "each", conflicts_with = "limit")]
     pub sample: Option<NonZeroUsize>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum BadRows {
+    /// Run nothing
+    Refuse,
+    /// Run the others, and let each of these fail alone
+    Fail,
 }
 
 #[derive(Args, Default)]
@@ -196,6 +218,9 @@ pub struct ResultArgs {
     /// The rows of a batch in which something failed, as valid input
     #[arg(long)]
     pub failed: bool,
+    /// The rows of a batch in which something took its `fallback`, as valid input
+    #[arg(long)]
+    pub fell_back: bool,
     #[command(flatten)]
     pub output: OutputArgs,
 }
@@ -229,6 +254,14 @@ fn delimiter(text: &str) -> Result<u8, &'static str> {
         b"tab" | b"\\t" => Ok(b'\t'),
         [byte] if !b"\"\r\n".contains(byte) => Ok(*byte),
         _ => Err("give one ASCII character, or `tab`"),
+    }
+}
+
+fn decimal_mark(text: &str) -> Result<DecimalMark, &'static str> {
+    match text {
+        "point" | "." => Ok(DecimalMark::Point),
+        "comma" | "," => Ok(DecimalMark::Comma),
+        _ => Err("give `point` or `comma`"),
     }
 }
 

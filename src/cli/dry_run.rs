@@ -18,6 +18,7 @@ use fanfold_common::{Client, Json};
 use fanfold_orchestrator::engine::{PlannedItem, Rehearsal};
 use fanfold_orchestrator::language::Program;
 use fanfold_orchestrator::language::data::{self, Value};
+use fanfold_orchestrator::language::rows::RowReader;
 use serde_json::json;
 
 use super::args::{InputArgs, RunningArgs};
@@ -83,18 +84,16 @@ pub async fn dry_run(
     );
     match &input.each {
         Some(path) => {
-            let (shared, cells) = (input.given(&program)?, input.each_source(path)?.format.has_cells());
-            input.rows(path, &program, &mut |row| {
-                let accepted =
-                    data::parse_stored(row.1.get()).and_then(|fields| program.accept_row(&fields, &shared, cells));
-                forecast.plan(&mut rehearsal, Path::default().element(forecast.rows), accepted);
+            input.rows(path, &program, &mut |row, reader| {
+                forecast.plan(&mut rehearsal, Path::default().element(forecast.rows), reader.row(&row));
                 Ok(())
             })?;
         }
         None => forecast.plan(
             &mut rehearsal,
             Path::default(),
-            program.workflow.accept(data::parse_stored(input.whole(&program)?.get())?),
+            RowReader::new(program.clone(), None, input.text_input())
+                .whole(data::parse_stored(input.whole(&program)?.get())?),
         ),
     }
     print(forecast.report(running))
@@ -106,7 +105,7 @@ impl Forecast<'_> {
     }
 
     fn plan(&mut self, rehearsal: &mut Rehearsal, path: Path, input: Result<Value, Failure>) {
-        let errors = rehearsal.row(self.rows, path, input, |item| Some((0, Ok(self.count(&item))))).unwrap_or_default();
+        let errors = rehearsal.row(self.rows, path, input, |item| Some((0, Ok(self.count(&item))))).errors;
         self.rows += 1;
         self.cut_short += usize::from(!errors.is_empty());
         self.first_error = self.first_error.take().or(errors.into_iter().next());

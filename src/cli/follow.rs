@@ -93,7 +93,7 @@ impl Follow {
                 && let Ok(run) = session.run().await
             {
                 if run.status.state == State::Interrupted && !self.attends {
-                    return Ok(conclude(&run, &[], resume));
+                    return Ok(conclude(&run, &[], 0, resume));
                 }
                 progress.show(&Report::of(&run));
             }
@@ -112,13 +112,12 @@ impl Follow {
                 .map_or(Ok(()), |(output, value)| output.write_value(&value))
                 .with_context(unwritten)?;
         }
+        let mut marked = 0;
         if is_whole {
-            table
-                .map_or(Ok(()), Writer::finish)
-                .and_then(|()| self.output.map_or(Ok(()), Output::publish))
-                .with_context(unwritten)?;
+            marked = table.map_or(Ok(0), Writer::finish).with_context(unwritten)?;
+            self.output.map_or(Ok(()), Output::publish).with_context(unwritten)?;
         }
-        Ok(conclude(watch.run(), &errors, resume))
+        Ok(conclude(watch.run(), &errors, marked, resume))
     }
 
     fn new_table(&self, run: &Run) -> Result<Option<Box<dyn Writer>>> {
@@ -154,15 +153,26 @@ async fn write_rows(watch: &mut Watch, table: &mut dyn Writer, errors: &mut Vec<
     table.flush()
 }
 
-/// Says how the run stands, and what can be done about it.
-pub fn conclude(run: &Run, errors: &[String], resume: &str) -> Exit {
+/// Says how the run stands, and what can be done about it. `marked_cells` were kept from being formulas.
+pub fn conclude(run: &Run, errors: &[String], marked_cells: u64, resume: &str) -> Exit {
     let (report, id) = (Report::of(run), &run.spec.id);
     errors.iter().take(MOST_ERRORS_SHOWN).for_each(|error| note(format!("error: {error}")));
     if errors.len() > MOST_ERRORS_SHOWN {
         note("and more errors");
     }
     let reason = report.reason.as_ref().filter(|reason| !errors.contains(reason)).map(|reason| format!(": {reason}"));
-    note(format!("run {id} {} ({}){}", report.state, summary(&report), reason.unwrap_or_default()));
+    let mut counts = summary(&report);
+    let file = run.spec.batch.as_ref().map(|batch| batch.file.clone()).unwrap_or_default();
+    for (count, one, several) in [
+        (file.blank_rows, "blank row skipped", "blank rows skipped"),
+        (file.short_rows, "short row", "short rows"),
+        (marked_cells, "cell marked with '", "cells marked with '"),
+    ] {
+        if count > 0 {
+            counts += &format!(", {count} {}", if count == 1 { one } else { several });
+        }
+    }
+    note(format!("run {id} {} ({counts}){}", report.state, reason.unwrap_or_default()));
     match report.state {
         State::Succeeded | State::Running => {}
         State::Failed | State::Partial => note(format!("to run again only what has not succeeded: {resume}")),

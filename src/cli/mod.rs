@@ -10,6 +10,7 @@ mod inspect;
 mod logging;
 mod output;
 mod progress;
+mod rows;
 mod run;
 mod session;
 mod show;

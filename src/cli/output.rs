@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use fanfold::table::Format;
-use fanfold::table::write::{MOST_XLSX_ROWS, Writer, writer};
+use fanfold::table::write::{Writer, check_xlsx_fit, writer};
 use fanfold_common::run::Batch;
 use serde_json::value::RawValue;
 
@@ -52,12 +52,8 @@ impl Output {
         Ok(Self { format, always_json: *json || format != Format::Lines, file: Some((draft, path.into())) })
     }
 
-    pub fn check_size(&self, rows: usize) -> Result<()> {
-        anyhow::ensure!(
-            self.format != Format::Xlsx || rows <= MOST_XLSX_ROWS,
-            "a sheet holds at most {MOST_XLSX_ROWS} rows; write CSV instead"
-        );
-        Ok(())
+    pub fn check_size(&self, batch: Option<&Batch>, rows: usize) -> Result<()> {
+        batch.filter(|_| self.format == Format::Xlsx).map_or(Ok(()), |batch| check_xlsx_fit(batch, rows))
     }
 
     pub fn is_standard_output(&self) -> bool {

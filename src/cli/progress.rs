@@ -63,6 +63,7 @@ pub fn summary(report: &Report) -> String {
     let mut parts = vec![format!("{done}/{total} {}", if report.rows.is_some() { "rows" } else { "items" })];
     let failed = report.rows.as_ref().map_or(items.failed, |rows| rows.failed + rows.partial);
     parts.extend((failed > 0).then(|| format!("{failed} failed")));
+    parts.extend((report.fell_back > 0).then(|| format!("{} fell back", report.fell_back)));
     let reused: usize = report.steps.values().map(|step| step.reused).sum();
     parts.extend((reused > 0).then(|| format!("{reused} items reused")));
     parts.extend((items.running > 0).then(|| format!("{} running", items.running)));

@@ -10,7 +10,8 @@ use fanfold_common::action::QueueName;
 use fanfold_common::client::{Options, Resume, Submission};
 use fanfold_common::config::Config;
 use fanfold_common::ids::RunId;
-use fanfold_common::run::{Batch, Page, Run, State};
+use fanfold_common::run::{Batch, Run, State};
+use fanfold_orchestrator::history::History;
 use fanfold_orchestrator::language::Program;
 
 use super::args::{InputArgs, ResultArgs, ResumeArgs, RunArgs, RunningArgs};
@@ -58,6 +59,7 @@ pub async fn run(
         priority: running.priority.unwrap_or(0),
         events: events.is_some(),
         budget: running.budget,
+        text_input: input.text_input(),
         ..Options::default()
     };
     let submitted = async {
@@ -67,7 +69,7 @@ pub async fn run(
                 Some(whole) => submission.push_input(whole).await.map(|()| None)?,
                 None => Some(upload(input, program, &mut submission).await?),
             };
-            output.check_size(submission.rows())?;
+            output.check_size(batch.as_ref(), submission.rows())?;
             if let Some((client, run)) = &reused {
                 submission.reuse(client, run).await?;
             }
@@ -93,7 +95,7 @@ async fn upload(input: InputArgs, program: Arc<Program>, submission: &mut Submis
     let (sender, mut chunks) = tokio::sync::mpsc::channel(2);
     let reading = tokio::task::spawn_blocking(move || {
         let (mut chunk, mut bytes) = (Vec::new(), 0);
-        let batch = input.rows(input.each.as_deref().unwrap_or(Path::new("-")), &program, &mut |row| {
+        let batch = input.rows(input.each.as_deref().unwrap_or(Path::new("-")), &program, &mut |row, _| {
             bytes += row.1.get().len();
             chunk.push(row);
             if chunk.len() == ROWS_PER_HANDOVER || bytes > 1 << 20 {
@@ -163,7 +165,7 @@ pub async fn resume(ResumeArgs { id, fallbacks, output, running }: ResumeArgs, c
     let session = Session::open(&id, config).await?;
     let Run { spec, .. } = session.run().await?;
     let output = Output::prepare(&output, spec.batch.is_some(), &spec.sources)?;
-    output.check_size(spec.rows)?;
+    output.check_size(spec.batch.as_ref(), spec.rows)?;
     let events = events_file(running.events.as_deref(), &spec.sources)?;
     let resume = Resume {
         jobs: running.jobs,
@@ -190,30 +192,39 @@ pub async fn watch(id: &RunId, events: Option<PathBuf>, config: Config) -> Resul
     Follow { events, ..Follow::default() }.run(&session, run).await
 }
 
-pub async fn result(ResultArgs { id, partial, failed, output }: ResultArgs, config: Config) -> Result<Exit> {
+pub async fn result(ResultArgs { id, partial, failed, fell_back, output }: ResultArgs, config: Config) -> Result<Exit> {
     let session = Session::open(&id, config).await?;
     let run = session.run().await?;
     let output = Output::prepare(&output, run.spec.batch.is_some(), &run.spec.sources)?;
-    if !partial && !failed {
+    if !partial && !failed && !fell_back {
+        output.check_size(run.spec.batch.as_ref(), run.spec.rows)?;
         return Follow { output: Some(output), ..Follow::default() }.run(&session, run).await;
     }
-    let batch = run.spec.batch.as_ref().context("--partial and --failed choose rows, and this run is not a batch")?;
-    let mut table = output.table(batch, !failed)?;
-    for page in run.spec.pages().step_by(4) {
-        for (row, result) in session
-            .client
-            .finished_rows(&run.spec, page.rows(run.spec.rows).start..Page(page.0 + 3).rows(run.spec.rows).end)
-            .await?
-        {
-            match failed {
-                true if result.errors.is_empty() => {}
-                true => table.write(&row.1, None)?,
-                false => table.write(&row.1, Some(&result))?,
+    let batch = run
+        .spec
+        .batch
+        .as_ref()
+        .context("--partial, --failed and --fell-back choose rows, and this run is not a batch")?;
+    let is_choosing = failed || fell_back;
+    let mut table = output.table(batch, !is_choosing)?;
+    let history = if fell_back { Some(History::of(&session.client, &run.spec).await?) } else { None };
+    for page in run.spec.pages() {
+        let fallen = match &history {
+            Some(history) => {
+                history.page(page).await?.filter(|row| row.outcome.has_fallen_back).map(|row| row.row).collect()
+            }
+            None => Vec::new(),
+        };
+        for (number, row, result) in session.client.finished_rows(&run.spec, page.rows(run.spec.rows)).await? {
+            if !is_choosing {
+                table.write(&row.1, Some(&result))?;
+            } else if failed && !result.errors.is_empty() || fallen.contains(&number) {
+                table.write(&row.1, None)?;
             }
         }
     }
-    table.finish()?;
+    let marked = table.finish()?;
     output.publish()?;
-    let exit = conclude(&run, &[], &session.command("resume", None));
+    let exit = conclude(&run, &[], marked, &session.command("resume", None));
     Ok(if run.status.state == State::Running { Exit::Succeeded } else { exit })
 }

@@ -7,7 +7,8 @@ use fanfold_common::ids::{Path, RunId};
 use fanfold_common::run::{Page, Row};
 use fanfold_common::slot::{Outcome, Slot};
 use fanfold_orchestrator::history::History;
-use serde_json::Value;
+use fanfold_orchestrator::language::data;
+use fanfold_orchestrator::language::model::Dropped;
 
 use super::inspect::time;
 use super::session::Session;
@@ -41,12 +42,21 @@ pub async fn show(id: &RunId, path: &str, config: Config) -> Result<Exit> {
                 lines.extend(
                     attempts.iter().map(attempt).chain(attempts.is_empty().then(|| "  no attempt has ended".into())),
                 );
+                let dropped = row.outcome.dropped.iter().filter(|(plan, _)| *plan == item.path);
+                for Dropped { section, reason } in dropped.flat_map(|(_, dropped)| dropped) {
+                    lines.push(format!("  dropped as {reason}: {}", data::text(section)));
+                }
             }
             lines.extend(
-                row.errors.iter().filter(|error| error.path.is_under(&under)).map(|error| format!("error: {error}")),
+                row.outcome
+                    .errors
+                    .iter()
+                    .filter(|error| error.path.is_under(&under))
+                    .map(|error| format!("error: {error}")),
             );
             if spec.batch.is_some() && (!lines.is_empty() || under == whole_row) {
-                let Row(line, fields) = serde_json::from_str(row.input.get()).context("a stored row cannot be read")?;
+                let Row(line, fields, _) =
+                    serde_json::from_str(row.input.get()).context("a stored row cannot be read")?;
                 lines.insert(0, format!("{whole_row} is line {line} of the input: {fields}"));
             }
             if !lines.is_empty() {
@@ -65,16 +75,16 @@ pub async fn show(id: &RunId, path: &str, config: Config) -> Result<Exit> {
 
 /// A rendered action, a field to a line.
 pub fn describe(action: &Json) -> String {
-    let Ok(Value::Object(named)) = serde_json::from_str(action.get()) else { return action.to_string() };
-    let fields = named
-        .iter()
-        .flat_map(|(kind, fields)| fields.as_object().into_iter().flatten().map(move |field| (kind, field)));
-    let written =
-        fields.filter(|(_, (_, value))| !value.is_null() && value.as_array().is_none_or(|list| !list.is_empty()));
-    let line = |(kind, (name, value)): (&String, (&String, &Value))| {
-        format!("  {kind}.{name}: {}", indented(&value.as_str().map_or_else(|| value.to_string(), str::to_owned)))
-    };
-    printable(&Vec::from_iter(written.map(line)).join("\n"))
+    let action = data::parse(action.get()).unwrap_or_default();
+    let mut lines = Vec::new();
+    for (kind, fields) in data::as_object(&action).into_iter().flatten() {
+        for (name, value) in data::as_object(fields).into_iter().flatten() {
+            if !value.is_none() && data::as_list(value).is_none_or(|list| !list.is_empty()) {
+                lines.push(format!("  {kind}.{name}: {}", indented(&data::text(value))));
+            }
+        }
+    }
+    printable(&lines.join("\n"))
 }
 
 fn attempt(slot: &Slot) -> String {
@@ -111,6 +121,6 @@ fn indented(text: &str) -> String {
 }
 
 /// Data must not be able to send commands to the terminal.
-fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "\u{fffd}")
 }

@@ -46,7 +46,7 @@ fn a_run_in_an_unknown_format_is_paused_and_left_alone() {
     site.write("w.yaml", "steps: {a: {value: 1}}");
     site.cli("run w.yaml --id r --detach").expect(0, &[]);
     let key = format!("fanfold:{{{}}}:run:r", site.namespace);
-    let spec = site.redis::<String>(&["HGET", &key, "spec"]).replace("\"format\":1", "\"format\":99");
+    let spec = site.redis::<String>(&["HGET", &key, "spec"]).replace("\"format\":2", "\"format\":99");
     site.redis::<()>(&["HSET", &key, "spec", &spec]);
     site.staff();
     site.cli("result r").expect(3, &["format 99", "upgrade"]);

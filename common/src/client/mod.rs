@@ -117,19 +117,14 @@ impl Client {
         Ok(inputs.iter().map(|input| store::decode(input.get().as_bytes())).collect::<store::Result<_>>()?)
     }
 
-    /// Those of some rows of a batch that have a result, whether or not the rows before them do.
-    pub async fn finished_rows(&self, spec: &Spec, rows: Range<usize>) -> Result<Vec<(Row, RowResult)>> {
+    /// Those of some rows of a batch that have a result, each with its number, whether or not the rows before them do.
+    pub async fn finished_rows(&self, spec: &Spec, rows: Range<usize>) -> Result<Vec<(usize, Row, RowResult)>> {
         let results = self.store.results(spec.key, rows.clone()).await?;
         if results.iter().all(Option::is_none) {
             return Ok(Vec::new());
         }
-        Ok(self
-            .rows(spec, rows)
-            .await?
-            .into_iter()
-            .zip(results)
-            .filter_map(|(row, result)| Some((row, result?)))
-            .collect())
+        let inputs = self.rows(spec, rows.clone()).await?;
+        Ok(rows.zip(inputs).zip(results).filter_map(|((number, row), result)| Some((number, row, result?))).collect())
     }
 
     /// What a run that is not a batch came to, if it got that far.

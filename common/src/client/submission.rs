@@ -8,7 +8,7 @@ use crate::clock::Clock;
 use crate::ids::{Digest, RunId, RunKey};
 use crate::limits::{MIB, ROW_BYTES};
 use crate::money::Money;
-use crate::run::{Batch, Bundle, Controls, Origin, Row, Run, Spec, State};
+use crate::run::{Batch, Bundle, Controls, FileFacts, Origin, Row, Run, Spec, State, TextInput};
 use crate::slot::Outcome;
 use crate::store::{self, StoreError, Submitted};
 use crate::{FORMAT, Json, encode, to_json};
@@ -29,6 +29,7 @@ pub struct Options {
     pub events: bool,
     pub budget: Option<Money>,
     pub origin: Origin,
+    pub text_input: TextInput,
 }
 
 /// A run whose input is on its way to the store. Nothing runs until it is sealed.
@@ -123,19 +124,21 @@ impl Submission {
 
     /// Starts the run, or returns the one that has its id and content already.
     pub async fn seal(mut self, batch: Option<Batch>, options: Options) -> Result<Run> {
-        let Options { id, name, sources, jobs, priority, events, budget, origin } = options;
+        let Options { id, name, sources, jobs, priority, events, budget, origin, text_input } = options;
+        let as_content = batch.clone().map(|batch| Batch { file: FileFacts::default(), ..batch });
         let spec = Spec {
             format: FORMAT,
             id: id.unwrap_or_else(RunId::random),
             key: self.key,
             name,
             bundle: Digest::of(self.bundle.get().as_bytes()),
-            content: self.content.update(&encode(&batch)).finalize().into(),
+            content: self.content.update(&encode(&as_content)).finalize().into(),
             created_ms: Clock::system().now(),
             rows: self.rows(),
             batch,
             sources,
             origin,
+            text_input,
             reuses: self.reuses,
         };
         let controls = Controls { jobs, priority, events, budget, ..Controls::default() };

@@ -117,7 +117,7 @@ pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
 fn decode_run(spec: &[u8], controls: &[u8], status: Option<&[u8]>) -> Result<Run> {
     let spec: Spec = decode(spec)?;
     let status = match status.map(decode) {
-        Some(Err(_)) if spec.format != FORMAT => None,
+        Some(Err(_)) if spec.format > FORMAT => None,
         status => status.transpose()?,
     };
     Ok(Run::new(spec, decode(controls)?, status))

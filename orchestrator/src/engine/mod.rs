@@ -31,7 +31,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use self::admissions::Admissions;
 pub use self::planner::NodeId;
-pub use self::rehearsal::{PlannedItem, Rehearsal};
+pub use self::rehearsal::{PlannedItem, Rehearsal, Rehearsed};
 pub use self::run::StoredPage;
 use self::run::{LiveRun, Planning};
 use self::scheduler::Scheduler;

@@ -14,6 +14,7 @@ use super::planner::{Effect, Planner};
 use super::verdict::{Verdict, of_outcome};
 use crate::language::Program;
 use crate::language::data::Value;
+use crate::language::model::Dropped;
 use crate::language::queued::Rendered;
 
 pub struct PlannedItem {
@@ -39,6 +40,16 @@ impl PlannedItem {
 /// When an item ended, and how.
 pub type Answer = (Millis, Result<Value, Failure>);
 
+/// What came of a row, as far as it got.
+#[derive(Default)]
+pub struct Rehearsed {
+    /// None unless the row ended.
+    pub errors: Vec<StepFailure>,
+    pub has_fallen_back: bool,
+    /// What each plan lost.
+    pub dropped: Vec<(Path, Vec<Dropped>)>,
+}
+
 pub struct Rehearsal(Planner);
 
 impl Rehearsal {
@@ -46,21 +57,23 @@ impl Rehearsal {
         Self(Planner::new(program))
     }
 
-    /// Items are settled in the order of their answers' times, and one without an answer never is. Returns the row's
-    /// errors, if it ends.
+    /// Items are settled in the order of their answers' times, and one without an answer never is.
     pub fn row(
         &mut self,
         row: usize,
         path: Path,
         input: Result<Value, Failure>,
         mut answer: impl FnMut(PlannedItem) -> Option<Answer>,
-    ) -> Option<Vec<StepFailure>> {
+    ) -> Rehearsed {
         let planner = &mut self.0;
         planner.start_row(row, path, input);
         let (mut planned, mut answers, mut released_by) = (0, BTreeMap::new(), None);
+        let mut rehearsed = Rehearsed::default();
         loop {
             match planner.effects.pop_front() {
-                Some(Effect::RowEnded(_, ended)) => return Some(ended.errors().to_vec()),
+                Some(Effect::RowEnded(_, ended)) => return Rehearsed { errors: ended.errors().to_vec(), ..rehearsed },
+                Some(Effect::FellBack(_)) => rehearsed.has_fallen_back = true,
+                Some(Effect::Trimmed(path, dropped)) => rehearsed.dropped.push((path, dropped)),
                 Some(Effect::Dropped(..)) => {}
                 Some(Effect::Ready(id)) => {
                     let Some(node) = planner.node(id) else { continue };
@@ -79,7 +92,7 @@ impl Rehearsal {
                 None => {
                     let Some(((_, number), (id, result))) = answers.pop_first() else {
                         planner.abandon_row(row);
-                        return None;
+                        return rehearsed;
                     };
                     released_by = Some(number);
                     planner.settle_item(id, result, None);

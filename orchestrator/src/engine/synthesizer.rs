@@ -1,15 +1,16 @@
 //! Fan-in: from results that arrive in any order to one result in plan order.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Add;
 
 use fanfold_common::failure::{Code, Failure, StepFailure};
 use fanfold_common::ids::Path;
 use fanfold_common::limits::VALUE_BYTES;
 
 use super::scope::Scope;
-use crate::language::data::{self, Value};
-use crate::language::program::{Group, SharedKey, Tolerance};
-use crate::language::reducer::Reduction;
+use crate::language::data::{self, Missing, Value};
+use crate::language::program::{Group, SharedKey, Step, Tolerance};
+use crate::language::reducer::{Reducer, Reduction};
 use crate::language::template::Template;
 
 /// How a step, or one element of a fan-out, ended.
@@ -27,6 +28,8 @@ pub struct Success {
     pub tolerated: Vec<StepFailure>,
     /// In a fan-out, the positions that failed or were skipped. Their nulls are not contributions.
     gaps: BTreeSet<usize>,
+    /// How many of those failed.
+    failed: usize,
 }
 
 impl Ended {
@@ -35,7 +38,7 @@ impl Ended {
     }
 
     fn tolerating(value: Value, tolerated: Vec<StepFailure>) -> Self {
-        Self::Succeeded(Success { value, tolerated, gaps: BTreeSet::new() })
+        Self::Succeeded(Success { value, tolerated, gaps: BTreeSet::new(), failed: 0 })
     }
 
     pub fn value(&self) -> Value {
@@ -90,12 +93,21 @@ pub struct Slots {
     errors: BTreeMap<usize, Vec<StepFailure>>,
     gaps: BTreeSet<usize>,
     failures: Failures,
+    /// What the list that it fans out over lacks, and so its result lacks too.
+    pub missing: Missing,
 }
 
 impl Slots {
     pub fn new(count: usize, tolerance: Tolerance) -> Self {
         let (errors, gaps) = Default::default();
-        Self { values: vec![None; count], unfilled: count, errors, gaps, failures: Failures::new(tolerance, count) }
+        Self {
+            values: vec![None; count],
+            unfilled: count,
+            errors,
+            gaps,
+            failures: Failures::new(tolerance, count),
+            missing: Missing::default(),
+        }
     }
 
     /// Returns the end of the whole fan-out, which is at `path`, once that is known. A repeat changes nothing.
@@ -124,9 +136,14 @@ impl Slots {
             let message = format!("every element failed; the first was {}", tolerated[0]);
             return Err(Failure::new(Code::TooManyFailures, message).at(path));
         }
-        let value = data::list(self.values.drain(..).flatten().collect());
+        let value = data::with_missing(data::list(self.values.drain(..).flatten().collect()), self.missing);
         let value = data::within(value, VALUE_BYTES).map_err(|failure| failure.at(path))?;
-        Ok(Ended::Succeeded(Success { value, tolerated, gaps: std::mem::take(&mut self.gaps) }))
+        Ok(Ended::Succeeded(Success {
+            value,
+            tolerated,
+            gaps: std::mem::take(&mut self.gaps),
+            failed: self.failures.count,
+        }))
     }
 }
 
@@ -154,7 +171,25 @@ pub fn reduce(group: &Group, key: &SharedKey, scope: &Scope, path: &Path) -> Res
             })?;
         }
     }
-    data::within(reduction.finish(), VALUE_BYTES).map(Ended::with).map_err(|failure| failure.at(path))
+    let missing = key.writers.iter().map(|&writer| missing_from(&group.steps[writer], scope.member(writer), reducer));
+    let reduced = data::with_missing(reduction.finish(), missing.fold(Missing::default(), Missing::add));
+    data::within(reduced, VALUE_BYTES).map(Ended::with).map_err(|failure| failure.at(path))
+}
+
+/// The elements that a writer's failures have left out of a gathered list.
+fn missing_from(writer: &Step, ended: &Ended, reducer: Reducer) -> Missing {
+    let gives_lists = reducer == Reducer::Concat;
+    let contributions = |count: usize| Missing { count, is_uncounted: gives_lists && count > 0 };
+    match (ended, &writer.fan_out) {
+        (Ended::Skipped, _) => Missing::default(),
+        (Ended::Failed(_), None) => contributions(1),
+        (Ended::Failed(_), Some(fan_out)) => {
+            fan_out.written_count().map_or(Missing { count: 1, is_uncounted: true }, contributions)
+        }
+        (Ended::Succeeded(success), None) if gives_lists => data::missing(&success.value),
+        (Ended::Succeeded(_), None) => Missing::default(),
+        (Ended::Succeeded(success), Some(_)) => contributions(success.failed) + data::missing(&success.value),
+    }
 }
 
 /// The result of a group whose members have all ended.

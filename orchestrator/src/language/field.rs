@@ -11,7 +11,8 @@ use minijinja::value::ValueKind;
 use schemars::{Schema, json_schema};
 use strum::VariantNames;
 
-use super::data::{self, Value};
+use super::cell;
+use super::data::{self, Missing, Value};
 use super::template::Expr;
 
 pub trait Typed: Clone {
@@ -19,6 +20,11 @@ pub trait Typed: Clone {
     fn expected() -> String;
     fn from_value(value: &Value) -> Option<Self>;
     fn schema() -> Schema;
+
+    /// Refuses a rendered value that has a reading as this type, but surely not the one that was meant.
+    fn check(_value: &Value) -> Result<(), Failure> {
+        Ok(())
+    }
 }
 
 /// A key whose value is checked with the workflow if it is written out, and when it is rendered if it is a template.
@@ -34,6 +40,7 @@ impl<T: Typed> Field<T> {
             Self::Fixed(value) => Ok(value.clone()),
             Self::Rendered { key, expr } => {
                 let value = expr.render(scope)?;
+                T::check(&value)?;
                 T::from_value(&value).ok_or_else(|| Failure::new(Code::InvalidAction, mismatch::<T>(key, &value)))
             }
         }
@@ -102,7 +109,6 @@ pub fn number<T: FromStr>(value: &Value) -> Option<T> {
 }
 
 typed!(Value, "a value", true, |value| Some(value.clone()));
-typed!(bool, "true or false", { "type": "boolean" }, |value| Some(value.is_true()));
 typed!(String, "text", { "type": ["string", "number", "boolean"] }, |value| Some(data::text(value).into()));
 typed!(Arc<str>, "a name", { "type": "string" }, |value| value.to_str().filter(|name| !name.is_empty()));
 typed!(usize, "a whole number", { "type": "integer", "minimum": 0 }, number);
@@ -115,6 +121,24 @@ typed!(Duration, "a duration with a unit, such as `300ms`, `2s` or `5m`", { "typ
     humantime::parse_duration(value.as_str().filter(|text| !text.contains('M'))?.trim()).ok()
 });
 
+impl Typed for bool {
+    fn expected() -> String {
+        "true or false".into()
+    }
+
+    fn from_value(value: &Value) -> Option<Self> {
+        Some(value.is_true())
+    }
+
+    fn schema() -> Schema {
+        json_schema!({ "type": "boolean" })
+    }
+
+    fn check(value: &Value) -> Result<(), Failure> {
+        cell::check_test(value).map_err(|cause| Failure::new(Code::Template, cause))
+    }
+}
+
 /// A list, kept whole and shared.
 #[derive(Clone, Debug)]
 pub struct Items(Value);
@@ -122,6 +146,10 @@ pub struct Items(Value);
 impl Items {
     pub fn as_slice(&self) -> &[Value] {
         data::as_list(&self.0).unwrap_or_default()
+    }
+
+    pub fn missing(&self) -> Missing {
+        data::missing(&self.0)
     }
 }
 

@@ -1,18 +1,19 @@
-//! From what a user supplies to the `input` that templates see. The command line calls this to refuse bad input before
-//! anything runs, and the planner calls it again to build each row's input.
+//! A workflow's `input` section: the types, defaults and checks of its fields.
 
 use std::sync::Arc;
 
-use fanfold_common::Json;
 use fanfold_common::failure::{Code, Failure};
-use fanfold_common::ids::Path;
-use fanfold_common::run::Batch;
+use fanfold_common::run::DecimalMark;
 use indexmap::IndexMap;
 use jsonschema::Validator;
+use jsonschema::error::ValidationErrorKind;
 
-use super::data::{self, Fields, Value};
-use super::problem::suggest;
-use super::program::{Program, Workflow};
+use super::cell::{self, Readings};
+use super::data::{self, Value};
+use super::program::{Rules, Workflow};
+
+/// Up to here a float that has no fraction is exactly the integer that was written.
+const LARGEST_EXACT: f64 = (1_u64 << 53) as f64;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Need {
@@ -28,46 +29,113 @@ pub struct Declared(pub IndexMap<Arc<str>, DeclaredField>);
 pub struct DeclaredField {
     validator: Validator,
     pub default: Option<Value>,
+    /// Whether its type is integer, so that `1.0` is read as 1.
+    wants_integers: bool,
+    /// Whether it allows booleans beside text, and so does not say which of the two `no` is.
+    is_open: bool,
 }
 
 impl DeclaredField {
-    pub fn new(schema: &Value) -> Result<Self, String> {
+    pub fn new(schema: &Value, rules: Rules) -> Result<Self, String> {
         let validator = jsonschema::validator_for(&data::to_serde(schema)).map_err(|error| error.to_string())?;
-        Ok(Self { validator, default: data::as_object(schema).and_then(|schema| schema.get("default")).cloned() })
+        let default = data::as_object(schema).and_then(|schema| schema.get("default")).cloned();
+        let field = Self { validator, default, wants_integers: false, is_open: false };
+        let wants_integers = rules == Rules::Current && field.has_type(&1.into()) && !field.has_type(&0.5.into());
+        Ok(Self { wants_integers, is_open: field.fits(&true.into()), ..field })
+    }
+
+    fn fits(&self, value: &Value) -> bool {
+        self.validator.is_valid(&data::to_serde(value))
+    }
+
+    fn has_type(&self, value: &Value) -> bool {
+        !self.validator.iter_errors(&data::to_serde(value)).any(|error| is_wrong_type(error.kind()))
+    }
+
+    /// Whether its cells are read as numbers.
+    pub fn is_number(&self) -> bool {
+        self.has_type(&1.into()) && !self.has_type(&"1".into())
+    }
+
+    /// With a `mark`, a number may have a decimal comma, and its thousands parted. The error says what is in doubt.
+    pub fn read_cell(&self, text: &str, mark: Option<DecimalMark>) -> Result<Option<Value>, String> {
+        if let Some(mark) = mark {
+            return Ok(self.read_text(Readings::of(text).under(mark)?.as_deref().unwrap_or(text)));
+        }
+        let value = self.read_text(text);
+        let stays_text = value.as_ref().is_some_and(|value| value.as_str().is_some());
+        if stays_text && text.contains(',') && self.is_number() && Readings::of(text).is_number() {
+            return Err("has a comma; if that is its decimal mark add --decimal comma, or else --decimal point".into());
+        }
+        Ok(value)
     }
 
     /// Text stays text wherever the schema allows that. Otherwise it becomes what it spells. Empty means absent.
-    fn read_text(&self, text: &str) -> Option<Value> {
+    pub fn read_text(&self, text: &str) -> Option<Value> {
         let (trimmed, as_text) = (text.trim(), Value::from(text));
-        let fits = |value: &Value| self.validator.is_valid(&data::to_serde(value));
         if trimmed.is_empty() && self.default.is_some() {
             return None;
         }
-        let spellings = || {
-            let integer = trimmed.parse::<i64>().map(Value::from).or_else(|_| trimmed.parse::<u64>().map(Value::from));
-            let float = trimmed.parse::<f64>().ok().filter(|float| float.is_finite());
-            let boolean = trimmed.to_ascii_lowercase().parse::<bool>().map(Value::from);
-            let json = data::parse(if trimmed.is_empty() { "null" } else { trimmed });
-            [integer.ok(), float.map(Value::from), boolean.ok(), json.ok()].into_iter().flatten()
-        };
-        if fits(&as_text) {
+        if self.fits(&as_text) {
             return Some(as_text);
         }
-        // A number that is out of range should be reported as such, rather than as text.
-        let is_wrong_type = |error: jsonschema::ValidationError| {
-            matches!(error.kind(), jsonschema::error::ValidationErrorKind::Type { .. })
+        let spellings = || {
+            let whole =
+                trimmed.split_once('.').filter(|(_, zeros)| self.wants_integers && zeros.bytes().all(|b| b == b'0'));
+            let integer = data::integer(whole.map_or(trimmed, |(whole, _)| whole));
+            // Digits alone that no integer can hold would be rounded.
+            let float = cell::float(trimmed).filter(|_| trimmed.contains(['.', 'e', 'E']));
+            let null = (trimmed.is_empty() || cell::is_null(trimmed)).then(data::null);
+            [integer, float.map(Value::from), cell::boolean(trimmed).map(Value::from), null]
+                .into_iter()
+                .flatten()
+                .chain(std::iter::once_with(|| data::parse(trimmed).ok()).flatten())
         };
-        let has_type = |value: &Value| !self.validator.iter_errors(&data::to_serde(value)).any(is_wrong_type);
-        Some(
-            spellings()
-                .find(fits)
-                .or_else(|| std::iter::once(as_text.clone()).chain(spellings()).find(has_type))
-                .unwrap_or(as_text),
-        )
+        if let Some(value) = spellings().find(|value| self.fits(value)) {
+            return Some(value);
+        }
+        if cell::is_null(trimmed) && self.default.is_some() && !self.has_type(&as_text) {
+            return None;
+        }
+        // A number that is out of range should be reported as such, rather than as text.
+        let mut readings = std::iter::once(as_text.clone()).chain(spellings());
+        Some(readings.find(|value| self.has_type(value)).unwrap_or(as_text))
+    }
+
+    /// Nothing if the field should take its default.
+    fn accept(&self, name: &str, value: &Value) -> Result<Option<Value>, Failure> {
+        if let Err(error) = self.validator.validate(&data::to_serde(value)) {
+            if value.is_none() && self.default.is_some() {
+                return Ok(None);
+            }
+            let cause = if data::bytes(value) < 100 { error.to_string() } else { error.masked().to_string() };
+            return Err(invalid(format!(
+                "the input's `{name}{}` does not fit its schema: {cause}",
+                error.instance_path()
+            )));
+        }
+        let float = || f64::try_from(value.clone()).ok().filter(|_| value.is_number() && !value.is_integer());
+        let whole = float().filter(|float| self.wants_integers && float.fract() == 0.0 && float.abs() < LARGEST_EXACT);
+        Ok(Some(match (whole, cell::marked_text(value)) {
+            (Some(whole), _) => (whole as i64).into(),
+            (_, Some(text)) if !self.is_open => text.into(),
+            _ => value.clone(),
+        }))
     }
 }
 
-fn invalid(message: String) -> Failure {
+/// `anyOf` is how Pydantic writes a type that may be null.
+fn is_wrong_type(kind: &ValidationErrorKind) -> bool {
+    match kind {
+        ValidationErrorKind::Type { .. } => true,
+        ValidationErrorKind::AnyOf { context } => {
+            context.iter().all(|errors| errors.iter().any(|error| is_wrong_type(error.kind())))
+        }
+        _ => false,
+    }
+}
+
+pub(super) fn invalid(message: String) -> Failure {
     Failure::new(Code::InvalidInput, message)
 }
 
@@ -78,14 +146,9 @@ impl Declared {
         let mut fields =
             given.ok_or_else(|| invalid(format!("the input must be an object, not {}", data::kind(input))))?.clone();
         for (name, declared) in &self.0 {
-            match (fields.get(name), &declared.default) {
-                (Some(value), _) => declared.validator.validate(&data::to_serde(value)).map_err(|error| {
-                    let cause = if data::bytes(value) < 100 { error.to_string() } else { error.masked().to_string() };
-                    invalid(format!("the input's `{name}{}` does not fit its schema: {cause}", error.instance_path()))
-                })?,
-                (None, Some(default)) => drop(fields.insert(name.clone(), default.clone())),
-                (None, None) => return Err(invalid(format!("the input has no `{name}`, which the workflow requires"))),
-            }
+            let accepted = fields.get(name).map(|value| declared.accept(name, value)).transpose()?.flatten();
+            let missing = || invalid(format!("the input has no `{name}`, which the workflow requires"));
+            fields.insert(name.clone(), accepted.or_else(|| declared.default.clone()).ok_or_else(missing)?);
         }
         Ok(data::object(fields))
     }
@@ -99,62 +162,5 @@ pub fn same_column(a: &str, b: &str) -> bool {
 impl Workflow {
     pub fn accept(&self, input: Value) -> Result<Value, Failure> {
         self.input.as_ref().map_or(Ok(input.clone()), |declared| declared.accept(&input))
-    }
-}
-
-impl Program {
-    /// The value of `--set NAME=TEXT`, or nothing if the field should take its default.
-    pub fn read_setting(&self, name: &str, text: &str) -> Result<Option<Value>, Failure> {
-        let Some(Declared(declared)) = &self.workflow.input else { return Ok(Some(text.into())) };
-        let unknown = || {
-            invalid(format!("the workflow has no input `{name}`; {}", suggest(name, declared.keys().map(|key| &**key))))
-        };
-        Ok(declared.get(name).ok_or_else(unknown)?.read_text(text))
-    }
-
-    /// Gives a row's fields the workflow's spelling of their names and, if they are cells, its declared types.
-    pub fn read_row(&self, row: &Fields, are_cells: bool) -> Fields {
-        let field = |(column, value): (&Arc<str>, &Value)| {
-            let respelt =
-                || self.input_fields.keys().find(|name| same_column(name, column) && !row.contains_key(*name));
-            let name = if self.input_fields.contains_key(column) { column } else { respelt().unwrap_or(column) };
-            let declared = self.workflow.input.as_ref().and_then(|declared| declared.0.get(name));
-            match (declared, value.as_str()) {
-                (Some(declared), Some(text)) if are_cells => Some((name.clone(), declared.read_text(text)?)),
-                _ => Some((name.clone(), value.clone())),
-            }
-        };
-        row.iter().filter_map(field).collect()
-    }
-
-    /// The fields that a batch supplies to every row.
-    pub fn shared_fields(batch: Option<&Batch>) -> Value {
-        batch.and_then(|batch| data::parse(batch.shared.get()).ok()).unwrap_or_default()
-    }
-
-    /// The path and the input of a row as it is stored.
-    pub fn stored_row(
-        &self,
-        batch: Option<&Batch>,
-        shared: &Value,
-        row: usize,
-        stored: &Json,
-    ) -> (Path, Result<Value, Failure>) {
-        let stored = data::parse_stored(stored.get());
-        let Some(batch) = batch else { return (Path::default(), stored.and_then(|input| self.workflow.accept(input))) };
-        let fields =
-            stored.map(|with_line| data::as_list(&with_line).and_then(<[_]>::last).cloned().unwrap_or_default());
-        (Path::default().element(row), fields.and_then(|fields| self.accept_row(&fields, shared, batch.cells)))
-    }
-
-    /// The input of one row of a batch.
-    pub fn accept_row(&self, row: &Value, shared: &Value, are_cells: bool) -> Result<Value, Failure> {
-        let mut fields = match data::as_object(row) {
-            Some(row) => self.read_row(row, are_cells),
-            None if self.input_fields.is_empty() => return self.workflow.accept(row.clone()),
-            None => return Err(invalid(format!("the workflow reads fields, but this row is {}", data::kind(row)))),
-        };
-        fields.extend(data::as_object(shared).into_iter().flatten().map(|(name, value)| (name.clone(), value.clone())));
-        self.workflow.accept(data::object(fields))
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! `document` parses YAML, `form` reads its keys, and `compile` resolves names and builds the `program`.
 
+pub mod cell;
 mod compile;
 pub mod data;
 mod document;
@@ -9,11 +10,12 @@ pub mod field;
 mod form;
 mod graph;
 pub mod input;
-mod model;
+pub mod model;
 mod problem;
 pub mod program;
 pub mod queued;
 pub mod reducer;
+pub mod rows;
 pub mod template;
 pub mod vote;
 

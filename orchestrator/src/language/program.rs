@@ -21,6 +21,7 @@ use super::vote::Vote;
 pub struct Program {
     pub name: String,
     pub bundle: Bundle,
+    pub rules: Rules,
     pub workflow: Workflow,
     /// The `concurrency` of each step that has one.
     pub gates: Vec<NonZeroU32>,
@@ -28,10 +29,20 @@ pub struct Program {
     pub has_deadlines: bool,
     /// The fields of the input that the workflow declares or reads.
     pub input_fields: IndexMap<Arc<str>, Need>,
+    /// Those of them that some condition takes for true or false as they are.
+    pub tested_fields: IndexSet<Arc<str>>,
     /// Each name that some template reads, with the fields that it takes from it.
     pub reads: Vec<Vec<String>>,
     /// The services, providers and handlers that are named outright, rather than by a template.
     pub queues: IndexSet<QueueName>,
+}
+
+/// A stored run keeps the rules of its format wherever newer ones would refuse its workflow, or change an action that
+/// has been paid for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Rules {
+    Format1,
+    Current,
 }
 
 /// One file.
@@ -96,6 +107,16 @@ pub struct FanOut {
     pub max_items: usize,
     pub on_empty: OnError,
     pub tolerance: Tolerance,
+}
+
+impl FanOut {
+    /// How many elements it has, if the workflow writes that out.
+    pub fn written_count(&self) -> Option<usize> {
+        match &self.source {
+            Source::ForEach { list, .. } => list.fixed().map(|items| items.as_slice().len()),
+            Source::Repeat(count) => count.fixed().copied(),
+        }
+    }
 }
 
 #[derive(Debug)]

@@ -38,7 +38,8 @@ impl Vote {
     pub fn count(&self, scope: &Value) -> Result<Value, Failure> {
         let ballots = self.ballots.get(scope)?;
         let distinct = Field::optional(&self.distinct, scope)?;
-        let (total, mut flags, mut clear, mut missing) = (ballots.as_slice().len(), 0, 0, 0);
+        let failed = ballots.missing();
+        let (total, mut flags, mut clear, mut missing) = (ballots.as_slice().len() + failed.count, 0, 0, failed.count);
         let (mut findings, mut reasons) = (HashSet::new(), Vec::new());
         for (position, ballot) in ballots.as_slice().iter().enumerate() {
             let field = |name: &str| data::as_object(ballot)?.get(name).filter(|value| !value.is_none());
@@ -56,7 +57,8 @@ impl Vote {
                 _ => clear += 1,
             }
         }
-        let needed = match self.threshold.get(scope)? {
+        let threshold = self.threshold.get(scope)?;
+        let needed = match threshold {
             Threshold::Count(count) => count.get(),
             Threshold::Majority => total / 2 + 1,
             Threshold::All => total,
@@ -64,8 +66,20 @@ impl Vote {
         if total == 0 {
             return Err(Failure::new(Code::VoteUndecided, "there are no ballots"));
         }
-        if flags < needed && flags + missing >= needed {
-            let message = format!("{flags} of the {needed} flags needed, with {missing} of {total} ballots missing");
+        if needed > total && !failed.is_uncounted {
+            let message = format!("`threshold` is {needed}, which {total} ballots can never reach; lower it");
+            return Err(Failure::new(Code::InvalidAction, message));
+        }
+        let is_decided = match threshold {
+            _ if !failed.is_uncounted => flags >= needed || flags + missing < needed,
+            Threshold::Count(_) => flags >= needed,
+            Threshold::All => clear > 0,
+            Threshold::Majority => false,
+        };
+        if !is_decided {
+            let at_least = if failed.is_uncounted { "at least " } else { "" };
+            let message =
+                format!("{flags} of the {needed} flags needed, with {at_least}{missing} of {total} ballots missing");
             return Err(Failure::new(Code::VoteUndecided, message));
         }
         Ok(data::record([

@@ -21,8 +21,8 @@ const PROGRAMS_KEPT: usize = 64;
 
 pub struct Loader {
     store: Arc<dyn Store>,
-    /// By the hash of their bundle, oldest first.
-    programs: IndexMap<Digest, Arc<Program>>,
+    /// By the hash of their bundle and their format, oldest first.
+    programs: IndexMap<(Digest, u32), Arc<Program>>,
     /// The first row of each run submitted in this turn, which is all of it unless it is a batch.
     read_ahead: FxHashMap<RunKey, StoredPage>,
 }
@@ -60,18 +60,19 @@ impl Loader {
 
     /// Absent if the run has been erased since it was read.
     async fn program(&mut self, Run { spec, .. }: &Run) -> Result<Option<Arc<Program>>> {
-        if spec.format != FORMAT {
+        if spec.format > FORMAT {
             return Err(StoreError::Unreadable(format!("the run is in format {}, and this is {FORMAT}", spec.format)));
         }
-        if let Some(program) = self.programs.get(&spec.bundle) {
+        if let Some(program) = self.programs.get(&(spec.bundle, spec.format)) {
             return Ok(Some(program.clone()));
         }
         let Some(bundle) = self.store.bundle(spec.key).await? else { return Ok(None) };
-        let program = Program::from_bundle(&bundle).map_err(|problems| StoreError::Unreadable(problems.summary()))?;
+        let program = Program::from_bundle(&bundle, spec.format)
+            .map_err(|problems| StoreError::Unreadable(problems.summary()))?;
         if self.programs.len() == PROGRAMS_KEPT {
             self.programs.shift_remove_index(0);
         }
-        Ok(Some(self.programs.entry(spec.bundle).or_insert(program.into()).clone()))
+        Ok(Some(self.programs.entry((spec.bundle, spec.format)).or_insert(program.into()).clone()))
     }
 
     /// Returns whether anything was looked up.

@@ -1,8 +1,12 @@
 //! From rows of cells to rows with named fields: finds the header, under any title, and holds each row to it.
 
+use std::borrow::Cow;
+use std::cell::Cell;
+use std::collections::{HashMap, HashSet};
+
 use anyhow::{Result, bail};
 use csv::StringRecord;
-use fanfold_common::run::Row;
+use fanfold_common::run::{FileFacts, Row};
 use fanfold_common::to_json;
 use fanfold_orchestrator::language::input::same_column;
 use serde::Serialize;
@@ -15,9 +19,15 @@ const MOST_TITLE_RECORDS: usize = 12;
 pub struct Record {
     pub line: u64,
     pub cells: StringRecord,
+    /// Why it could not be read as it was meant.
+    pub problem: Option<String>,
 }
 
 impl Record {
+    pub fn new(line: u64, cells: StringRecord) -> Self {
+        Self { line, cells, problem: None }
+    }
+
     fn filled(&self) -> usize {
         self.cells.iter().filter(|cell| !cell.trim().is_empty()).count()
     }
@@ -67,6 +77,17 @@ fn find_header(records: &[&Record], wanted: &Wanted) -> usize {
     candidates().find(|at| records[*at].width() == widest && (*at == 0 || is_title(*at))).unwrap_or(0)
 }
 
+/// Whether a space follows each separator of the header, and most of those below it.
+pub fn is_spaced(sample: &[Record], wanted: &Wanted) -> bool {
+    let records = Vec::from_iter(sample.iter().filter(|record| !record.is_blank()));
+    let Some((header, rows)) = records[find_header(&records, wanted)..].split_first() else { return false };
+    let spacing = |record: &&Record| {
+        Vec::from_iter(record.cells.iter().skip(1).filter(|cell| !cell.is_empty()).map(|cell| cell.starts_with(' ')))
+    };
+    let (above, below) = (spacing(header), Vec::from_iter(rows.iter().flat_map(spacing)));
+    !above.is_empty() && !above.contains(&false) && 2 * below.iter().filter(|is| **is).count() >= below.len()
+}
+
 /// How well some records read as a table. The greater is the better.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Fit {
@@ -110,59 +131,106 @@ fn fits(record: &Record, columns: usize) -> bool {
 }
 
 pub fn read(records: impl Iterator<Item = Result<Record>>, wanted: &Wanted, sink: Sink) -> Result<Layout> {
+    let last_line = Cell::new(0);
+    let records = records.inspect(|record| record.iter().for_each(|record| last_line.set(record.line)));
     let mut records = records.filter(|record| !record.as_ref().is_ok_and(Record::is_blank)).peekable();
     let sample = Vec::from_iter(std::iter::from_fn(|| records.next_if(Result::is_ok)?.ok()).take(SAMPLE_RECORDS));
     let at = find_header(&Vec::from_iter(&sample), wanted);
     let mut records = sample.into_iter().skip(at).map(Ok).chain(records);
     let Some(header) = records.next().transpose()? else { return Ok(Layout::default()) };
-    if at > 0 {
-        tracing::info!("taking line {} for the header, and what is above it for a title", header.line);
-    }
     let columns = columns(&header, wanted)?;
+    let (mut file, mut read_through) = (FileFacts::default(), header.last_line());
     for record in records {
         let record = record?;
-        if !fits(&record, columns.len()) {
-            let remedy = match record.cells.len() < columns.len() {
-                true => "give it a cell for every column, even an empty one",
-                false => {
-                    "name every column, put a cell that holds the separator in quotes with no space before them, and leave a blank line under a title"
-                }
-            };
-            let (line, cells) = (record.line, record.cells.len());
-            bail!(
-                "line {line} has {cells} cells, but the header on line {} names {} columns; {remedy}",
-                header.line,
-                columns.len()
-            );
-        }
-        if sink(Row(record.line, to_json(&Fields(&columns, &record.cells))))?.is_break() {
+        file.blank_rows += record.line.saturating_sub(read_through + 1);
+        read_through = record.last_line();
+        let problem = record.problem.clone().or_else(|| misfit(&record, &columns, header.line, wanted));
+        file.short_rows += u64::from(problem.is_none() && record.cells.len() < columns.len());
+        if sink(Row(record.line, to_json(&Fields(&columns, &record)), problem))?.is_break() {
+            last_line.set(read_through);
             break;
         }
     }
-    Ok(Layout { columns, ..Layout::default() })
+    file.blank_rows += last_line.get().saturating_sub(read_through);
+    Ok(Layout { columns, title_above: (at > 0).then_some(header.line), file, ..Layout::default() })
 }
 
+/// A row may omit its last cells, as some programs do when they are empty, unless the workflow reads one.
+fn misfit(record: &Record, columns: &[String], header_line: u64, wanted: &Wanted) -> Option<String> {
+    let omitted = columns.get(record.cells.len()..).unwrap_or_default();
+    let remedy = match omitted.iter().find(|column| wanted.reads_all || wanted.has(column)) {
+        Some(column) => format!("the workflow reads `{column}`, so give it that cell, even an empty one"),
+        None if record.width() <= columns.len() => return None,
+        None if record.cells.iter().any(|cell| cell.starts_with(" \"")) => {
+            "if a space comes before its quotes, add --spaces skip".into()
+        }
+        None if record.cells.as_slice().contains("\\\"") || record.cells.iter().any(|cell| cell.ends_with('\\')) => {
+            "if a backslash escapes its quotes, add --quotes backslash".into()
+        }
+        None => {
+            "name every column, put a cell that holds the separator in quotes, and leave a blank line under a title"
+                .into()
+        }
+    };
+    let (line, cells, count) = (record.line, record.cells.len(), columns.len());
+    Some(format!("line {line} has {cells} cells, but the header on line {header_line} names {count} columns; {remedy}"))
+}
+
+/// A column with no name gets one, and so does each after the first of those that share a name.
 fn columns(header: &Record, wanted: &Wanted) -> Result<Vec<String>> {
+    if let Some(problem) = &header.problem {
+        bail!("{problem}");
+    }
     let name = |(at, cell): (usize, &str)| {
         if cell.trim().is_empty() { format!("column_{}", at + 1) } else { cell.trim().to_owned() }
     };
-    let columns = Vec::from_iter(header.cells.iter().take(header.width()).enumerate().map(name));
-    let mut seen = std::collections::HashSet::new();
-    let is_ambiguous = |name: &&String| {
-        !columns.contains(name) && columns.iter().filter(|column| same_column(column, name)).count() > 1
-    };
-    let twice = columns.iter().find(|column| !seen.insert(*column));
-    if let Some(name) = twice.or_else(|| wanted.required.iter().chain(&wanted.optional).find(is_ambiguous)) {
-        bail!("the header on line {} has two columns named `{name}`; rename one", header.line);
+    let written = Vec::from_iter(header.cells.iter().take(header.width()).enumerate().map(name));
+    for name in wanted.names() {
+        let count = |is_match: &dyn Fn(&String) -> bool| written.iter().filter(|column| is_match(column)).count();
+        let (line, exact) = (header.line, count(&|column| column == name));
+        if exact > 1 {
+            bail!(
+                "the header on line {line} has two columns named `{name}`; read `{name}_1` or `{name}_2`, or rename one"
+            );
+        }
+        if exact == 0 && count(&|column| same_column(column, name)) > 1 {
+            bail!(
+                "the header on line {line} has two columns named `{name}`; spell it as the one that is meant is spelt"
+            );
+        }
+    }
+    let (mut taken, mut copies) = (HashSet::<String>::from_iter(written.clone()), HashMap::new());
+    let mut columns = Vec::new();
+    for name in &written {
+        let copy = copies.entry(name).and_modify(|copy| *copy += 1).or_insert(1);
+        let is_numbered = |first: &String| {
+            wanted.has(first) && !taken.contains(first) && written.iter().filter(|other| *other == name).count() > 1
+        };
+        if *copy == 1 && !is_numbered(&format!("{name}_1")) {
+            columns.push(name.clone());
+            continue;
+        }
+        while !taken.insert(format!("{name}_{copy}")) {
+            *copy += 1;
+        }
+        columns.push(format!("{name}_{copy}"));
     }
     wanted.check(&columns)?;
     Ok(columns)
 }
 
-struct Fields<'r>(&'r [String], &'r StringRecord);
+struct Fields<'r>(&'r [String], &'r Record);
 
+/// A row that has too many cells keeps them all in its last column.
 impl Serialize for Fields<'_> {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_map(self.0.iter().zip(self.1))
+        let Self(columns, record) = *self;
+        let cell = |at: usize| match record.cells.get(at) {
+            Some(_) if at + 1 == columns.len() && record.width() > columns.len() => {
+                Cow::Owned(Vec::from_iter(record.cells.iter().skip(at)).join(","))
+            }
+            cell => Cow::Borrowed(cell.unwrap_or_default()),
+        };
+        serializer.collect_map(columns.iter().enumerate().map(|(at, column)| (column, cell(at))))
     }
 }

@@ -1,25 +1,29 @@
 //! Reads a table's rows as JSON. What is ambiguous is refused, never guessed.
 
+mod content;
 mod delimited;
+mod dialect;
 mod grid;
 mod json;
-mod quotes;
+mod nan;
 mod xlsx;
 
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::collections::BTreeMap;
+use std::io::{BufRead, Read};
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use encoding_rs::Encoding;
-use encoding_rs_io::DecodeReaderBytesBuilder;
 use fanfold_common::limits::ROW_BYTES;
-use fanfold_common::run::Row;
+use fanfold_common::run::{DecimalMark, FileFacts, Row};
 use fanfold_common::to_json;
 use fanfold_orchestrator::language::input::same_column;
 use fanfold_orchestrator::language::suggest;
 
+use self::content::Content;
+use self::dialect::Dialect;
+pub use self::dialect::{Quotes, Spaces};
 use super::Format;
 
 const NOT_UTF8: &str = "is not UTF-8; save the file as UTF-8, or name its encoding, such as --encoding windows-1252";
@@ -30,6 +34,9 @@ pub struct Source {
     pub path: PathBuf,
     pub format: Format,
     pub delimiter: Option<u8>,
+    pub quotes: Option<Quotes>,
+    pub spaces: Option<Spaces>,
+    pub decimal: Option<DecimalMark>,
     pub encoding: Option<&'static Encoding>,
     pub sheet: Option<String>,
 }
@@ -39,9 +46,21 @@ pub struct Source {
 pub struct Wanted {
     pub required: Vec<String>,
     pub optional: Vec<String>,
+    /// Those of them that it declares to be numbers.
+    pub numbers: Vec<String>,
+    /// Whether it also reads each row as a whole.
+    pub reads_all: bool,
 }
 
 impl Wanted {
+    fn names(&self) -> impl Iterator<Item = &String> {
+        self.required.iter().chain(&self.optional)
+    }
+
+    fn has(&self, column: &str) -> bool {
+        self.names().any(|name| same_column(name, column))
+    }
+
     pub fn check(&self, columns: &[String]) -> Result<()> {
         match self.required.iter().find(|name| !columns.iter().any(|column| same_column(column, name))) {
             Some(name) => {
@@ -61,25 +80,52 @@ pub struct Layout {
     pub columns: Vec<String>,
     /// The columns in which a spreadsheet had only numbers.
     pub numeric: Vec<String>,
+    /// The line of the header, if what is above it was taken for a title.
+    pub title_above: Option<u64>,
+    pub file: FileFacts,
 }
 
-/// Takes each row, and says whether it wants more.
+/// Takes each row, bad ones too, and says whether it wants more.
 pub type Sink<'s> = &'s mut dyn FnMut(Row) -> Result<ControlFlow<()>>;
 
+/// A table whose dialect is settled.
+pub struct Table<'t> {
+    source: &'t Source,
+    wanted: &'t Wanted,
+    content: Content,
+    /// Only of CSV and TSV.
+    dialect: Option<Dialect>,
+    pub decimal_marks: BTreeMap<String, DecimalMark>,
+}
+
+/// The format that a file's name tells.
+pub fn format_of(path: &Path) -> Result<Format> {
+    if let Some(format) = Format::of(path) {
+        return Ok(format);
+    }
+    if path.is_file() {
+        Content::open(path, None, None).with_context(|| path.display().to_string())?;
+    }
+    bail!("cannot tell the format of {}; add --format csv, tsv, jsonl, json, xlsx or lines", path.display())
+}
+
 impl Source {
-    pub fn read(&self, wanted: &Wanted, sink: Sink) -> Result<Layout> {
-        let layout = match self.format {
-            Format::Xlsx => xlsx::read(self, wanted, sink),
-            Format::Csv | Format::Tsv => delimited::read(self, wanted, sink),
-            Format::Json => json::read_array(self.text()?, sink),
-            Format::Jsonl => json::read_lines(self.text()?, sink),
-            Format::Lines => {
-                let row = |text: &str| to_json(&serde_json::json!({ "line": text }));
-                each_line(self.text()?, |line, text| sink(Row(line, row(text))))
-                    .map(|()| Layout { columns: vec!["line".into()], ..Layout::default() })
+    pub fn open<'t>(&'t self, wanted: &'t Wanted) -> Result<Table<'t>> {
+        let open = || {
+            let content = self.content()?;
+            let mut table = Table { source: self, wanted, content, dialect: None, decimal_marks: BTreeMap::new() };
+            if matches!(self.format, Format::Csv | Format::Tsv) {
+                let dialect = *table.dialect.insert(delimited::dialect(self, &table.content, wanted)?);
+                table.decimal_marks = delimited::decimal_marks(self, &table.content, dialect, wanted)?;
             }
+            anyhow::Ok(table)
         };
-        layout.with_context(|| self.name())
+        open().with_context(|| self.name())
+    }
+
+    /// All of a JSON file. It is cut off a byte past the limit for an input.
+    pub fn document(&self) -> Result<String> {
+        self.content().and_then(|content| json::read_document(content.text())).with_context(|| self.name())
     }
 
     pub fn name(&self) -> String {
@@ -90,27 +136,43 @@ impl Source {
         self.path == Path::new("-")
     }
 
-    fn bytes(&self) -> Result<Box<dyn Read>> {
-        Ok(match self.is_standard_input() {
-            true => Box::new(io::stdin()),
-            false => Box::new(File::open(&self.path).with_context(|| format!("cannot read {}", self.name()))?),
-        })
-    }
-
-    /// UTF-8, unless a byte-order mark or `encoding` says otherwise. Bad bytes are passed on, to be refused by line.
-    pub fn text(&self) -> Result<impl BufRead + use<>> {
-        let mut decoder = DecodeReaderBytesBuilder::new();
-        decoder.encoding(self.encoding.filter(|encoding| *encoding != encoding_rs::UTF_8));
-        Ok(BufReader::with_capacity(
-            1 << 16,
-            decoder.bom_override(true).utf8_passthru(true).strip_bom(true).build(self.bytes()?),
-        ))
+    fn content(&self) -> Result<Content> {
+        Content::open(&self.path, Some(self.format), self.encoding)
     }
 }
 
-/// Visits the lines that are not blank.
-fn each_line(mut text: impl BufRead, mut visit: impl FnMut(u64, &str) -> Result<ControlFlow<()>>) -> Result<()> {
-    let mut bytes = Vec::new();
+impl Table<'_> {
+    pub fn read(self, sink: Sink) -> Result<Layout> {
+        let Self { source, wanted, content, dialect, .. } = self;
+        let has_byte_order_mark = content.has_byte_order_mark();
+        let layout = match (dialect, source.format) {
+            (Some(dialect), _) => delimited::read(source, content.text(), dialect, wanted, sink),
+            (_, Format::Xlsx) => xlsx::read(content.bytes(), source.sheet.as_deref(), wanted, sink),
+            (_, Format::Json) => json::read_array(content.text(), sink),
+            (_, Format::Jsonl) => json::read_lines(content.text(), sink),
+            _ => read_lines(content.text(), sink),
+        };
+        let mut layout = layout.with_context(|| source.name())?;
+        if let Some(line) = layout.title_above {
+            tracing::info!("taking line {line} for the header, and what is above it for a title");
+        }
+        layout.file.has_byte_order_mark = has_byte_order_mark;
+        Ok(layout)
+    }
+}
+
+fn read_lines(text: impl BufRead, sink: Sink) -> Result<Layout> {
+    let row = |text: &str| to_json(&serde_json::json!({ "line": text }));
+    let file = each_line(text, |line, text, problem| sink(Row(line, row(text), problem)))?;
+    Ok(Layout { columns: vec!["line".into()], file, ..Layout::default() })
+}
+
+/// Visits the lines that are not blank, each with what is wrong with it.
+fn each_line(
+    mut text: impl BufRead,
+    mut visit: impl FnMut(u64, &str, Option<String>) -> Result<ControlFlow<()>>,
+) -> Result<FileFacts> {
+    let (mut bytes, mut facts) = (Vec::new(), FileFacts::default());
     for line in 1.. {
         bytes.clear();
         match text.by_ref().take(ROW_BYTES as u64 + 1).read_until(b'\n', &mut bytes)? {
@@ -120,13 +182,15 @@ fn each_line(mut text: impl BufRead, mut visit: impl FnMut(u64, &str) -> Result<
             }
             _ => {}
         }
-        let content = std::str::from_utf8(&bytes)
-            .ok()
-            .with_context(|| format!("line {line} {NOT_UTF8}"))?
-            .trim_end_matches(['\r', '\n']);
-        if !content.trim().is_empty() && visit(line, content)?.is_break() {
+        let (content, problem) = match std::str::from_utf8(&bytes) {
+            Ok(content) => (content.into(), None),
+            Err(_) => (String::from_utf8_lossy(&bytes), Some(format!("line {line} {NOT_UTF8}"))),
+        };
+        if content.trim().is_empty() {
+            facts.blank_rows += 1;
+        } else if visit(line, content.trim_end_matches(['\r', '\n']), problem)?.is_break() {
             break;
         }
     }
-    Ok(())
+    Ok(facts)
 }

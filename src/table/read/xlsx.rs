@@ -9,29 +9,39 @@ use calamine::{DataRef, ExcelDateTime, Reader, SheetType, SheetVisible, Xlsx, Xl
 use csv::StringRecord;
 
 use super::grid::{self, Fit, Record};
-use super::{Layout, Sink, Source, Wanted};
+use super::{Layout, Sink, Wanted};
 
 type Workbook = Xlsx<Cursor<Vec<u8>>>;
-/// For each column, the last line on which it holds something other than a number or a boolean.
-type LastText = RefCell<BTreeMap<usize, u64>>;
 
-pub fn read(source: &Source, wanted: &Wanted, sink: Sink) -> Result<Layout> {
+/// For each column, the last line on which it holds each kind of cell.
+#[derive(Default)]
+struct LastLines {
+    /// Anything but a number or a boolean.
+    of_text: RefCell<BTreeMap<usize, u64>>,
+    of_dates: RefCell<BTreeMap<usize, u64>>,
+}
+
+pub fn read(mut file: impl Read, sheet: Option<&str>, wanted: &Wanted, sink: Sink) -> Result<Layout> {
     let mut bytes = Vec::new();
-    source.bytes()?.read_to_end(&mut bytes)?;
+    file.read_to_end(&mut bytes)?;
     let mut workbook =
         Xlsx::new(Cursor::new(bytes)).context("save it as an .xlsx workbook without a password; it cannot be read")?;
-    let sheet = choose_sheet(&mut workbook, source.sheet.as_deref(), wanted)?;
-    let (last_text, mut first_line) = (LastText::default(), None);
+    let sheet = choose_sheet(&mut workbook, sheet, wanted)?;
+    let (last_lines, mut first_line) = (LastLines::default(), None);
     let mut noting_sink = |row: fanfold_common::run::Row| {
         first_line.get_or_insert(row.0);
         sink(row)
     };
-    let Layout { columns, .. } = grid::read(records(&mut workbook, &sheet, &last_text)?, wanted, &mut noting_sink)?;
-    let is_numeric = |(at, _): &(usize, &String)| last_text.borrow().get(at).copied() < first_line;
-    Ok(Layout {
-        numeric: columns.iter().enumerate().filter(is_numeric).map(|(_, name)| name.clone()).collect(),
-        columns,
-    })
+    let mut layout = grid::read(records(&mut workbook, &sheet, &last_lines)?, wanted, &mut noting_sink)?;
+    for (at, name) in layout.columns.iter().enumerate() {
+        let has = |lines: &RefCell<BTreeMap<usize, u64>>| lines.borrow().get(&at).copied() >= first_line;
+        if has(&last_lines.of_dates) {
+            layout.file.date_columns.push(name.clone());
+        } else if !has(&last_lines.of_text) {
+            layout.numeric.push(name.clone());
+        }
+    }
+    Ok(layout)
 }
 
 fn choose_sheet(workbook: &mut Workbook, named: Option<&str>, wanted: &Wanted) -> Result<String> {
@@ -49,7 +59,7 @@ fn choose_sheet(workbook: &mut Workbook, named: Option<&str>, wanted: &Wanted) -
     let mut tables = Vec::new();
     for name in Vec::from_iter(visible.map(|sheet| sheet.name.clone())) {
         let sample: Vec<_> =
-            records(workbook, &name, &LastText::default())?.take(grid::SAMPLE_RECORDS).collect::<Result<_>>()?;
+            records(workbook, &name, &LastLines::default())?.take(grid::SAMPLE_RECORDS).collect::<Result<_>>()?;
         tables.extend((sample.len() > 1).then(|| (name, Fit::of(&sample, wanted).has_names())));
     }
     if tables.iter().any(|(_, has_names)| *has_names) {
@@ -68,7 +78,7 @@ fn choose_sheet(workbook: &mut Workbook, named: Option<&str>, wanted: &Wanted) -
 fn records<'w>(
     workbook: &'w mut Workbook,
     sheet: &str,
-    last_text: &'w LastText,
+    last_lines: &'w LastLines,
 ) -> Result<impl Iterator<Item = Result<Record>> + use<'w>> {
     let mut reader = workbook.worksheet_cells_reader(sheet)?;
     let cells = std::iter::from_fn(move || reader.next_cell_with_formula().transpose()).map(|cell| {
@@ -94,14 +104,17 @@ fn records<'w>(
             cells.next_if(|cell| cell.as_ref().is_ok_and(|(place, _)| place.0 == row))
         {
             if !matches!(value, DataRef::Int(_) | DataRef::Float(_) | DataRef::Bool(_)) {
-                last_text.borrow_mut().insert(at as usize, line);
+                last_lines.of_text.borrow_mut().insert(at as usize, line);
+            }
+            if matches!(value, DataRef::DateTime(_) | DataRef::DateTimeIso(_)) {
+                last_lines.of_dates.borrow_mut().insert(at as usize, line);
             }
             texts.resize(at as usize, String::new());
             texts.push(text(&value));
         }
         width = width.max(texts.len());
         texts.resize(width, String::new());
-        Some(Ok(Record { line, cells: StringRecord::from(texts) }))
+        Some(Ok(Record::new(line, StringRecord::from(texts))))
     }))
 }
 

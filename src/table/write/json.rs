@@ -23,11 +23,14 @@ impl JsonWriter {
     fn write_joined(&mut self, row: &RawValue, result: &RowResult) -> Result<()> {
         let error = error_text(result).map(|text| to_json(&text));
         let mut joined = fields(row, INPUT_COLUMN);
+        if let Some((earlier, name)) = joined.shift_remove(ERROR_COLUMN).zip(self.columns.earlier_error.as_deref()) {
+            joined.insert(name.into(), earlier);
+        }
         joined.extend(self.columns.results.iter().flatten().map(|name| (name.as_str().into(), RawValue::NULL)));
         for (name, value) in result.value.iter().flat_map(|value| fields(value, RESULT_COLUMN)) {
             // Fields that the workflow names were checked before the run. Others are known only now.
             let is_taken = self.columns.results.is_none()
-                && (name == ERROR_COLUMN || self.columns.own.iter().any(|own| *own == name));
+                && (name == ERROR_COLUMN || self.columns.own_names().any(|own| own == name));
             joined.insert(if is_taken { format!("{RESULT_COLUMN}.{name}").into() } else { name }, value);
         }
         joined.insert(ERROR_COLUMN.into(), error.as_deref().unwrap_or(RawValue::NULL));
@@ -51,10 +54,10 @@ impl Writer for JsonWriter {
         Ok(self.out.flush()?)
     }
 
-    fn finish(mut self: Box<Self>) -> Result<()> {
+    fn finish(mut self: Box<Self>) -> Result<u64> {
         if self.is_array {
             self.out.write_all(if self.has_rows { b"\n]\n" } else { b"[]\n" })?;
         }
-        self.flush()
+        self.flush().map(|()| 0)
     }
 }

@@ -8,11 +8,11 @@ use std::borrow::Cow;
 use std::io::Write;
 
 use anyhow::{Result, bail};
-use fanfold_common::run::{Batch, RowResult};
+use fanfold_common::run::{Batch, FileFacts, Row, RowResult};
 use indexmap::IndexMap;
 use serde_json::value::RawValue;
 
-pub use self::xlsx::MOST_ROWS as MOST_XLSX_ROWS;
+pub use self::xlsx::check_fit as check_xlsx_fit;
 use super::{ERROR_COLUMN, Format, INPUT_COLUMN, RESULT_COLUMN};
 
 pub trait Writer {
@@ -20,7 +20,8 @@ pub trait Writer {
     fn write(&mut self, row: &RawValue, result: Option<&RowResult>) -> Result<()>;
     /// Passes on what has been written so far, where the format allows.
     fn flush(&mut self) -> Result<()>;
-    fn finish(self: Box<Self>) -> Result<()>;
+    /// Returns how many cells were marked with `'`.
+    fn finish(self: Box<Self>) -> Result<u64>;
 }
 
 /// Without `with_results`, the table is valid input again.
@@ -30,12 +31,12 @@ pub fn writer(
     with_results: bool,
     out: Box<dyn Write + Send>,
 ) -> Result<Box<dyn Writer>> {
-    let columns = Columns { own: batch.columns.clone(), results: batch.result_columns.clone(), with_results };
+    let (columns, has_mark) = (Columns::of(batch, with_results), batch.file.has_byte_order_mark);
     Ok(match format {
         Format::Jsonl | Format::Json => Box::new(json::JsonWriter::new(columns, format == Format::Json, out)),
-        Format::Csv => Box::new(delimited::DelimitedWriter::new(columns, b',', out)?),
-        Format::Tsv => Box::new(delimited::DelimitedWriter::new(columns, b'\t', out)?),
-        Format::Xlsx => Box::new(xlsx::XlsxWriter::new(columns, &batch.numeric_columns, out)?),
+        Format::Csv => Box::new(delimited::DelimitedWriter::new(columns, b',', has_mark, out)?),
+        Format::Tsv => Box::new(delimited::DelimitedWriter::new(columns, b'\t', has_mark, out)?),
+        Format::Xlsx => Box::new(xlsx::XlsxWriter::new(columns, batch, out)?),
         Format::Lines => bail!("a batch cannot be written as plain lines"),
     })
 }
@@ -54,6 +55,8 @@ fn error_text(result: &RowResult) -> Option<String> {
 
 struct Columns {
     own: Vec<String>,
+    /// What the input's own `_error` is called, if it has one that says something.
+    earlier_error: Option<String>,
     results: Option<Vec<String>>,
     with_results: bool,
 }
@@ -65,7 +68,31 @@ enum Cell<'j> {
     Json(&'j str),
 }
 
+/// Notes what a row means for the output: an earlier run's error, or a cell that no sheet can hold.
+pub fn note_row(facts: &mut FileFacts, Row(line, row, _): &Row) {
+    let may_have_error = !facts.has_errors && row.get().contains("\"_error\"");
+    let may_be_oversize = facts.oversize_cell.is_none() && row.get().len() > xlsx::LONGEST_CELL;
+    if !may_have_error && !may_be_oversize {
+        return;
+    }
+    for (name, value) in fields(row, INPUT_COLUMN) {
+        let text = Cell::of(Some(value)).into_text();
+        facts.has_errors |= name == ERROR_COLUMN && !text.is_empty();
+        if may_be_oversize && text.chars().count() > xlsx::LONGEST_CELL {
+            facts.oversize_cell = Some((*line, name.into_owned()));
+        }
+    }
+}
+
 impl<'j> Cell<'j> {
+    fn into_text(self) -> Cow<'j, str> {
+        match self {
+            Self::Empty => "".into(),
+            Self::Text(text) => text,
+            Self::Json(json) => json.into(),
+        }
+    }
+
     fn of(json: Option<&'j RawValue>) -> Self {
         match json.map(RawValue::get) {
             None | Some("null") => Self::Empty,
@@ -76,6 +103,21 @@ impl<'j> Cell<'j> {
 }
 
 impl Columns {
+    fn of(batch: &Batch, with_results: bool) -> Self {
+        let (mut own, results) = (batch.columns.clone(), batch.result_columns.clone());
+        own.retain(|name| name != ERROR_COLUMN || batch.file.has_errors || !with_results);
+        let is_free = |name: &String| !own.iter().chain(results.iter().flatten()).any(|taken| taken == name);
+        let free_name = (1..).map(|number| format!("{ERROR_COLUMN}_{number}")).find(is_free);
+        Self { earlier_error: free_name.filter(|_| with_results && batch.file.has_errors), own, results, with_results }
+    }
+
+    /// The names under which the row's own columns are written.
+    fn own_names(&self) -> impl Iterator<Item = &str> {
+        self.own
+            .iter()
+            .map(|name| self.earlier_error.as_ref().filter(|_| name == ERROR_COLUMN).unwrap_or(name).as_str())
+    }
+
     /// The names of the columns after the row's own.
     fn generated(&self) -> Vec<&str> {
         let results =

@@ -14,7 +14,6 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use fanfold_common::FORMAT;
 use fanfold_common::action::{Action, QueueName};
 use fanfold_common::config::{Config, ConfigError};
 use fanfold_common::failure::{Code, Failure};
@@ -171,10 +170,11 @@ impl Performer for Actions {
     }
 
     async fn perform(&self, message: &Message) -> Performed {
-        let performed = match serde_json::from_str(message.action.get()).ok().filter(|_| message.format == FORMAT) {
-            Some(action) => self.run(action, message).await,
-            None => None,
-        };
+        let performed =
+            match serde_json::from_str(message.action.get()).ok().filter(|_| message.format == Message::FORMAT) {
+                Some(action) => self.run(action, message).await,
+                None => None,
+            };
         performed.unwrap_or_else(|| {
             let cause = format!("a worker cannot run this action, in format {}; upgrade the workers", message.format);
             Performed::free(Outcome::Blocked(Failure::new(Code::UnknownFormat, cause)))

@@ -64,7 +64,11 @@ impl Planner {
         };
         let count = plan.len();
         if self.may_add(id, count, if matches!(step.action, Action::Queued(_)) { count } else { 0 }) {
-            let spread = Spread { plan, elements: Vec::new(), slots: Slots::new(count, fan_out.tolerance) };
+            let mut slots = Slots::new(count, fan_out.tolerance);
+            if let Plan::List(_, items) = &plan {
+                slots.missing = items.missing();
+            }
+            let spread = Spread { plan, elements: Vec::new(), slots };
             self.nodes[id].state = State::FanOut(Box::new(spread));
             self.tasks.push_back(Task::Spread(id));
         }

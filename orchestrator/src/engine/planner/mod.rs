@@ -28,6 +28,7 @@ use super::scope::Scope;
 use super::synthesizer::Ended;
 use crate::language::Program;
 use crate::language::data::Value;
+use crate::language::model::Dropped;
 use crate::language::program::{Action, Step};
 use crate::language::queued::{Queued, Rendered};
 
@@ -42,6 +43,10 @@ pub enum Effect {
     Ready(NodeId),
     /// The item is no longer wanted, because something around it has failed.
     Dropped(NodeId, Path),
+    /// The plan at this path has lost these sections.
+    Trimmed(Path, Vec<Dropped>),
+    /// Something in this row has taken its `fallback`.
+    FellBack(usize),
     RowEnded(usize, Ended),
 }
 
@@ -202,8 +207,14 @@ impl Planner {
 
     /// Ends an item with what its worker gave.
     pub fn settle_item(&mut self, id: NodeId, result: Result<Value, Failure>, source: Option<Source>) {
-        let result = match self.nodes.get(id).map(|node| (node.item().1, &node.place.scope)) {
-            Some((Queued::Model(call), scope)) => result.and_then(|answer| call.result(answer, &scope.value())),
+        let result = match self.nodes.get(id).map(|node| (node.item().1, &node.place)) {
+            Some((Queued::Model(call), place)) => result.and_then(|answer| {
+                let (result, dropped) = call.result(answer, &place.scope.value())?;
+                if !dropped.is_empty() {
+                    self.effects.push_back(Effect::Trimmed(place.path.clone(), dropped));
+                }
+                Ok(result)
+            }),
             _ => result,
         };
         self.settle(id, result, source);
@@ -255,7 +266,10 @@ impl Planner {
             step.and_then(|step| step.fallback.as_ref()).map(|fallback| fallback.render(&node.place.scope.value()));
         let cause = Failure::new(failure.code, &failure.message);
         let (ended, event) = match fallback {
-            Some(Ok(value)) => (Ended::with(value), Some(EventKind::FellBack)),
+            Some(Ok(value)) => {
+                self.effects.push_back(Effect::FellBack(node.place.row()));
+                (Ended::with(value), Some(EventKind::FellBack))
+            }
             unusable => {
                 let also = unusable
                     .and_then(Result::err)

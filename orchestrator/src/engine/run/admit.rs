@@ -2,6 +2,7 @@
 
 use fanfold_common::action::Demand;
 use fanfold_common::clock::millis;
+use fanfold_common::encode;
 use fanfold_common::event::EventKind;
 use fanfold_common::ids::{Token, WorkerId};
 use fanfold_common::message::Message;
@@ -9,7 +10,6 @@ use fanfold_common::queue::Outgoing;
 use fanfold_common::slot::Attempt;
 use fanfold_common::store::Admission;
 use fanfold_common::traces::TraceParent;
-use fanfold_common::{FORMAT, encode};
 
 use super::LiveRun;
 use super::items::{Item, Phase};
@@ -55,7 +55,7 @@ impl LiveRun {
         self.admitted += 1;
         desk.scheduler.hold(slot.run, &lane, reserved.unwrap_or_default(), desk.now);
         let message = Message {
-            format: FORMAT,
+            format: Message::FORMAT,
             token,
             slot,
             attempt,

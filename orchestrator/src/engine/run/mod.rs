@@ -29,6 +29,7 @@ use super::scheduler::Terms;
 use super::synthesizer::Ended;
 use crate::language::Program;
 use crate::language::data::{self, Value};
+use crate::language::rows::RowReader;
 
 /// How many items a batch plans beyond what could run, so that rows which must wait do not hold back later ones.
 const ITEMS_AHEAD: usize = 4096;
@@ -49,8 +50,7 @@ pub struct LiveRun {
     pub spec: Spec,
     pub controls: Controls,
     program: Arc<Program>,
-    /// The fields that a batch supplies to every row.
-    shared: Value,
+    reader: RowReader,
     rows: Rows,
     planner: Planner,
     items: SecondaryMap<NodeId, Item>,
@@ -76,7 +76,7 @@ pub struct LiveRun {
 
 impl LiveRun {
     pub fn new(Run { spec, controls, status }: Run, program: Arc<Program>, desk: &mut Desk) -> Self {
-        let shared = Program::shared_fields(spec.batch.as_ref());
+        let reader = RowReader::of(program.clone(), &spec);
         let rows = Rows::new(spec.rows, status.paging.clone());
         let mut unaccounted = status.reserved;
         unaccounted -= desk.scheduler.reserved_by(spec.key);
@@ -101,7 +101,7 @@ impl LiveRun {
             controls: controls.clone(),
             spec,
             program,
-            shared,
+            reader,
             rows,
         };
         if run.state.has_ended() {
@@ -223,7 +223,7 @@ impl LiveRun {
     }
 
     fn start_row(&mut self, row: usize, input: &Json) {
-        let (path, input) = self.program.stored_row(self.spec.batch.as_ref(), &self.shared, row, input);
+        let (path, input) = self.reader.stored(row, input);
         self.planner.start_row(row, path, input);
     }
 
@@ -233,6 +233,8 @@ impl LiveRun {
                 Effect::Ready(id) => self.item_ready(id, desk),
                 Effect::Dropped(id, path) => self.drop_item(id, &path, desk),
                 Effect::RowEnded(row, ended) => self.end_row(row, &ended),
+                Effect::FellBack(row) => self.rows.note_fallback(row, self.spec.batch.is_some()),
+                Effect::Trimmed(..) => {}
             }
         }
     }

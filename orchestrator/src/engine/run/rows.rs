@@ -24,9 +24,14 @@ pub struct OpenPage {
     /// Slots that were filled before their item was planned in this term and generation.
     pub slots: FxHashMap<Path, Slot>,
     pub tally: Tally,
-    /// The rows that have not ended, each with whether it has failed before.
-    unfinished: BTreeMap<usize, bool>,
+    unfinished: BTreeMap<usize, OpenRow>,
     input_bytes: usize,
+}
+
+#[derive(Default)]
+struct OpenRow {
+    has_failed_before: bool,
+    has_fallen_back: bool,
 }
 
 pub struct Rows {
@@ -82,7 +87,11 @@ impl Rows {
         let has_failed = |at: usize| {
             results.get(at).is_some_and(|result| result.as_ref().is_some_and(|result| result.value.is_none()))
         };
-        let unfinished = rows.clone().enumerate().map(|(at, row)| (row, has_failed(at))).collect();
+        let unfinished = rows
+            .clone()
+            .enumerate()
+            .map(|(at, row)| (row, OpenRow { has_failed_before: has_failed(at), has_fallen_back: false }))
+            .collect();
         let input_bytes = inputs.iter().map(|input| input.get().len()).sum();
         self.input_bytes += input_bytes;
         self.unstarted.extend(rows.zip(inputs));
@@ -96,10 +105,20 @@ impl Rows {
         self.open.get_mut(&page)
     }
 
+    /// A batch counts the rows in which something fell back, once they end. Any other run counts each fallback.
+    pub fn note_fallback(&mut self, row: usize, is_batch: bool) {
+        let Some(page) = self.open.get_mut(&Page::of(row)) else { return };
+        match page.unfinished.get_mut(&row) {
+            Some(row) if is_batch => row.has_fallen_back = true,
+            _ => page.tally.fell_back += 1,
+        }
+    }
+
     /// Returns whether the row completes a streak of new failures.
     pub fn end(&mut self, row: usize, result: &RowResult) -> bool {
         let page = self.open.get_mut(&Page::of(row)).expect("a page is open until its rows have ended");
-        let has_failed_before = page.unfinished.remove(&row) == Some(true);
+        let OpenRow { has_failed_before, has_fallen_back } = page.unfinished.remove(&row).unwrap_or_default();
+        page.tally.fell_back += usize::from(has_fallen_back);
         *match (&result.value, result.errors.is_empty()) {
             (None, _) => &mut page.tally.rows_failed,
             (Some(_), false) => &mut page.tally.rows_partial,

@@ -12,9 +12,9 @@ use crate::language::document::{At, Tree};
 use crate::language::field::{Field, Pairs};
 use crate::language::form::{HttpForm, Key, RouteForm, StepForm, Templated, WorkflowForm};
 use crate::language::input::Declared;
-use crate::language::model::{ModelCall, Params, Question};
+use crate::language::model::{CHAT_REMEDY, ModelCall, Params, Prompt, Question, chat_as_prompt, is_chat};
 use crate::language::problem::{Kind, Problem, suggest};
-use crate::language::program::{Action, Policy, Step, Tolerance};
+use crate::language::program::{Action, Policy, Rules, Step, Tolerance};
 use crate::language::queued::{HttpCall, Queued};
 use crate::language::template::{Expr, Quoting};
 use crate::language::vote::{Threshold, Vote};
@@ -32,7 +32,8 @@ impl Compiler<'_> {
     ) -> Option<Action> {
         self.expect_one_action(name, form);
         if let Some(llm) = form.llm.get() {
-            let (prompt, system, schema) = (self.field(&llm.prompt), self.field(&llm.system), self.field(&llm.schema));
+            let (prompt, system, schema) =
+                (self.prompt(&llm.prompt), self.prompt(&llm.system), self.field(&llm.schema));
             self.model_call(
                 prompt.map(|prompt| Question::Prompt { prompt, system, schema }),
                 &llm.provider,
@@ -41,7 +42,7 @@ impl Compiler<'_> {
             )
         } else if let Some(plan) = form.plan.get() {
             let (goal, instructions, padding) =
-                (self.field(&plan.goal), self.field(&plan.instructions), self.field(&plan.padding));
+                (self.prompt(&plan.goal), self.prompt(&plan.instructions), self.field(&plan.padding));
             self.model_call(
                 goal.map(|goal| Question::Plan { goal, instructions, padding }),
                 &plan.provider,
@@ -103,6 +104,14 @@ impl Compiler<'_> {
         }
     }
 
+    fn prompt(&mut self, key: &Key<Templated<Prompt>>) -> Option<Field<Prompt>> {
+        let node = &key.get()?.0;
+        if self.rules == Rules::Current && is_chat(&node.value.literal()) {
+            self.invalid(node.span.clone(), chat_as_prompt(key.name), CHAT_REMEDY);
+        }
+        self.field(key)
+    }
+
     fn model_call(
         &mut self,
         question: Option<Question>,
@@ -114,7 +123,13 @@ impl Compiler<'_> {
         self.queues.extend(provider.fixed().cloned().map(QueueName::Provider));
         let (max_tokens, params) =
             (self.field(max_tokens).unwrap_or(Field::Fixed(USUAL_MAX_TOKENS)), self.field(params));
-        Some(Action::Queued(Queued::Model(Box::new(ModelCall { provider, max_tokens, params, question: question? }))))
+        Some(Action::Queued(Queued::Model(Box::new(ModelCall {
+            provider,
+            max_tokens,
+            params,
+            question: question?,
+            rules: self.rules,
+        }))))
     }
 
     fn http(&mut self, form: &HttpForm) -> Option<Queued> {

@@ -11,10 +11,11 @@ use std::path::{Component, Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use fanfold_common::FORMAT;
 use fanfold_common::action::QueueName;
 use fanfold_common::limits::{BUNDLE_BYTES, MIB, WORKFLOW_BYTES};
 use fanfold_common::run::Bundle;
-use indexmap::{IndexMap, IndexSet};
+use indexmap::IndexSet;
 use rustc_hash::FxHashMap;
 
 use self::group::GroupForm;
@@ -22,26 +23,27 @@ use self::names::Names;
 use super::data::{self, Fields, Value};
 use super::document::{self, At, Span};
 use super::form::{FileForm, Read};
-use super::input::{Declared, DeclaredField, Need};
+use super::input::{Declared, DeclaredField};
 use super::problem::{Kind, Problem, Problems};
-use super::program::{Policy, Program, Workflow};
+use super::program::{Policy, Program, Rules, Workflow};
 use super::template::{Quoting, Template};
 
 impl Program {
     /// Reads and checks a workflow file and the files that it names.
     pub fn load(file: &Path) -> Result<Self, Problems> {
-        Compiler::new(&read_file).program(&file.to_string_lossy())
+        Compiler::new(&read_file, Rules::Current).program(&file.to_string_lossy())
     }
 
     /// Compiles a stored workflow, which never touches the disk.
-    pub fn from_bundle(bundle: &Bundle) -> Result<Self, Problems> {
+    pub fn from_bundle(bundle: &Bundle, format: u32) -> Result<Self, Problems> {
         let read = |path: &str| bundle.0.get(path).cloned().ok_or(io::ErrorKind::NotFound.into());
-        Compiler::new(&read).program(bundle.0.keys().next().map_or("", String::as_str))
+        let rules = if format == 1 { Rules::Format1 } else { Rules::Current };
+        Compiler::new(&read, rules).program(bundle.0.keys().next().map_or("", String::as_str))
     }
 
     /// Compiles a workflow that names no other file.
     pub fn parse(text: &str) -> Result<Self, Problems> {
-        Self::from_bundle(&Bundle([("workflow.yaml".into(), text.into())].into()))
+        Self::from_bundle(&Bundle([("workflow.yaml".into(), text.into())].into()), FORMAT)
     }
 }
 
@@ -58,6 +60,7 @@ fn read_file(path: &str) -> io::Result<String> {
 
 struct Compiler<'r> {
     read: &'r dyn Fn(&str) -> io::Result<String>,
+    rules: Rules,
     bundle: Bundle,
     /// Each with its file's position in `bundle`.
     problems: Vec<(usize, Problem)>,
@@ -79,9 +82,10 @@ struct Compiler<'r> {
 }
 
 impl<'r> Compiler<'r> {
-    fn new(read: &'r dyn Fn(&str) -> io::Result<String>) -> Self {
+    fn new(read: &'r dyn Fn(&str) -> io::Result<String>, rules: Rules) -> Self {
         Self {
             read,
+            rules,
             bundle: Bundle::default(),
             problems: Vec::new(),
             open_files: Vec::new(),
@@ -108,15 +112,28 @@ impl<'r> Compiler<'r> {
                 None
             }
         };
-        let Some((workflow, input_fields)) = compiled.filter(|_| self.problems.is_empty()) else {
+        let Some((workflow, Names { input_fields, tested_fields, .. })) = compiled.filter(|_| self.problems.is_empty())
+        else {
             return Err(Problems::new(self.bundle, self.problems));
         };
         let declared_name = self.form(0).and_then(|form| form.name.get().cloned());
         let name =
             declared_name.unwrap_or_else(|| Path::new(path).file_stem().unwrap_or_default().to_string_lossy().into());
-        let Self { bundle, gates, has_estimates, has_deadlines, queues, templates, .. } = self;
+        let Self { bundle, rules, gates, has_estimates, has_deadlines, queues, templates, .. } = self;
         let reads = templates.values().flat_map(|template| &template.reads).map(|read| read.path.clone()).collect();
-        Ok(Program { name, bundle, workflow, gates, has_estimates, has_deadlines, input_fields, reads, queues })
+        Ok(Program {
+            name,
+            bundle,
+            rules,
+            workflow,
+            gates,
+            has_estimates,
+            has_deadlines,
+            input_fields,
+            tested_fields,
+            reads,
+            queues,
+        })
     }
 
     fn file(&self) -> usize {
@@ -187,7 +204,7 @@ impl<'r> Compiler<'r> {
         self.workflow(file, policy).map(|(workflow, _)| workflow)
     }
 
-    fn workflow(&mut self, file: usize, policy: &Policy) -> Option<(Workflow, IndexMap<Arc<str>, Need>)> {
+    fn workflow(&mut self, file: usize, policy: &Policy) -> Option<(Workflow, Names)> {
         let form = self.form(file)?;
         self.open_files.push(file);
         let (input, files) = (self.declared_input(&form), self.files(&form));
@@ -195,16 +212,16 @@ impl<'r> Compiler<'r> {
         let FileForm { steps, output, reducers, on_error, max_failures, .. } = &*form;
         let tolerance = self.tolerance(on_error, max_failures);
         let group = self.group(GroupForm { steps, output, reducers, tolerance }, policy);
-        let input_fields = std::mem::replace(&mut self.names, outer).input_fields;
+        let names = std::mem::replace(&mut self.names, outer);
         self.open_files.pop();
-        Some((Workflow { input, files: files.into(), group: group? }, input_fields))
+        Some((Workflow { input, files: files.into(), group: group? }, names))
     }
 
     fn declared_input(&mut self, form: &FileForm) -> Option<Declared> {
         let mut declared = Declared::default();
         for (name, schema) in &form.input.get()?.0 {
             let Some(At { value: schema, span }) = schema else { continue };
-            match DeclaredField::new(schema) {
+            match DeclaredField::new(schema, self.rules) {
                 Ok(field) => drop(declared.0.insert(name.value.clone(), field)),
                 Err(cause) => {
                     let message = format!("the schema of `{}` is invalid: {cause}", name.value);

@@ -24,6 +24,7 @@ pub struct Names {
     /// What the step or `output` being compiled waits for.
     pub waits: Vec<Wait>,
     pub input_fields: IndexMap<Arc<str>, Need>,
+    pub tested_fields: IndexSet<Arc<str>>,
     declared_input: Option<Vec<Arc<str>>>,
     files: Vec<Arc<str>>,
 }
@@ -105,6 +106,14 @@ impl Names {
             choices.extend(self.files.iter().map(|file| &**file).chain(["input"]));
         }
         choices
+    }
+
+    pub fn note_test(&mut self, path: &[String]) {
+        if let [name, field] = path
+            && name == "input"
+        {
+            self.tested_fields.insert(field.as_str().into());
+        }
     }
 
     /// A field that is guarded anywhere may be missing: `{{ input.a if input.a is defined }}` reads it both ways.
@@ -202,6 +211,7 @@ impl Compiler<'_> {
             }
         };
         template.reads.iter().for_each(|read| self.resolve_read(read, span));
+        template.tests.iter().for_each(|path| self.names.note_test(path));
         Some(Expr::Template(template))
     }
 

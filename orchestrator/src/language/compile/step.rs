@@ -8,9 +8,10 @@ use super::Compiler;
 use super::names::{Level, Reading};
 use crate::language::document::{At, Span, Tree};
 use crate::language::field::Field;
-use crate::language::form::StepForm;
+use crate::language::form::{StepForm, written_action};
 use crate::language::problem::{Kind, Problem};
-use crate::language::program::{FanOut, Policy, Source, Step, Tolerance, Wait};
+use crate::language::program::{FanOut, Policy, Rules, Source, Step, Tolerance, Wait};
+use crate::language::template::Expr;
 
 const DEFAULT_MAX_ITEMS: usize = 100;
 
@@ -73,6 +74,7 @@ impl Compiler<'_> {
             let remedy = format!("use `{{{{ {element} }}}}` in the action, or `repeat` if identical copies are meant");
             self.report(Problem::new(Kind::DecorativePlan, form.for_each.span()?, message, remedy));
         }
+        self.refuse_action_as_fallback(form);
         let (estimate, fallback) = (self.field(&form.estimate), self.value(&form.fallback));
         self.has_estimates |= estimate.is_some();
         self.names.levels.pop_if(|_| fans_out);
@@ -93,7 +95,11 @@ impl Compiler<'_> {
         let node = &form.when.get()?.0;
         match &node.value {
             Tree::Scalar(value) if value.as_str().is_some() || value.kind() == minijinja::value::ValueKind::Bool => {
-                self.expression_field(&form.when)
+                let when = self.expression_field(&form.when)?;
+                if let Field::Rendered { expr: Expr::Template(template), .. } = &when {
+                    template.sources.iter().for_each(|path| self.names.note_test(path));
+                }
+                Some(when)
             }
             _ => {
                 self.invalid(
@@ -103,6 +109,15 @@ impl Compiler<'_> {
                 );
                 None
             }
+        }
+    }
+
+    fn refuse_action_as_fallback(&mut self, form: &StepForm) {
+        let Some(fallback) = form.fallback.get().filter(|_| self.rules == Rules::Current) else { return };
+        if let Some(At { value: action, span }) = written_action(&fallback.0.value) {
+            let remedy = "write the result itself. To run an action after a failure, add `on_error: continue` beside \
+                          `steps`, and a step with `when: \"{{ errors.STEP }}\"`";
+            self.invalid(span.clone(), format!("`fallback` is a value, so this `{action}` would never run"), remedy);
         }
     }
 

@@ -15,7 +15,7 @@ pub use self::read::{Key, Named, Read, Templated};
 use super::data::Value;
 use super::document::{At, Node, Tree};
 use super::field::{Command, Items, Pairs, Typed};
-use super::model::{AnswerSchema, Params};
+use super::model::{AnswerSchema, Params, Prompt};
 use super::problem::{Problem, suggest};
 use super::program::{FailureLimit, OnError, Retry};
 use super::reducer::Reducer;
@@ -114,8 +114,8 @@ form! {
 form! {
     #[schemars(rename = "Llm")]
     LlmForm needs ["prompt"] {
-        prompt "prompt": Templated<String>,
-        system "system": Templated<String>,
+        prompt "prompt": Templated<Prompt>,
+        system "system": Templated<Prompt>,
         /// A JSON Schema. The result is then JSON that fits it, and not text.
         schema "schema": Templated<AnswerSchema>,
         /// The name of a `[providers.NAME]` section. The default is `default`.
@@ -131,9 +131,9 @@ form! {
     #[schemars(rename = "Plan")]
     PlanForm needs ["goal"] {
         /// What to split into sections.
-        goal "goal": Templated<String>,
+        goal "goal": Templated<Prompt>,
         /// Further guidance for the model.
-        instructions "instructions": Templated<String>,
+        instructions "instructions": Templated<Prompt>,
         /// Names of sections to drop. The default is introduction and conclusion.
         padding "padding": Templated<Vec<String>>,
         /// The name of a `[providers.NAME]` section. The default is `default`.
@@ -286,6 +286,31 @@ fn stray_key(name: &At<Arc<str>>, within: &str, known: &[&str]) -> Problem {
         _ => suggest(name, known.iter().copied()),
     };
     Problem::invalid(span.clone(), format!("`{within}` has the unknown key `{name}`"), remedy)
+}
+
+/// The key of the action, if a value is written as a step is. Data may have a field such as `plan`, so that field
+/// must also hold the action's own keys.
+pub fn written_action(value: &Tree) -> Option<&At<Arc<str>>> {
+    let Tree::Map(entries) = value else { return None };
+    let is_action = |name: &str, value: &Tree| {
+        let Tree::Map(fields) = value else { return false };
+        let keys = match name {
+            "llm" => LlmForm::KEYS,
+            "plan" => PlanForm::KEYS,
+            "call" => CallForm::KEYS,
+            "http" => HttpForm::KEYS,
+            "exec" => ExecForm::KEYS,
+            "sleep" => SleepForm::KEYS,
+            "workflow" => WorkflowForm::KEYS,
+            "route" => RouteForm::KEYS,
+            "vote" => VoteForm::KEYS,
+            "steps" => return fields.iter().any(|(_, step)| written_action(&step.value).is_some()),
+            _ => return false,
+        };
+        !fields.is_empty() && fields.iter().all(|(key, _)| keys.contains(&&*key.value))
+    };
+    let is_step = entries.iter().all(|(key, _)| StepForm::KEYS.contains(&&*key.value));
+    entries.iter().find(|(key, node)| is_step && is_action(&key.value, &node.value)).map(|(key, _)| key)
 }
 
 /// The JSON Schema of a workflow file, in the draft that editors know best.

@@ -6,7 +6,7 @@ use minijinja::machinery::{Span, Token, parse, tokenize};
 
 use super::environment;
 use super::read::Read;
-use super::walk::{Walk, range};
+use super::walk::{Walk, range, sources_of};
 
 /// Parsing, compiling and dropping all recurse, so these keep a template from overflowing the stack.
 const OPERATORS_PER_TAG: usize = 500;
@@ -17,6 +17,8 @@ pub struct Analysis {
     pub source: String,
     pub is_expression: bool,
     pub reads: Vec<Read>,
+    pub tests: Vec<Vec<String>>,
+    pub sources: Vec<Vec<String>>,
 }
 
 /// A cause and a remedy.
@@ -35,13 +37,16 @@ pub fn analyse(text: &str, may_be_expression: bool) -> Result<Analysis, Mistake>
         tokenize(text, false, environment::syntax()).collect::<Result<_, _>>().map_err(syntax_error)?;
     check_complexity(&tokens)?;
     let tree = parse(text, "", environment::syntax()).map_err(syntax_error)?;
-    let Walk { reads, mut edits, mistake, .. } = Walk::over(&tree, &tokens);
+    let Walk { reads, tests, mut edits, mistake, .. } = Walk::over(&tree, &tokens);
     mistake.map_or(Ok(()), Err)?;
 
-    let is_expression = may_be_expression
-        && text.starts_with("{{")
-        && text.ends_with("}}")
-        && matches!(&tree, Stmt::Template(whole) if matches!(whole.children[..], [Stmt::EmitExpr(_)]));
+    let only_expression = match &tree {
+        Stmt::Template(whole) if let [Stmt::EmitExpr(emit)] = &whole.children[..] => Some(&emit.expr),
+        _ => None,
+    };
+    let is_expression =
+        may_be_expression && text.starts_with("{{") && text.ends_with("}}") && only_expression.is_some();
+    let sources = only_expression.map(sources_of).unwrap_or_default();
     if let (true, [(_, open), .., (_, close)]) = (is_expression, &tokens[..]) {
         edits.extend([
             (0..open.end_offset as usize, String::new()),
@@ -51,21 +56,13 @@ pub fn analyse(text: &str, may_be_expression: bool) -> Result<Analysis, Mistake>
     edits.extend(
         tokens.iter().filter(|(token, _)| matches!(token, Token::Tilde)).map(|(_, span)| (range(*span), ",".into())),
     );
-    // minijinja takes any text for greater than any number, and table cells are text.
-    edits.extend(tokens.windows(2).filter_map(|pair| match pair {
-        [
-            (Token::Lt | Token::Lte | Token::Gt | Token::Gte, span),
-            (Token::Int(_) | Token::Float(_) | Token::Minus, _),
-        ] => Some((span.start_offset as usize..span.start_offset as usize, "|_not_text ".into())),
-        _ => None,
-    }));
     edits.sort_by_key(|(range, _)| (range.start, range.end));
     let (mut source, mut copied) = (String::new(), 0);
     for (range, replacement) in edits {
         source.extend([&text[copied..range.start], &replacement]);
         copied = range.end;
     }
-    Ok(Analysis { source: source + &text[copied..], is_expression, reads })
+    Ok(Analysis { source: source + &text[copied..], is_expression, reads, tests, sources })
 }
 
 fn check_complexity(tokens: &[(Token, Span)]) -> Result<(), Mistake> {

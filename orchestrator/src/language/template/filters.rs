@@ -20,7 +20,6 @@ pub fn add_all(environment: &mut Environment<'static>, quoting: Quoting) {
     environment.add_filter("_settled", settled);
     environment.add_filter("_weighed", weighed);
     environment.add_filter("_searched", searched);
-    environment.add_filter("_not_text", not_text);
     environment.add_filter("_dig", dig);
     environment.add_filter("_having", having);
     environment.add_filter("string", string);
@@ -115,15 +114,6 @@ fn having(items: Value, paths: &str) -> Result<Value, Error> {
 /// A key is found without going through the object.
 fn searched(state: &State, value: Value) -> Result<Value, Error> {
     if value.kind() == ValueKind::Map { Ok(value) } else { weighed(state, value) }
-}
-
-fn not_text(value: Value) -> Result<Value, Error> {
-    match value.as_str() {
-        Some(_) => Err(invalid(
-            "text is compared with a number; declare the field's `type` under `input`, or add `| float`".into(),
-        )),
-        None => Ok(value),
-    }
 }
 
 fn string(state: &State, value: Value) -> Result<Value, Error> {

@@ -1,11 +1,14 @@
 //! Jinja templates, and values that hold them.
 
 mod analysis;
+mod conditions;
 mod environment;
 mod filters;
 mod read;
 mod walk;
 
+use std::collections::BTreeMap;
+use std::ops::Add;
 use std::sync::Arc;
 
 use fanfold_common::failure::{Code, Failure};
@@ -15,7 +18,7 @@ use minijinja::{Environment, Error, ErrorKind, Expression};
 pub use self::environment::Quoting;
 use self::environment::{BASE_FUEL, MOST_FUEL};
 pub use self::read::{Guard, Read};
-use super::data::{self, Value};
+use super::data::{self, Missing, Value};
 use super::problem::suggest;
 
 /// A value of a workflow file, in which any string may be a template.
@@ -51,6 +54,10 @@ impl Expr {
 #[derive(Debug)]
 pub struct Template {
     pub reads: Vec<Read>,
+    /// The paths whose values a condition inside it takes for true or false.
+    pub tests: Vec<Vec<String>>,
+    /// If it is one expression, the paths whose values it may give as they are.
+    pub sources: Vec<Vec<String>>,
     /// As rewritten by the analysis.
     source: String,
     compiled: Compiled,
@@ -73,7 +80,8 @@ impl Template {
 
     /// Errors are a cause and a remedy.
     pub fn compile(text: &str, quoting: Quoting) -> Result<Self, (String, String)> {
-        let analysis::Analysis { source, is_expression, reads } = analysis::analyse(text, quoting == Quoting::None)?;
+        let analysis::Analysis { source, is_expression, reads, tests, sources } =
+            analysis::analyse(text, quoting == Quoting::None)?;
         let environment = environment::get(quoting);
         let compiled = if is_expression {
             environment
@@ -83,7 +91,7 @@ impl Template {
             let mut environment = environment.clone();
             environment.add_template_owned(NAME, source.clone()).map(|()| Compiled::Text(environment.into()))
         };
-        Ok(Self { reads, source, compiled: compiled.map_err(analysis::syntax_error)? })
+        Ok(Self { reads, tests, sources, source, compiled: compiled.map_err(analysis::syntax_error)? })
     }
 
     pub fn is_expression(&self) -> bool {
@@ -107,10 +115,20 @@ impl Template {
             computed => computed,
         };
         let value = computed.and_then(environment::defined).map_err(|error| self.explain(&error, scope))?;
-        data::settle(&value, limit).map_err(|failure| match failure.code {
+        let settled = data::settle(&value, limit).map_err(|failure| match failure.code {
             Code::Template => self.undefined_read(scope).unwrap_or(failure),
             _ => failure,
-        })
+        })?;
+        Ok(self.inherit_missing(settled, scope))
+    }
+
+    /// A list that is made from gathered lists lacks what they lack.
+    fn inherit_missing(&self, value: Value, scope: &Value) -> Value {
+        if data::as_list(&value).is_none() || data::missing(&value) != Missing::default() {
+            return value;
+        }
+        let by_path = self.reads.iter().map(|read| (&read.path, data::missing(&read.lookup(scope).0)));
+        data::with_missing(value, BTreeMap::from_iter(by_path).into_values().fold(Missing::default(), Missing::add))
     }
 
     fn evaluate(&self, scope: &Value) -> Result<Value, Error> {

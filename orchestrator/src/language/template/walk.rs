@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use minijinja::machinery::ast::{BinOpKind, CallArg, Expr, Filter, Macro, Stmt};
+use minijinja::machinery::ast::{BinOpKind, CallArg, Expr, Filter, Macro, Stmt, UnaryOpKind};
 use minijinja::machinery::{Span, Token};
 use minijinja::tests;
 
@@ -37,13 +37,16 @@ pub struct Walk<'t> {
     tokens: &'t [(Token<'t>, Span)],
     locals: Vec<&'t str>,
     pub reads: Vec<Read>,
+    /// The paths whose values are taken for true or false.
+    pub tests: Vec<Vec<String>>,
     pub edits: Vec<(Range<usize>, String)>,
     pub mistake: Option<Mistake>,
 }
 
 impl<'t> Walk<'t> {
     pub fn over(tree: &Stmt<'t>, tokens: &'t [(Token<'t>, Span)]) -> Self {
-        let mut walk = Self { tokens, locals: Vec::new(), reads: Vec::new(), edits: Vec::new(), mistake: None };
+        let mut walk =
+            Self { tokens, locals: Vec::new(), reads: Vec::new(), tests: Vec::new(), edits: Vec::new(), mistake: None };
         walk.statement(tree);
         walk
     }
@@ -68,14 +71,14 @@ impl<'t> Walk<'t> {
             Stmt::ForLoop(each) => {
                 self.expression(&each.iter);
                 self.bind(&each.target);
-                self.expressions(&each.filter_expr);
+                each.filter_expr.iter().for_each(|filter| self.condition(filter));
                 self.block(&["loop"], &each.body);
                 self.locals.truncate(outer);
                 self.block(&[], &each.else_body);
             }
             // An `if` is no scope: what it sets stays set.
             Stmt::IfCond(branch) => {
-                self.expression(&branch.expr);
+                self.condition(&branch.expr);
                 branch.true_body.iter().for_each(|statement| self.statement(statement));
                 let set_if_true = self.locals.split_off(outer);
                 branch.false_body.iter().for_each(|statement| self.statement(statement));
@@ -173,19 +176,45 @@ impl<'t> Walk<'t> {
     {
         for operand in operands {
             self.expression(operand);
-            self.pay_for(operand, "|_weighed");
+            self.pass_through(operand, "|_weighed");
         }
     }
 
+    /// Walks a value that is taken for true or false.
+    fn condition(&mut self, condition: &Expr<'t>) {
+        self.expression(condition);
+        self.pass_through(condition, "|_tested");
+        self.tests.extend(sources_of(condition).into_iter().filter(|path| !self.locals.contains(&path[0].as_str())));
+    }
+
+    /// Turns `a < b` into `_compare(a, "<", b)`, because an operator cannot be given another meaning.
+    fn comparison(&mut self, whole: Span, operands: &[&Expr<'t>]) {
+        let tokens = self.tokens;
+        let from = |offset| &tokens[tokens.partition_point(|(_, span)| span.start_offset < offset)..];
+        // The parser starts a comparison's span at the token before it.
+        self.insert(from(whole.start_offset + 1)[0].1.start_offset, "_compare(");
+        let mut is_searched = false;
+        for (at, operand) in operands.iter().enumerate() {
+            self.expression(operand);
+            self.pass_through(operand, if is_searched { "|_searched" } else { "|_weighed" });
+            let next = from(operand.span().end_offset).windows(2).find_map(operator);
+            if let Some((operator, place)) = next.filter(|_| at + 1 < operands.len()) {
+                is_searched = operator.ends_with("in");
+                self.edits.push((place, format!(",\"{operator}\",")));
+            }
+        }
+        self.insert(whole.end_offset, ")");
+    }
+
     /// A filter binds to the last term before it, so this finds each term that the value can come from.
-    fn pay_for(&mut self, value: &Expr<'t>, filter: &'static str) {
+    fn pass_through(&mut self, value: &Expr<'t>, filter: &'static str) {
         match value {
             Expr::IfExpr(choice) => [&choice.true_expr]
                 .into_iter()
                 .chain(&choice.false_expr)
-                .for_each(|branch| self.pay_for(branch, filter)),
+                .for_each(|branch| self.pass_through(branch, filter)),
             Expr::BinOp(either) if matches!(either.op, BinOpKind::ScAnd | BinOpKind::ScOr) => {
-                [&either.left, &either.right].into_iter().for_each(|branch| self.pay_for(branch, filter))
+                [&either.left, &either.right].into_iter().for_each(|branch| self.pass_through(branch, filter))
             }
             Expr::Var(_) | Expr::GetAttr(_) | Expr::GetItem(_) | Expr::Slice(_) | Expr::Call(_) | Expr::Filter(_) => {
                 self.insert(value.span().end_offset, filter)
@@ -233,6 +262,7 @@ impl<'t> Walk<'t> {
             Expr::Slice(slice) => {
                 self.expressions([&slice.expr].into_iter().chain(&slice.start).chain(&slice.stop).chain(&slice.step))
             }
+            Expr::UnaryOp(negation) if matches!(negation.op, UnaryOpKind::Not) => self.condition(&negation.expr),
             Expr::UnaryOp(unary) => self.expression(&unary.expr),
             // `a ~ b ~ c` becomes `([a, b, c]|join)`, because `~` prints `True` and `None` whatever the formatter.
             Expr::BinOp(chain) if matches!(chain.op, BinOpKind::Concat) => {
@@ -241,22 +271,32 @@ impl<'t> Walk<'t> {
                 self.insert(chain.span().end_offset, "]|join)");
             }
             Expr::BinOp(binary) => match binary.op {
-                BinOpKind::ScAnd | BinOpKind::ScOr => self.expressions([&binary.left, &binary.right]),
+                BinOpKind::ScAnd | BinOpKind::ScOr => {
+                    self.condition(&binary.left);
+                    self.expression(&binary.right);
+                }
                 BinOpKind::Mul => {
                     self.insert(binary.span().start_offset, "(");
                     self.expressions([&binary.left, &binary.right]);
                     self.insert(binary.span().end_offset, ")|_weighed");
                 }
-                BinOpKind::In => {
-                    self.operands([&binary.left]);
-                    self.expression(&binary.right);
-                    self.pay_for(&binary.right, "|_searched");
-                }
+                BinOpKind::Eq
+                | BinOpKind::Ne
+                | BinOpKind::Lt
+                | BinOpKind::Lte
+                | BinOpKind::Gt
+                | BinOpKind::Gte
+                | BinOpKind::In => self.comparison(binary.span(), &[&binary.left, &binary.right]),
                 _ => self.operands([&binary.left, &binary.right]),
             },
-            Expr::Compare(chain) => self.operands([&chain.expr].into_iter().chain(chain.ops.iter().map(|op| &op.expr))),
+            Expr::Compare(chain) => {
+                let operands = [&chain.expr].into_iter().chain(chain.ops.iter().map(|op| &op.expr));
+                self.comparison(chain.span(), &Vec::from_iter(operands));
+            }
             Expr::IfExpr(choice) => {
-                self.expressions([&choice.test_expr, &choice.true_expr].into_iter().chain(&choice.false_expr))
+                self.expression(&choice.true_expr);
+                self.condition(&choice.test_expr);
+                self.expressions(&choice.false_expr);
             }
             Expr::Filter(filter) => {
                 self.expect_known("filter", filter.name, tests::is_filter);
@@ -279,7 +319,7 @@ impl<'t> Walk<'t> {
                 self.expect_known("test", test.name, tests::is_test);
                 self.subject(&test.expr, matches!(test.name, "defined" | "undefined"));
                 if !test.args.is_empty() {
-                    self.pay_for(&test.expr, "|_weighed");
+                    self.pass_through(&test.expr, "|_weighed");
                 }
                 self.operands(values(&test.args));
             }
@@ -321,6 +361,35 @@ impl<'t> Walk<'t> {
         if !exists(&environment::get(Quoting::None).empty_state(), name) {
             self.mistake = Some((format!("there is no {kind} `{name}`"), "docs/workflows.md lists the filters".into()));
         }
+    }
+}
+
+/// The comparison that starts at the first of two tokens, and its place.
+fn operator(tokens: &[(Token, Span)]) -> Option<(&'static str, Range<usize>)> {
+    let name = match tokens[0].0 {
+        Token::Eq => "==",
+        Token::Ne => "!=",
+        Token::Lt => "<",
+        Token::Lte => "<=",
+        Token::Gt => ">",
+        Token::Gte => ">=",
+        Token::Ident("in") => "in",
+        Token::Ident("not") => return Some(("not in", range(tokens[0].1).start..range(tokens[1].1).end)),
+        _ => return None,
+    };
+    Some((name, range(tokens[0].1)))
+}
+
+/// The paths whose values an expression may give, with at most their case or spaces changed.
+pub fn sources_of(expression: &Expr) -> Vec<Vec<String>> {
+    match expression {
+        Expr::BinOp(either) if matches!(either.op, BinOpKind::ScAnd | BinOpKind::ScOr) => {
+            [&either.left, &either.right].into_iter().flat_map(sources_of).collect()
+        }
+        Expr::Filter(filter) if matches!(filter.name, "default" | "d" | "trim" | "lower" | "upper" | "bool") => {
+            filter.expr.iter().flat_map(sources_of).collect()
+        }
+        other => path_of(other).into_iter().collect(),
     }
 }
 

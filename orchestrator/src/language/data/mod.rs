@@ -3,8 +3,9 @@
 //! A value is parsed once and then shared. Lists and objects know their own size and depth, so passing a large result
 //! on, or checking it against a limit, costs nothing.
 
+mod parse;
+
 use std::borrow::Cow;
-use std::fmt;
 use std::sync::Arc;
 
 use fanfold_common::failure::{Code, Failure};
@@ -13,7 +14,9 @@ use fanfold_common::to_json;
 use indexmap::IndexMap;
 pub use minijinja::Value;
 use minijinja::value::{Enumerator, Object, ObjectExt, ObjectRepr, ValueKind};
-use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+
+pub(super) use self::parse::{Parsed, visit_scalars};
+pub use self::parse::{parse, parse_stored};
 
 pub type Fields = IndexMap<Arc<str>, Value>;
 
@@ -49,6 +52,23 @@ impl Extent {
 struct List {
     items: Vec<Value>,
     extent: Extent,
+    missing: Missing,
+}
+
+/// The elements that a list would also have, had the steps that were to give them not failed. A vote counts them.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Missing {
+    pub count: usize,
+    /// Whether there may be more than `count`, as when a fan-out failed as a whole.
+    pub is_uncounted: bool,
+}
+
+impl std::ops::Add for Missing {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { count: self.count.saturating_add(other.count), is_uncounted: self.is_uncounted || other.is_uncounted }
+    }
 }
 
 #[derive(Debug)]
@@ -97,7 +117,19 @@ pub fn null() -> Value {
 
 pub fn list(items: Vec<Value>) -> Value {
     let extent = Extent::around(items.iter().map(|item| (0, item)));
-    Value::from_object(List { items, extent })
+    Value::from_object(List { items, extent, missing: Missing::default() })
+}
+
+pub fn missing(value: &Value) -> Missing {
+    value.downcast_object_ref::<List>().map(|list| list.missing).unwrap_or_default()
+}
+
+/// Anything but a list is left as it is.
+pub fn with_missing(value: Value, missing: Missing) -> Value {
+    match value.downcast_object_ref::<List>().filter(|list| list.missing != missing) {
+        Some(list) => Value::from_object(List { items: list.items.clone(), extent: list.extent, missing }),
+        None => value,
+    }
 }
 
 pub fn object(fields: Fields) -> Value {
@@ -150,13 +182,27 @@ pub fn text(value: &Value) -> Cow<'_, str> {
 
 /// Text that two values share exactly when they are the same JSON, whatever the order of their keys.
 pub fn identity(value: &Value) -> String {
-    let mut json = to_serde(value);
-    json.sort_all_objects();
-    json.to_string()
+    if let Some(items) = as_list(value) {
+        return format!("[{}]", Vec::from_iter(items.iter().map(identity)).join(","));
+    }
+    let Some(fields) = as_object(value) else { return to_json(value).get().into() };
+    let mut fields = Vec::from_iter(fields.iter().map(|(key, field)| format!("{key:?}:{}", identity(field))));
+    fields.sort_unstable();
+    format!("{{{}}}", fields.join(","))
 }
 
+/// For checking against a schema. An integer past 64 bits becomes the nearest float.
 pub fn to_serde(value: &Value) -> serde_json::Value {
-    serde_json::to_value(value).unwrap_or_else(|_integer_past_64_bits| text(value).into())
+    serde_json::to_value(value).or_else(|_| serde_json::from_str(to_json(value).get())).unwrap_or_default()
+}
+
+/// The integer that some digits spell, if 128 bits can hold it.
+pub fn integer(digits: &str) -> Option<Value> {
+    (digits.parse::<i64>().map(Value::from))
+        .or_else(|_| digits.parse::<u64>().map(Value::from))
+        .or_else(|_| digits.parse::<i128>().map(Value::from))
+        .or_else(|_| digits.parse::<u128>().map(Value::from))
+        .ok()
 }
 
 /// What a value is, for an error message.
@@ -228,71 +274,5 @@ impl Settler {
             ValueKind::Invalid => Err(not_json(&value.to_string())),
             _ => Err(not_json("something that is not JSON")),
         }
-    }
-}
-
-pub fn parse(json: &str) -> serde_json::Result<Value> {
-    serde_json::from_str(json).map(|Parsed(value)| value)
-}
-
-/// Parses stored JSON. It is well formed, but may be too deep, or hold a number or an escape that is out of range.
-pub fn parse_stored(json: &str) -> Result<Value, Failure> {
-    let unusable = |error: serde_json::Error| match error.to_string() {
-        cause if cause.starts_with("recursion limit") => too_deep(),
-        cause => Failure::new(Code::InvalidOutput, format!("the JSON cannot be used: {cause}")),
-    };
-    within(parse(json).map_err(unusable)?, usize::MAX)
-}
-
-pub(super) struct Parsed(pub Value);
-
-impl<'de> Deserialize<'de> for Parsed {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(Builder).map(Self)
-    }
-}
-
-struct Builder;
-
-/// Implements a visitor's methods for scalars, by passing each as a [`Value`] to `$wrap`.
-macro_rules! visit_scalars {
-    ($wrap:expr) => {
-        $crate::language::data::visit_scalars!($wrap; visit_bool bool, visit_i64 i64, visit_u64 u64, visit_f64 f64, visit_str &str);
-
-        fn visit_unit<E>(self) -> Result<Self::Value, E> {
-            Ok($wrap($crate::language::data::null()))
-        }
-    };
-    ($wrap:expr; $($method:ident $scalar:ty),*) => {$(
-        fn $method<E>(self, scalar: $scalar) -> Result<Self::Value, E> {
-            Ok($wrap(minijinja::Value::from(scalar)))
-        }
-    )*};
-}
-pub(super) use visit_scalars;
-
-impl<'de> Visitor<'de> for Builder {
-    type Value = Value;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("a JSON value")
-    }
-
-    visit_scalars!(std::convert::identity);
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut source: A) -> Result<Value, A::Error> {
-        let mut items = Vec::new();
-        while let Some(Parsed(item)) = source.next_element()? {
-            items.push(item);
-        }
-        Ok(list(items))
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut source: A) -> Result<Value, A::Error> {
-        let mut fields = Fields::new();
-        while let Some((key, Parsed(value))) = source.next_entry()? {
-            fields.insert(key, value);
-        }
-        Ok(object(fields))
     }
 }
