@@ -163,11 +163,20 @@ pub struct Controls {
     pub generation: u32,
     /// Items that fell back before this generation are run again too.
     pub redo_fallbacks_before: u32,
+    /// Likewise, for each step that has paused the run by never succeeding.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub redo_steps_before: BTreeMap<Arc<str>, u32>,
     pub wish: Wish,
     pub jobs: Option<NonZeroU32>,
     pub priority: i32,
     pub events: bool,
     pub budget: Option<Money>,
+}
+
+impl Controls {
+    pub fn redo_fallbacks_before_in(&self, step: &str) -> u32 {
+        self.redo_steps_before.get(step).copied().unwrap_or(0).max(self.redo_fallbacks_before)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -225,6 +234,9 @@ pub struct Status {
     pub spent: Usage,
     /// The worst cost of the calls that are running. If their admissions are lost with a local process, it is spent.
     pub reserved: Money,
+    /// The steps of a batch that have had many items fail and none succeed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub failing_steps: Vec<Arc<str>>,
     /// Every row before this one has its result.
     pub rows_in_order: usize,
     pub paging: Paging,

@@ -100,7 +100,8 @@ impl Follow {
             watch.changed().await?;
         }
         drop(progress);
-        let mut is_whole = watch.run().status.rows_in_order == watch.run().spec.rows;
+        let Run { spec, status, .. } = watch.run();
+        let mut is_whole = status.state.has_ended() && status.rows_in_order == spec.rows;
         if watch.run().spec.batch.is_none() {
             let result = watch.results().await?.pop();
             errors.extend(result.iter().flat_map(|result| &result.errors).map(ToString::to_string));

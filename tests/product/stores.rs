@@ -244,7 +244,7 @@ on_both_stores! {
         let client = Client::new(stage.store.clone());
         let mut submission = client.begin(&Bundle::default());
         for line in 0..20_000 {
-            submission.push_row(&Row(line, to_json(&"x".repeat(100), None))).await.unwrap();
+            submission.push_row(&Row(line, to_json(&"x".repeat(100)), None)).await.unwrap();
         }
         let run = submission.seal(None, Options::default()).await.unwrap();
         assert!(client.rows(&run.spec, 0..20_000).await.unwrap().iter().map(|row| row.0).eq(0..20_000));

@@ -146,6 +146,9 @@ impl Client {
                 controls.priority = resume.priority.unwrap_or(controls.priority);
                 controls.budget = resume.budget.or(controls.budget);
                 controls.events |= resume.events;
+                for step in &run.status.failing_steps {
+                    controls.redo_steps_before.insert(step.clone(), controls.generation);
+                }
                 if resume.fallbacks {
                     controls.redo_fallbacks_before = controls.generation;
                 }

@@ -228,7 +228,7 @@ impl Engine {
         match self.runs.get_mut(&key) {
             Some(run) => {
                 run.spent += used;
-                run.landed(ticket.item, ticket.admission.slot, slot, &mut self.desk);
+                run.landed(ticket.item, ticket.admission, slot, &mut self.desk);
             }
             None => self.desk.scheduler.forget(key),
         }

@@ -6,7 +6,7 @@ use fanfold_common::run::Controls;
 use fanfold_common::slot::{Attempt, Outcome, Slot};
 
 use crate::language::data::{self, Value};
-use crate::language::program::Retry;
+use crate::language::program::{Retry, Step};
 
 /// An item that has lost this many workers runs apart from others like it.
 pub const SUSPECT_LOSSES: u32 = 2;
@@ -32,18 +32,21 @@ pub enum After {
     /// The whole queue waits, for this long if the service said.
     Throttle(Option<Millis>),
     Resume,
+    /// It waits until other items show whose fault a 403 is.
+    Evidence,
 }
 
 /// `current` is the attempt that the item would make next.
-pub fn judge(slot: Slot, current: &Attempt, retry: &Retry, falls_back: bool, controls: &Controls) -> Verdict {
+pub fn judge(slot: Slot, current: &Attempt, retry: &Retry, step: &Step, controls: &Controls) -> Verdict {
     let made = slot.attempt;
     if made.action != current.action {
         return Verdict::Stale;
     }
+    let keeps_fallback = step.policy.falls_back && made.generation >= controls.redo_fallbacks_before_in(&step.label);
     match of_outcome(slot.outcome, made, retry) {
         verdict if made.generation == controls.generation => verdict,
         verdict @ Verdict::Succeeded(_) => verdict,
-        verdict @ Verdict::Failed(_) if falls_back && made.generation >= controls.redo_fallbacks_before => verdict,
+        verdict @ Verdict::Failed(_) if keeps_fallback => verdict,
         _ => Verdict::Stale,
     }
 }
@@ -62,9 +65,8 @@ pub fn of_outcome(outcome: Outcome, made: Attempt, retry: &Retry) -> Verdict {
         Outcome::Throttled { failure, retry_after_ms } => {
             Verdict::Again { next: made, cause: failure, after: After::Throttle(retry_after_ms) }
         }
-        Outcome::Blocked(failure) | Outcome::Forbidden(failure) => {
-            Verdict::Again { next: made, cause: failure, after: After::Resume }
-        }
+        Outcome::Blocked(failure) => Verdict::Again { next: made, cause: failure, after: After::Resume },
+        Outcome::Forbidden(failure) => Verdict::Again { next: made, cause: failure, after: After::Evidence },
         Outcome::Stopped => Verdict::Stopped(made),
         Outcome::Lost if made.losses + 1 < FATAL_LOSSES => {
             let cause = Failure::new(Code::WorkerLost, "its worker stopped answering");

@@ -41,10 +41,11 @@ impl LiveRun {
             Err(Refusal::NotNow) => {
                 desk.scheduler.add(self.spec.key, &lane, order.clone(), id);
                 self.items[id].phase = Phase::Waiting(lane, order, since);
-                return desk.scheduler.set_open(self.spec.key, self.is_running());
+                return desk.scheduler.set_open(self.spec.key, self.may_admit());
             }
             Err(Refusal::Never(failure)) => {
                 self.count_ended(id, Some(&failure), None);
+                self.weigh_step(id, Some(&failure), true);
                 self.forget_item(id, desk);
                 self.planner.fail_later(id, failure);
                 return desk.scheduler.set_open(self.spec.key, false);

@@ -32,11 +32,13 @@ pub struct Item {
     pub attempt: Option<(Attempt, Retry)>,
     /// What was wrong with the last answer.
     pub correction: Option<Box<str>>,
+    /// Whether the same action failed before the latest `resume`.
+    pub has_failed_before: bool,
     deadline: Option<Millis>,
 }
 
 pub enum Phase {
-    /// Between two of the others, or being looked for among the results to reuse.
+    /// Between two of the others, being looked for among the results to reuse, or waiting after a 403.
     Undecided,
     /// In the scheduler, since that time.
     Waiting(Lane, Order, Millis),
@@ -84,7 +86,17 @@ impl LiveRun {
         let node = self.node(id);
         let (queue, deadline) =
             (node.queue()?, node.item().0.policy.deadline.map(|deadline| desk.now + millis(deadline)));
-        self.items.insert(id, Item { phase: Phase::Undecided, queue, attempt: None, correction: None, deadline });
+        self.items.insert(
+            id,
+            Item {
+                phase: Phase::Undecided,
+                queue,
+                attempt: None,
+                correction: None,
+                has_failed_before: false,
+                deadline,
+            },
+        );
         self.alarms.extend(deadline.map(|at| (at, Alarm::Deadline, id)));
 
         let SlotAddress { run, page, path } = self.address(id);
@@ -163,15 +175,17 @@ impl LiveRun {
         }
     }
 
-    /// Fails an item at its deadline. That goes in its slot, or a successor would run it after all.
     fn expire(&mut self, id: NodeId, desk: &mut Desk) {
+        let deadline = humantime::format_duration(self.node(id).item().0.policy.deadline.unwrap_or_default());
+        let failure = Failure::new(Code::Deadline, format!("it had no result within its `deadline` of {deadline}"));
+        self.fail_in_slot(id, failure, desk);
+    }
+
+    /// Fails an item on the leader's own word. That goes in its slot, or a successor would run it after all.
+    pub(super) fn fail_in_slot(&mut self, id: NodeId, failure: Failure, desk: &mut Desk) {
         let (failure, number) = match self.render(id) {
             Ok((_, attempt)) => {
-                let deadline = humantime::format_duration(self.node(id).item().0.policy.deadline.unwrap_or_default());
-                let failure =
-                    Failure::new(Code::Deadline, format!("it had no result within its `deadline` of {deadline}"));
-                let outcome = Outcome::Failed(failure.clone());
-                let slot = Slot::by_leader(attempt, desk.now, outcome);
+                let slot = Slot::by_leader(attempt, desk.now, Outcome::Failed(failure.clone()));
                 self.update.slots.push((self.address(id), slot));
                 (failure, attempt.number)
             }
@@ -197,6 +211,7 @@ impl LiveRun {
 
     pub(super) fn forget_item(&mut self, id: NodeId, desk: &mut Desk) {
         self.leave_phase(id, desk);
+        self.forbidden.remove(id);
         if let Some(deadline) = self.items.remove(id).and_then(|item| item.deadline) {
             self.alarms.remove(&(deadline, Alarm::Deadline, id));
         }

@@ -1,14 +1,18 @@
 //! What a landed or stored slot means for its item: a result, a failure or another attempt.
 
+use fanfold_common::action::QueueName;
 use fanfold_common::clock::Millis;
 use fanfold_common::event::EventKind;
 use fanfold_common::failure::{Code, Failure};
 use fanfold_common::run::Page;
 use fanfold_common::slot::{Attempt, Outcome, Slot, SlotAddress};
+use fanfold_common::store::Admission;
 use fanfold_common::tally::StepTally;
 
 use super::LiveRun;
-use super::items::Phase;
+use super::doubts::Failed;
+use super::forbidden::Waiting;
+use super::items::{Item, Phase};
 use crate::engine::Desk;
 use crate::engine::events::Source;
 use crate::engine::planner::NodeId;
@@ -19,19 +23,22 @@ use crate::metrics::AttemptOutcome;
 /// Where a slot comes from.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Origin {
-    Landing,
+    Landing {
+        admitted_ms: Millis,
+    },
     /// Its events were recorded, and its waits began, when it was filled.
     Store,
 }
 
 impl LiveRun {
-    pub fn landed(&mut self, item: Option<NodeId>, address: SlotAddress, slot: Option<Slot>, desk: &mut Desk) {
+    pub fn landed(&mut self, item: Option<NodeId>, admission: Admission, slot: Option<Slot>, desk: &mut Desk) {
+        let (address, origin) = (admission.slot, Origin::Landing { admitted_ms: admission.at_ms });
         match (item.filter(|id| self.items.contains_key(*id)), slot) {
             (Some(id), slot) => {
                 self.items[id].phase = Phase::Undecided;
                 self.admitted -= 1;
                 match slot {
-                    Some(slot) => self.consider(id, slot, Origin::Landing, desk),
+                    Some(slot) => self.consider(id, slot, origin, desk),
                     None => self.line_up(id, desk.now, desk),
                 }
                 self.act_on_effects(desk);
@@ -46,20 +53,30 @@ impl LiveRun {
 
     pub(super) fn consider(&mut self, id: NodeId, slot: Slot, origin: Origin, desk: &mut Desk) {
         let (current, retry) = self.items[id].attempt.expect("an action is rendered before its slot is judged");
-        let source =
-            (origin == Origin::Landing).then_some(Source { attempt: slot.attempt.number, worker: slot.worker });
-        let ended_ms = if origin == Origin::Landing { desk.now } else { slot.ended_ms.min(desk.now) };
+        let admitted_ms = if let Origin::Landing { admitted_ms } = origin { Some(admitted_ms) } else { None };
+        let source = admitted_ms.map(|_| Source { attempt: slot.attempt.number, worker: slot.worker });
+        let ended_ms = if source.is_some() { desk.now } else { slot.ended_ms.min(desk.now) };
         let took_ms = slot.worker.map(|_| slot.ended_ms.saturating_sub(slot.started_ms));
         let setback = (slot.attempt.action == current.action && !matches!(slot.outcome, Outcome::Succeeded(_)))
             .then(|| slot.clone());
-        let verdict = judge(slot, &current, &retry, self.node(id).item().0.policy.falls_back, &self.controls);
+        let verdict = judge(slot, &current, &retry, self.node(id).item().0, &self.controls);
+        if let Verdict::Stale = verdict {
+            let outcome = setback.as_ref().map(|slot| &slot.outcome);
+            self.items[id].has_failed_before =
+                matches!(outcome, Some(Outcome::Failed(_) | Outcome::Retryable { .. } | Outcome::Forbidden(_)));
+        }
         if let Some(setback) = setback.filter(|_| !matches!(verdict, Verdict::Failed(_))) {
             self.keep_for_show(id, setback);
         }
         match verdict {
             Verdict::Succeeded(value) => {
-                if origin == Origin::Landing {
-                    desk.scheduler.supply(&self.items[id].queue).forgive(desk.now);
+                let queue = &self.items[id].queue;
+                if source.is_some() {
+                    desk.scheduler.supply(queue).forgive(desk.now);
+                }
+                if let QueueName::Provider(_) = queue {
+                    let order = self.node(id).place.order();
+                    self.forbidden.note_success(queue, order, admitted_ms);
                 }
                 self.settle(id, Ok(value), source, took_ms, desk);
             }
@@ -89,6 +106,13 @@ impl LiveRun {
                     After::Wait(wait) => at = ended_ms + wait,
                     After::Throttle(wait) => desk.scheduler.supply(&self.items[id].queue).throttle(ended_ms, wait),
                     After::Resume => self.pause(cause.at(&path).to_string()),
+                    After::Evidence => {
+                        let (Item { queue, has_failed_before, .. }, order) =
+                            (&self.items[id], self.node(id).place.order());
+                        let (queue, has_failed_before) = (queue.clone(), *has_failed_before);
+                        let waiting = Waiting { queue, order, since: desk.now, failure: cause, has_failed_before };
+                        return self.forbidden.add(id, waiting);
+                    }
                 }
                 self.line_up(id, at, desk);
             }
@@ -120,6 +144,7 @@ impl LiveRun {
             self.observe(id, outcome, source, result.as_ref().err(), desk);
         }
         self.count_ended(id, result.as_ref().err(), took_ms);
+        self.weigh_step(id, result.as_ref().err(), source.is_some());
         self.forget_item(id, desk);
         self.planner.settle_item(id, result, source);
     }
@@ -143,6 +168,25 @@ impl LiveRun {
         if let Some(item) = self.items.get(id) {
             desk.metrics.attempt_ended(&self.spec, &item.queue, &node.item().0.label, outcome);
         }
+    }
+
+    pub(super) fn weigh_step(&mut self, id: NodeId, failure: Option<&Failure>, has_just_ended: bool) {
+        let Some((node, item)) = self.planner.node(id).zip(self.items.get(id)).filter(|_| self.spec.batch.is_some())
+        else {
+            return;
+        };
+        let (step, place) = (node.item().0, &node.place);
+        let key = (step.label.clone(), item.queue.clone());
+        let Some(failure) = failure else { return self.doubts.note_success(key) };
+        // An action that cannot be rendered has no slot to say that it has failed before.
+        let has_failed_before = item.has_failed_before || item.attempt.is_none() && self.controls.generation > 0;
+        let failed = Failed {
+            failure: failure.clone().at(&place.path),
+            row: place.row(),
+            is_new: has_just_ended && !has_failed_before,
+            falls_back: step.policy.falls_back,
+        };
+        self.doubts.note_failure(key, failed);
     }
 
     /// An item that no worker ran took no time.

@@ -1,6 +1,8 @@
 //! One run in the leader's memory: it feeds rows to the planner, and takes the planner's items through their attempts.
 
 mod admit;
+mod doubts;
+mod forbidden;
 mod items;
 mod landing;
 mod reuse;
@@ -20,6 +22,8 @@ use fanfold_common::store::RunUpdate;
 use fanfold_common::{Json, to_json};
 use slotmap::SecondaryMap;
 
+use self::doubts::Doubts;
+use self::forbidden::Forbidden;
 use self::items::{Alarm, Item};
 pub use self::rows::StoredPage;
 use self::rows::{FAILURE_STREAK, Rows};
@@ -56,6 +60,8 @@ pub struct LiveRun {
     items: SecondaryMap<NodeId, Item>,
     /// Items that have yet to be looked for among the results to reuse.
     seekers: VecDeque<NodeId>,
+    doubts: Doubts,
+    forbidden: Forbidden,
     pub spent: Usage,
     resting: usize,
     admitted: usize,
@@ -88,6 +94,8 @@ impl LiveRun {
             planner: Planner::new(program.clone()),
             items: SecondaryMap::new(),
             seekers: VecDeque::new(),
+            doubts: Doubts::new(status.paging.closed.clone()),
+            forbidden: Forbidden::default(),
             spent: Usage { cost: status.spent.cost + unaccounted, ..status.spent },
             resting: 0,
             admitted: 0,
@@ -155,6 +163,11 @@ impl LiveRun {
         self.state == State::Running
     }
 
+    /// Failures come sooner than answers, so a run that looks hopeless first waits for what it has running.
+    fn may_admit(&self) -> bool {
+        self.is_running() && !self.doubts.forbid_more() && !self.forbidden.forbid_more()
+    }
+
     /// Starts nothing more. What is running goes on, and may still finish the run.
     pub fn pause(&mut self, reason: String) {
         if self.is_running() {
@@ -179,11 +192,16 @@ impl LiveRun {
         self.was_cut_short = self.planner.is_busy();
         self.is_replaying &= self.was_cut_short || self.rows.is_replaying();
         self.begin_turn(desk.now);
-        if !self.state.has_ended() && self.rows.have_all_ended() {
-            self.conclude(desk);
+        let has_nothing_to_wait_for =
+            self.rows.have_all_ended() || self.doubts.forbid_more() && self.admitted == 0 && !self.is_replaying;
+        if !self.state.has_ended() && has_nothing_to_wait_for {
+            match self.doubts.reason_to_pause() {
+                Some(reason) => self.pause(reason),
+                None => self.conclude(desk),
+            }
         }
         // A task that is still to do may fail the step around a waiting item, or bring a more urgent one.
-        desk.scheduler.set_open(self.spec.key, self.is_running() && !self.was_cut_short);
+        desk.scheduler.set_open(self.spec.key, self.may_admit() && !self.was_cut_short);
         planning
     }
 
@@ -193,7 +211,9 @@ impl LiveRun {
             if self.planner.is_busy() {
                 self.planner.advance();
             } else if !self.wants_a_row(desk) {
-                return Planning::Done;
+                if !self.judge_forbidden(desk) {
+                    return Planning::Done;
+                }
             } else if self.was_cut_short {
                 // The turn ends between rows for once, so that the items planned so far can be admitted.
                 return Planning::OutOfTime;
@@ -216,7 +236,8 @@ impl LiveRun {
         let cap = self.controls.jobs.map_or(usize::MAX, |jobs| jobs.get() as usize).min(desk.scheduler.cap());
         // A deadline runs from when its item is planned, so such rows wait unplanned until they could run.
         let looks_ahead = !self.program.has_deadlines && self.rows.input_bytes() < INPUT_BYTES_AHEAD;
-        let has_room = self.items.len() - self.resting < cap + if looks_ahead { ITEMS_AHEAD } else { 0 }
+        let has_room = self.items.len() - self.resting - self.forbidden.len()
+            < cap + if looks_ahead { ITEMS_AHEAD } else { 0 }
             && self.planner.open_rows() < cap + OPEN_ROWS_AHEAD
             && self.rows.open_pages() <= cap / Page::ROWS + MOST_OPEN_PAGES;
         self.rows.is_replaying() || (has_room && self.is_running() && self.rows.has_unstarted())

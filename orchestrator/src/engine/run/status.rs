@@ -93,6 +93,7 @@ impl LiveRun {
         let state = if is_settling { stored.state } else { self.state };
         let counted = if is_behind { stored.items_waiting } else { self.items.len() - self.admitted };
         let tally = self.rows.tally();
+        let unsure_row = self.doubts.first_unsure_row().filter(|_| !state.has_ended());
         Status {
             milestones: self.milestones(&tally, desk.now),
             generation: self.controls.generation,
@@ -103,7 +104,12 @@ impl LiveRun {
             tally: if is_behind && !self.rows.have_all_ended() { stored.tally.clone() } else { tally },
             spent: self.spent,
             reserved: desk.scheduler.reserved_by(self.spec.key),
-            rows_in_order: self.rows.in_order().max(stored.rows_in_order),
+            failing_steps: if is_behind || stored.is_at_rest() {
+                stored.failing_steps.clone()
+            } else {
+                self.doubts.failing_steps()
+            },
+            rows_in_order: self.rows.in_order().min(unsure_row.unwrap_or(usize::MAX)).max(stored.rows_in_order),
             paging: self.rows.paging(),
             ended_ms: stored.ended_ms.or(state.has_ended().then_some(desk.now)),
         }
@@ -127,6 +133,9 @@ impl LiveRun {
         let in_line = self.items.len() > self.admitted + self.resting;
         let obstacle = || self.obstacle(desk).map(|(obstacle, queue)| obstacle.explain(&queue));
         (desk.halt.clone().filter(|_| in_line))
+            .or_else(|| {
+                (!self.may_admit()).then(|| "many items have failed, so it waits to see if one succeeds".into())
+            })
             .or_else(obstacle)
             .or_else(|| (self.resting > 0).then(|| "items are waiting to be retried".into()))
     }

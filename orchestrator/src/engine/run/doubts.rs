@@ -1,0 +1,92 @@
+//! A step of a batch whose items only ever fail points to the workflow or the account, whatever its errors say. A
+//! `fallback` or `on_error: continue` would hide that, so the batch pauses instead.
+
+use std::sync::Arc;
+
+use fanfold_common::action::QueueName;
+use fanfold_common::failure::StepFailure;
+use fanfold_common::tally::Tally;
+use rustc_hash::FxHashMap;
+
+const FAILURES_WITHOUT_SUCCESS: usize = 50;
+
+/// A step's path without indices, and its queue: the cases of a `route` share a path.
+type Step = (Arc<str>, QueueName);
+
+#[derive(Default)]
+pub struct Doubts {
+    /// What an earlier leader counted, in the pages that are not read again.
+    inherited: Tally,
+    /// Absent for a step that has had a success.
+    steps: FxHashMap<Step, Option<Doubt>>,
+}
+
+struct Doubt {
+    failures: usize,
+    /// Those that had not failed before a `resume`. Only they stop a batch early, so each `resume` gets further.
+    new_failures: usize,
+    first_fallback_row: Option<usize>,
+    example: StepFailure,
+}
+
+pub struct Failed {
+    pub failure: StepFailure,
+    pub row: usize,
+    pub is_new: bool,
+    pub falls_back: bool,
+}
+
+impl Doubts {
+    pub fn new(inherited: Tally) -> Self {
+        Self { inherited, ..Self::default() }
+    }
+
+    pub fn note_success(&mut self, step: Step) {
+        self.steps.insert(step, None);
+    }
+
+    pub fn note_failure(&mut self, step: Step, Failed { failure, row, is_new, falls_back }: Failed) {
+        let earlier = self.inherited.steps.get(&step.0).copied().unwrap_or_default();
+        let first = || {
+            let failures = earlier.failed + earlier.fell_back;
+            let doubt = Doubt { failures, new_failures: 0, first_fallback_row: None, example: failure };
+            (earlier.succeeded == 0).then_some(doubt)
+        };
+        let Some(doubt) = self.steps.entry(step).or_insert_with(first) else { return };
+        doubt.failures += 1;
+        doubt.new_failures += usize::from(is_new);
+        if falls_back {
+            doubt.first_fallback_row = Some(doubt.first_fallback_row.map_or(row, |first| first.min(row)));
+        }
+    }
+
+    fn all(&self) -> impl Iterator<Item = (&Arc<str>, &Doubt)> {
+        self.steps.iter().filter_map(|((path, _), doubt)| Some((path, doubt.as_ref()?)))
+    }
+
+    /// Whether nothing more should start, unless an item that is running succeeds.
+    pub fn forbid_more(&self) -> bool {
+        self.all().any(|(_, doubt)| doubt.new_failures >= FAILURES_WITHOUT_SUCCESS)
+    }
+
+    /// The steps whose items `resume` should run again, even those that fell back.
+    pub fn failing_steps(&self) -> Vec<Arc<str>> {
+        let failing = self.all().filter(|(_, doubt)| doubt.failures >= FAILURES_WITHOUT_SUCCESS);
+        failing.map(|(path, _)| path.clone()).collect()
+    }
+
+    pub fn reason_to_pause(&self) -> Option<String> {
+        let (path, Doubt { failures, example, .. }) = self.all().max_by_key(|(_, doubt)| doubt.failures)?;
+        (*failures >= FAILURES_WITHOUT_SUCCESS).then(|| {
+            format!(
+                "{failures} items of `{path}` have failed and none has succeeded, such as {example}; mend the cause \
+                 and resume, or take the rows as they are with `fanfold result --partial`"
+            )
+        })
+    }
+
+    /// The first row whose fallback may yet be run again. A row that has been printed cannot be taken back.
+    pub fn first_unsure_row(&self) -> Option<usize> {
+        self.all().filter_map(|(_, doubt)| doubt.first_fallback_row).min()
+    }
+}
