@@ -67,6 +67,14 @@ impl Demand {
     const FRAMING_TOKENS: u64 = 8;
     const MOST_FRAMING_TOKENS: u64 = 64;
 
+    /// What was wrong with an answer is said in at most this many bytes.
+    pub const LONGEST_CORRECTION: usize = 2048;
+
+    /// For an attempt whose prompt also says, in this many bytes, what was wrong with the last answer.
+    pub fn corrected(self, bytes: usize) -> Self {
+        Self { input_bytes: self.input_bytes + bytes + 64, ..self }
+    }
+
     /// With the usual four bytes to a token, and an answer of full length.
     pub fn estimate(self, price: Option<Price>) -> Usage {
         Usage::at(price, self.input_bytes.div_ceil(4) as u64 + Self::FRAMING_TOKENS, self.max_tokens.into())

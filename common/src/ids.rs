@@ -76,6 +76,18 @@ hex_id! {
     Digest(u128)
 }
 
+hex_id! {
+    /// Stands for the settings, other than its model or version, that decide what a provider, a service or a handler
+    /// answers.
+    Fingerprint(u64)
+}
+
+impl From<blake3::Hash> for Fingerprint {
+    fn from(hash: blake3::Hash) -> Self {
+        Self(u64::from_be_bytes(*hash.as_bytes().first_chunk().expect("a hash has 32 bytes")))
+    }
+}
+
 impl Digest {
     pub fn of(bytes: &[u8]) -> Self {
         blake3::hash(bytes).into()
@@ -178,6 +190,18 @@ impl Path {
     pub fn without_indices(&self) -> String {
         let names = String::from_iter(self.0.split(['[', ']']).step_by(2));
         names.trim_start_matches('.').into()
+    }
+
+    pub fn indices(&self) -> Vec<usize> {
+        self.0.split(['[', ']']).skip(1).step_by(2).filter_map(|index| index.parse().ok()).collect()
+    }
+
+    /// The row of a batch that it is in, if any, and the rest of it.
+    pub fn split_row(&self) -> (Option<usize>, Self) {
+        match self.0.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
+            Some((row, rest)) => (row.parse().ok(), rest.trim_start_matches('.').into()),
+            None => (None, self.clone()),
+        }
     }
 
     /// Where an earlier attempt of the item here is kept. No item has such a path.

@@ -15,6 +15,7 @@ pub mod message;
 pub mod money;
 pub mod queue;
 pub mod report;
+pub mod reuse;
 pub mod run;
 pub mod slot;
 pub mod store;

@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::clock::{Clock, Millis};
 use crate::ids::RunId;
 use crate::money::Money;
-use crate::run::{Run, State};
+use crate::run::{Run, State, Upload};
 use crate::tally::{ErrorTally, StepTally};
 
 #[derive(Debug, Serialize, utoipa::ToSchema)]
@@ -37,10 +37,13 @@ pub struct Report {
     pub created_ms: Millis,
     #[schema(value_type = Option<u64>)]
     pub ended_ms: Option<Millis>,
+    /// When it will be erased. Null while it is unfinished, or if it is kept until it is deleted.
+    #[schema(value_type = Option<u64>)]
+    pub expires_ms: Option<Millis>,
 }
 
 /// Over all resumes. A call whose usage is unknown counts as its worst case.
-#[derive(Debug, Serialize, utoipa::ToSchema)]
+#[derive(Debug, Default, Serialize, utoipa::ToSchema)]
 pub struct Spent {
     pub dollars: f64,
     pub input_tokens: u64,
@@ -48,7 +51,7 @@ pub struct Spent {
 }
 
 /// Of the items planned so far.
-#[derive(Debug, Serialize, utoipa::ToSchema)]
+#[derive(Debug, Default, Serialize, utoipa::ToSchema)]
 pub struct ItemCounts {
     pub waiting: usize,
     pub running: usize,
@@ -97,6 +100,7 @@ impl Report {
             errors: tally.errors.clone(),
             created_ms: spec.created_ms,
             ended_ms: status.ended_ms,
+            expires_ms: status.expires_ms,
         };
         report.errors.sort_by_key(|errors| std::cmp::Reverse(errors.count));
         let ((done, total), now) = (report.progress(), Clock::system().now());
@@ -110,6 +114,27 @@ impl Report {
                 (Some(rate), Some((total.saturating_sub(done) as f64 / rate).ceil() as u64));
         }
         report
+    }
+
+    pub fn of_upload(Upload { id, name, started_ms }: Upload) -> Self {
+        Self {
+            reason: Some(format!("nothing has run; if its command has ended, `fanfold delete {id}` frees its space")),
+            id,
+            workflow: name,
+            state: State::Uploading,
+            items: ItemCounts::default(),
+            rows: None,
+            fell_back: 0,
+            per_second: None,
+            seconds_left: None,
+            spent: Spent::default(),
+            budget_dollars: None,
+            steps: BTreeMap::new(),
+            errors: Vec::new(),
+            created_ms: started_ms,
+            ended_ms: None,
+            expires_ms: None,
+        }
     }
 
     /// How many have ended, and of how many: rows in a batch, or else items.

@@ -6,15 +6,17 @@ use std::num::NonZeroU32;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 use crate::Json;
-use crate::clock::Millis;
+use crate::clock::{Millis, millis};
 use crate::failure::StepFailure;
 use crate::ids::{Digest, RunId, RunKey};
 use crate::money::{Money, Usage};
+use crate::store::Offer;
 use crate::tally::Tally;
 
 /// Rows are opened, and their slots are stored, a page at a time. A run that is not a batch has one row.
@@ -59,6 +61,9 @@ pub struct Spec {
     pub origin: Origin,
     #[serde(default)]
     pub text_input: TextInput,
+    /// What its submitter had configured, so that a command with other settings does not join it unawares.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub offers: Vec<Offer>,
 }
 
 /// The part of an input that came as bare text, so that nothing says whether `0` is a number, a boolean or a name.
@@ -213,6 +218,8 @@ pub enum State {
     Cancelled,
     /// Never stored: a local run that is `Running` with no process behind it.
     Interrupted,
+    /// Never stored: an [`Upload`].
+    Uploading,
 }
 
 impl State {
@@ -243,9 +250,16 @@ pub struct Status {
     /// Some recent times, oldest first, with the rows or items that had ended by then. They give the rate.
     pub milestones: Vec<(Millis, usize)>,
     pub ended_ms: Option<Millis>,
+    /// When it will be erased.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expires_ms: Option<Millis>,
 }
 
 impl Status {
+    pub fn kept_for(self, retention: Option<Duration>) -> Self {
+        Self { expires_ms: self.ended_ms.zip(retention).map(|(ended, retention)| ended + millis(retention)), ..self }
+    }
+
     /// Whether the leader has let go of the run.
     pub fn is_at_rest(&self) -> bool {
         self.state != State::Running && self.items_running == 0
@@ -291,6 +305,14 @@ impl Run {
     pub fn is_at_rest(&self) -> bool {
         self.status.is_at_rest() && (self.controls.wish != Wish::Cancel || self.status.state.has_ended())
     }
+}
+
+/// The input of a run that has not been submitted. It is still being sent, or the command that sent it was killed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Upload {
+    pub id: RunId,
+    pub name: String,
+    pub started_ms: Millis,
 }
 
 /// What became of one row.

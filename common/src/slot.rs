@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::Json;
 use crate::clock::Millis;
 use crate::failure::Failure;
-use crate::ids::{Digest, Path, RunKey, WorkerId};
+use crate::ids::{Digest, Fingerprint, Path, RunKey, WorkerId};
 use crate::money::{Price, Tokens};
 use crate::run::Page;
 
@@ -28,6 +28,8 @@ pub struct Slot {
     /// The model, or the handler's version.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub version: Option<Arc<str>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fingerprint: Option<Fingerprint>,
     /// Absent if it is unknown, which is not the same as nothing.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub usage: Option<Tokens>,
@@ -73,6 +75,7 @@ impl Slot {
             ended_ms: now,
             outcome,
             version: None,
+            fingerprint: None,
             usage: None,
             output: None,
         }

@@ -1,6 +1,7 @@
 //! The fleet's two processes.
 
 use std::net::SocketAddr;
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 use axum::Router;
@@ -91,8 +92,18 @@ async fn serve(address: SocketAddr, routes: Router) -> Result<()> {
     Ok(())
 }
 
+/// For a command that follows a run: cancelled by the first SIGINT or SIGTERM. The second ends the process.
+pub fn interruption() -> Result<CancellationToken> {
+    static INTERRUPTED: OnceLock<CancellationToken> = OnceLock::new();
+    if INTERRUPTED.get().is_none() {
+        let interrupted = INTERRUPTED.get_or_init(CancellationToken::new);
+        on_signals(|| interrupted.cancel(), || std::process::exit(Exit::Interrupted as i32))?;
+    }
+    Ok(INTERRUPTED.wait().clone())
+}
+
 /// Acts on the first SIGINT or SIGTERM, and on the second.
-pub fn on_signals(first: impl FnOnce() + Send + 'static, second: impl FnOnce() + Send + 'static) -> Result<()> {
+fn on_signals(first: impl FnOnce() + Send + 'static, second: impl FnOnce() + Send + 'static) -> Result<()> {
     let _in_the_background = background().enter();
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     tokio::spawn(async move {

@@ -2,20 +2,24 @@
 
 use std::fs::File;
 use std::io::Write;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
+use fanfold::local::Runner;
 use fanfold::table::write::Writer;
 use fanfold_common::client::Watch;
 use fanfold_common::report::Report;
 use fanfold_common::run::{Run, State};
 use tokio_util::sync::CancellationToken;
 
+use super::inspect::time;
 use super::output::Output;
 use super::progress::{Progress, summary};
-use super::session::Session;
-use super::{Exit, daemon, note};
+use super::session::{Session, dated};
+use super::{Exit, background, daemon, note};
 
 const MOST_ERRORS_SHOWN: usize = 10;
+const BLOCKED_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Follow {
@@ -29,14 +33,20 @@ pub struct Follow {
 impl Follow {
     /// Once a run exists, an error here is no longer one of usage.
     pub async fn run(self, session: &Session, run: Run) -> Result<Exit> {
-        let (interrupted, id) = (CancellationToken::new(), &session.id);
-        let interrupt = interrupted.clone();
+        let (interrupted, id) = (daemon::interruption()?, &session.id);
         let path = self.output.as_ref().and_then(Output::name);
         let (resume, result) = (session.command("resume", path), session.command("result", path));
-        daemon::on_signals(move || interrupt.cancel(), || std::process::exit(Exit::Interrupted as i32))?;
-        let (attends, runner) = (self.attends, self.attends.then(|| session.attend(&run)).flatten());
+        let farewell = match session.file().is_some() && self.attends {
+            true => format!("run {id} interrupted; finished work is kept, so continue with {resume}"),
+            false => {
+                let cancel = session.command("cancel", None);
+                format!("run {id} goes on; get its result with {result} or {resume}, or stop it with {cancel}")
+            }
+        };
+        let runner = self.attends.then(|| session.attend(&run)).flatten();
+        background().spawn(exit_if_blocked(interrupted.clone(), runner.clone(), farewell.clone()));
         let broken = async {
-            match &session.file {
+            match session.file() {
                 Some(file) => file.store.broken().await,
                 None => std::future::pending().await,
             }
@@ -46,10 +56,7 @@ impl Follow {
             cause = broken => Err(anyhow::anyhow!("{cause}\nfinished work is kept; make room, then continue with {resume}")),
             outcome = self.until_at_rest(session, run, &resume) => outcome,
             () = interrupted.cancelled() => {
-                note(match session.file.is_some() && attends {
-                    true => format!("run {id} interrupted; finished work is kept, so continue with {resume}"),
-                    false => format!("run {id} goes on; get its result with {result} or {resume}, or stop it with {}", session.command("cancel", None)),
-                });
+                note(farewell);
                 Ok(Exit::Interrupted)
             }
         };
@@ -118,7 +125,7 @@ impl Follow {
             marked = table.map_or(Ok(0), Writer::finish).with_context(unwritten)?;
             self.output.map_or(Ok(()), Output::publish).with_context(unwritten)?;
         }
-        Ok(conclude(watch.run(), &errors, marked, resume))
+        Ok(conclude(&dated(watch.run().clone(), &session.config), &errors, marked, resume))
     }
 
     fn new_table(&self, run: &Run) -> Result<Option<Box<dyn Writer>>> {
@@ -134,6 +141,18 @@ impl Follow {
         }
         Ok(())
     }
+}
+
+/// The main thread cannot see a signal while it writes to a pipe that nobody reads, and the run would go on spending.
+async fn exit_if_blocked(interrupted: CancellationToken, runner: Option<Runner>, farewell: String) {
+    interrupted.cancelled().await;
+    if let Some(runner) = runner {
+        runner.stop().await;
+    }
+    tokio::time::sleep(BLOCKED_AFTER).await;
+    // Standard error may be the same pipe.
+    let _may_block_too = tokio::time::timeout(BLOCKED_AFTER / 4, tokio::task::spawn_blocking(|| note(farewell))).await;
+    std::process::exit(Exit::Interrupted as i32)
 }
 
 async fn write_rows(watch: &mut Watch, table: &mut dyn Writer, errors: &mut Vec<String>) -> Result<()> {
@@ -174,11 +193,14 @@ pub fn conclude(run: &Run, errors: &[String], marked_cells: u64, resume: &str) -
         }
     }
     note(format!("run {id} {} ({counts}){}", report.state, reason.unwrap_or_default()));
+    let until = report.expires_ms.map(|at| format!(" until {}", time(at))).unwrap_or_default();
     match report.state {
-        State::Succeeded | State::Running => {}
-        State::Failed | State::Partial => note(format!("to run again only what has not succeeded: {resume}")),
+        State::Succeeded | State::Running | State::Uploading => {}
+        State::Failed | State::Partial => {
+            note(format!("finished work is kept{until}; to run again only what has not succeeded: {resume}"))
+        }
         State::Paused | State::Cancelled | State::Interrupted => {
-            note(format!("finished work is kept; continue with {resume}"))
+            note(format!("finished work is kept{until}; continue with {resume}"))
         }
     }
     report.state.into()

@@ -4,16 +4,18 @@ use std::num::NonZeroU32;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use fanfold::fleet;
+use fanfold::local::Shelf;
+use fanfold::{Client, ClientError, fleet};
+use fanfold_common::Store;
 use fanfold_common::config::Config;
 use fanfold_common::ids::RunId;
 use fanfold_common::money::Money;
 use fanfold_common::report::{Report, Spent};
-use fanfold_common::run::{Run, State};
+use fanfold_common::run::{Run, State, Upload};
 use fanfold_common::tally::StepTally;
 
 use super::progress::summary;
-use super::session::{Session, local_shelf};
+use super::session::{Session, dated, local_shelf};
 use super::{Exit, note, print};
 
 /// How long `pause` and `cancel` wait to see their wish carried out. It is stored, so it holds either way.
@@ -42,6 +44,7 @@ pub async fn status(id: &RunId, json: bool, config: Config) -> Result<Exit> {
     lines.extend(
         report.reason.clone().map(|reason| (if report.state == State::Running { "waiting" } else { "reason" }, reason)),
     );
+    lines.extend(report.expires_ms.map(|at| ("kept", format!("until {}", time(at)))));
     let Spent { dollars, input_tokens, output_tokens } = report.spent;
     let budget = report.budget_dollars.map(|budget| format!(" of {}", Money::from_dollars(budget))).unwrap_or_default();
     let spent = format!("{}{budget}, {input_tokens} tokens in and {output_tokens} out", Money::from_dollars(dollars));
@@ -61,12 +64,13 @@ pub async fn status(id: &RunId, json: bool, config: Config) -> Result<Exit> {
 }
 
 pub async fn runs(json: bool, config: Config) -> Result<Exit> {
-    let mut runs = match local_shelf(&config).await {
-        Some(shelf) => shelf.runs().await?,
+    let (runs, uploads) = match local_shelf(&config).await {
+        Some(shelf) => shelf.list().await?,
         None => fleet_runs(&config).await?,
     };
-    runs.sort_by_key(|run| run.spec.created_ms);
-    let reports = Vec::from_iter(runs.iter().map(Report::of));
+    let of_runs = runs.into_iter().map(|run| Report::of(&dated(run, &config)));
+    let mut reports = Vec::from_iter(of_runs.chain(uploads.into_iter().map(Report::of_upload)));
+    reports.sort_by_key(|report| report.created_ms);
     if json {
         return print(serde_json::to_string(&reports)?);
     }
@@ -76,7 +80,7 @@ pub async fn runs(json: bool, config: Config) -> Result<Exit> {
             report.state.to_string(),
             time(report.created_ms),
             report.workflow.clone(),
-            summary(report),
+            report.reason.clone().filter(|_| report.state == State::Uploading).unwrap_or_else(|| summary(report)),
         ]
     };
     print(columns(
@@ -86,14 +90,15 @@ pub async fn runs(json: bool, config: Config) -> Result<Exit> {
     ))
 }
 
-async fn fleet_runs(config: &Config) -> Result<Vec<Run>> {
-    let (client, mut runs, mut before) = (fleet::client(config).await?, Vec::new(), None);
+async fn fleet_runs(config: &Config) -> Result<(Vec<Run>, Vec<Upload>)> {
+    let store = fleet::store(config).await?;
+    let (client, mut runs, mut before) = (Client::new(store.clone()), Vec::new(), None);
     loop {
         let (page, next) = client.runs(before.as_deref(), 1000).await?;
         runs.extend(page);
         before = next;
         if before.is_none() {
-            return Ok(runs);
+            return Ok((runs, store.uploads().await?.into_iter().map(|(_, upload)| upload).collect()));
         }
     }
 }
@@ -133,11 +138,24 @@ pub async fn halt(id: &RunId, cancels: bool, config: Config) -> Result<Exit> {
 }
 
 pub async fn delete(id: &RunId, config: Config) -> Result<Exit> {
-    let session = Session::open(id, config).await?;
-    session.client.delete(id).await?;
-    session.tidy().await?;
+    match config.redis_url {
+        Some(_) => delete_on_fleet(id, &config).await?,
+        None => Shelf::new(&config).delete(id).await?,
+    }
     note(format!("run {id} is deleted"));
     Ok(Exit::Succeeded)
+}
+
+async fn delete_on_fleet(id: &RunId, config: &Config) -> Result<()> {
+    let store = fleet::store(config).await?;
+    let uploads = Vec::from_iter(store.uploads().await?.into_iter().filter(|(_, upload)| upload.id == *id));
+    for (key, _) in &uploads {
+        store.discard(*key).await?;
+    }
+    match Client::new(store).delete(id).await {
+        Err(ClientError::Unknown(_)) if !uploads.is_empty() => Ok(()),
+        deleted => Ok(deleted?),
+    }
 }
 
 pub fn time(unix_ms: u64) -> String {

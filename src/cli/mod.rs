@@ -7,6 +7,7 @@ mod dry_run;
 mod follow;
 mod input;
 mod inspect;
+mod join;
 mod logging;
 mod output;
 mod progress;
@@ -21,6 +22,7 @@ use std::sync::LazyLock;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
+use fanfold_common::client::ClientError;
 use fanfold_common::config::Config;
 use fanfold_common::run::State;
 use fanfold_common::traces;
@@ -47,7 +49,7 @@ impl From<State> for Exit {
             State::Failed | State::Cancelled => Self::Failed,
             State::Paused => Self::Paused,
             State::Partial => Self::Partial,
-            State::Running | State::Interrupted => Self::Interrupted,
+            State::Running | State::Interrupted | State::Uploading => Self::Interrupted,
         }
     }
 }
@@ -62,7 +64,8 @@ pub fn main() -> ExitCode {
             Some(problems) => note(problems.render(uses_colour())),
             None => note(format!("error: {error:#}")),
         }
-        Exit::Refused
+        // The run may exist, so it cannot be said that nothing was run.
+        if let Some(ClientError::Uncertain(..)) = error.downcast_ref() { Exit::Failed } else { Exit::Refused }
     });
     ExitCode::from(exit as u8)
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 use fanfold::{Actions, local};
 use fanfold_common::action::QueueName;
-use fanfold_common::client::{Options, Resume, Submission};
+use fanfold_common::client::{ClientError, Options, Resume, Submission};
 use fanfold_common::config::Config;
 use fanfold_common::ids::RunId;
 use fanfold_common::run::{Batch, Run, State};
@@ -16,9 +16,10 @@ use fanfold_orchestrator::language::Program;
 
 use super::args::{InputArgs, ResultArgs, ResumeArgs, RunArgs, RunningArgs};
 use super::follow::{Follow, conclude};
+use super::join::join;
 use super::output::{Output, protect};
 use super::session::Session;
-use super::{Exit, print};
+use super::{Exit, daemon, note, print};
 
 const ROWS_PER_HANDOVER: usize = 1024;
 
@@ -50,7 +51,9 @@ pub async fn run(
     let events = events_file(running.events.as_deref(), &sources)?;
     let whole = input.each.is_none().then(|| input.whole(&program)).transpose()?;
 
-    let session = Session::create(&id.unwrap_or_else(RunId::random), config).await?;
+    let offers = if id.is_some() { config.offers().collect() } else { Vec::new() };
+    let interrupted = daemon::interruption()?;
+    let mut session = Session::create(&id.unwrap_or_else(RunId::random), config).await?;
     let options = Options {
         id: Some(session.id.clone()),
         name: program.name.clone(),
@@ -60,34 +63,49 @@ pub async fn run(
         events: events.is_some(),
         budget: running.budget,
         text_input: input.text_input(),
+        offers,
         ..Options::default()
     };
-    let submitted = async {
-        let mut submission = session.client.begin(&program.bundle);
-        let prepared = async {
-            let batch = match whole {
-                Some(whole) => submission.push_input(whole).await.map(|()| None)?,
-                None => Some(upload(input, program, &mut submission).await?),
-            };
-            output.check_size(batch.as_ref(), submission.rows())?;
-            if let Some((client, run)) = &reused {
-                submission.reuse(client, run).await?;
-            }
-            anyhow::Ok(batch)
+    let mut submission = session.client.begin(&program.bundle);
+    let key = submission.key();
+    let prepare = async {
+        if whole.is_none() || reused.is_some() {
+            session.begin_upload(key, &program.name).await?;
+        }
+        if let Some((client, run)) = reused {
+            submission.reuse(client, run);
+        }
+        let batch = match whole {
+            Some(whole) => submission.push_input(whole).await.map(|()| None)?,
+            None => Some(upload(input, program.clone(), &mut submission).await?),
         };
-        match prepared.await {
-            Ok(batch) => Ok(submission.seal(batch, options).await?),
-            Err(error) => {
-                let _else_it_expires = submission.abandon().await;
-                Err(error)
-            }
+        output.check_size(batch.as_ref(), submission.rows())?;
+        submission.stock().await?;
+        anyhow::Ok(batch)
+    };
+    let submitted = match interrupted.run_until_cancelled(prepare).await.transpose() {
+        Ok(Some(batch)) => {
+            let sealed = interrupted.run_until_cancelled(submission.seal(batch, options)).await;
+            let uncertain = || Err(ClientError::Uncertain(session.id.clone(), "it was interrupted".into()));
+            sealed.unwrap_or_else(uncertain).map(Some).map_err(Into::into)
+        }
+        stopped => {
+            let _else_it_expires = submission.abandon().await;
+            stopped.map(|_| None)
         }
     };
-    match submitted.await {
-        Ok(run) if running.detach => print(run.spec.id),
-        Ok(run) => Follow { output: Some(output), events, attends: true }.run(&session, run).await,
-        Err(error) => session.tidy().await.and(Err(error)),
+    session.end_upload().await;
+    let Some(run) = submitted? else {
+        note("interrupted before the run was submitted; nothing ran");
+        return Ok(Exit::Interrupted);
+    };
+    if run.spec.key != key {
+        join(&session, &run, &program).await?;
     }
+    if running.detach {
+        return print(run.spec.id);
+    }
+    Follow { output: Some(output), events, attends: true }.run(&session, run).await
 }
 
 /// The table is read and checked on a thread of its own while its rows go to the store.

@@ -1,20 +1,22 @@
 //! Local mode: the fleet's orchestrator and worker in one process, over SQLite and a channel.
 
+mod file;
 mod shelf;
 
 use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fanfold_common::config::Config;
+use fanfold_common::config::{Config, Retention};
 use fanfold_common::queue::channel::ChannelQueue;
 use fanfold_orchestrator::Orchestrator;
 use fanfold_worker::actions::Capacity;
 use fanfold_worker::{Actions, Performer, Shutdown, Worker};
-use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
-pub use self::shelf::{RunFile, Shelf};
+pub use self::file::RunFile;
+pub use self::shelf::{Shelf, UploadLock};
 
 /// Both parts die together, so no lease is ever meant to run out.
 const FOR_EVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
@@ -23,9 +25,10 @@ const LOCK_POLL: Duration = Duration::from_millis(100);
 const LAST_CALLS: Duration = Duration::from_secs(1);
 
 /// Runs whatever is unfinished in a file, as soon as no other process does.
+#[derive(Clone)]
 pub struct Runner {
     stop: CancellationToken,
-    task: JoinHandle<()>,
+    task: TaskTracker,
 }
 
 /// What a local run can do: commands too, since they are the user's own.
@@ -41,19 +44,21 @@ impl Runner {
         let config = Config {
             concurrency: jobs.unwrap_or(config.concurrency),
             lease: FOR_EVER,
-            retention: FOR_EVER,
+            retention: Some(Retention::UntilDeleted),
             ..config.clone()
         };
         let orchestrator = Orchestrator { only_queues, ..Orchestrator::new(store.clone(), queue.clone(), &config) };
         let worker = Worker::new(store, queue, Arc::new(actions), &config);
-        let stop = CancellationToken::new();
-        Self { task: tokio::spawn(run(file, orchestrator, worker, stop.clone())), stop }
+        let (stop, task) = (CancellationToken::new(), TaskTracker::new());
+        task.spawn(run(file, orchestrator, worker, stop.clone()));
+        task.close();
+        Self { stop, task }
     }
 
     /// Items that are running get a moment to finish.
     pub async fn stop(self) {
         self.stop.cancel();
-        let _has_ended = self.task.await;
+        self.task.wait().await;
     }
 }
 

@@ -4,56 +4,91 @@ use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
-use fanfold_common::Client;
 use fanfold_common::client::ClientError;
 use fanfold_common::clock::{Clock, millis};
 use fanfold_common::config::Config;
 use fanfold_common::ids::RunId;
-use fanfold_common::run::{Run, State};
-use fanfold_common::store::sqlite::SqliteStore;
+use fanfold_common::run::{Run, Upload};
+
+use super::file::{Location, RunFile};
 
 const EXTENSION: &str = ".sqlite";
 const LONGEST_SWEEP_INTERVAL: Duration = Duration::from_secs(3600);
+const UPLOAD_EXPIRY: Duration = Duration::from_secs(3600);
 
 pub struct Shelf {
     folder: PathBuf,
-    retention: Duration,
+    retention: Option<Duration>,
 }
 
-#[derive(Clone)]
-pub struct RunFile {
-    pub store: SqliteStore,
-    id: RunId,
-    path: PathBuf,
-}
+/// While this is held, no other command removes the run's file for being empty.
+pub struct UploadLock(#[expect(dead_code, reason = "it holds the lock")] File);
 
 impl Shelf {
     pub fn new(config: &Config) -> Self {
-        Self { folder: config.state_dir.join(&config.namespace), retention: config.retention }
+        Self { folder: config.state_dir.join(&config.namespace), retention: config.retention() }
     }
 
-    fn path(&self, id: &RunId) -> PathBuf {
-        self.folder.join(format!("{id}{EXTENSION}"))
+    fn locate(&self, id: &RunId) -> Location {
+        Location(self.folder.join(format!("{id}{EXTENSION}")))
     }
 
-    /// Opens the file for a run, which may not exist yet.
-    pub fn create(&self, id: &RunId) -> Result<RunFile> {
+    /// Files are created and removed under this lock, so that nobody opens one that is being removed.
+    fn lock(&self) -> Result<File> {
+        let folder = File::open(&self.folder).and_then(|folder| folder.lock().map(|()| folder));
+        folder.with_context(|| format!("cannot lock {}", self.folder.display()))
+    }
+
+    /// Opens the file for a run that is about to be submitted. [`tidy`](Self::tidy) must follow.
+    pub async fn create(&self, id: &RunId) -> Result<(RunFile, UploadLock)> {
         let created = DirBuilder::new().recursive(true).mode(0o700).create(&self.folder);
         created.with_context(|| {
             format!("set `state_dir` to a writable folder; cannot create {}", self.folder.display())
         })?;
-        let path = self.path(id);
-        Ok(RunFile { store: SqliteStore::open(&path)?, id: id.clone(), path })
+        self.tidy(id).await?;
+        let (_folder, location) = (self.lock()?, self.locate(id));
+        let lock = location.begin_upload().with_context(|| format!("cannot write in {}", self.folder.display()))?;
+        Ok((RunFile::open(id, location)?, UploadLock(lock)))
+    }
+
+    /// Once no command is submitting the run, removes its file if that holds no run.
+    pub async fn tidy(&self, id: &RunId) -> Result<()> {
+        let (_folder, location) = (self.lock()?, self.locate(id));
+        if !location.has_ended_upload() {
+            return Ok(());
+        }
+        match RunFile::open(id, location.clone())?.run().await {
+            Err(ClientError::Unknown(_)) => location.remove(),
+            _ => location.forget_upload(),
+        }
     }
 
     pub fn open(&self, id: &RunId) -> Result<RunFile> {
+        RunFile::open(id, self.existing(id)?)
+    }
+
+    fn existing(&self, id: &RunId) -> Result<Location> {
         let unknown =
             || anyhow::Error::from(ClientError::Unknown(id.clone())).context("in local mode, as no `redis_url` is set");
-        if self.path(id).exists() { self.create(id) } else { Err(unknown()) }
+        Some(self.locate(id)).filter(|location| location.0.exists()).ok_or_else(unknown)
+    }
+
+    /// Writes nothing unless another command is using the run, so it works on a full disk.
+    pub async fn delete(&self, id: &RunId) -> Result<()> {
+        let location = self.existing(id)?;
+        let _folder = self.lock()?;
+        if location.is_attended() || location.is_uploading() {
+            match self.open(id)?.client().delete(id).await {
+                Err(ClientError::Unknown(_)) if location.is_uploading() => {
+                    anyhow::bail!("another command is still reading the input of run `{id}`; stop that one first")
+                }
+                deleted => deleted?,
+            }
+        }
+        if location.is_uploading() { Ok(()) } else { location.remove() }
     }
 
     fn ids(&self) -> Result<Vec<RunId>> {
@@ -66,85 +101,56 @@ impl Shelf {
             .collect())
     }
 
-    pub async fn runs(&self) -> Result<Vec<Run>> {
-        let mut runs = Vec::new();
+    /// The runs, and the files whose input was never submitted.
+    pub async fn list(&self) -> Result<(Vec<Run>, Vec<Upload>)> {
+        let (mut runs, mut uploads) = (Vec::new(), Vec::new());
         for id in self.ids()? {
-            match async { self.open(&id)?.run().await }.await {
-                Ok(run) => runs.push(run),
-                Err(error) if matches!(error.downcast_ref(), Some(ClientError::Unknown(_))) => {}
+            match async { anyhow::Ok(self.open(&id)?.run().await) }.await {
+                Ok(Ok(run)) => runs.push(run),
+                Ok(Err(ClientError::Unknown(_))) => {
+                    let written =
+                        modified(&self.locate(&id).0).and_then(|at| at.duration_since(SystemTime::UNIX_EPOCH).ok());
+                    uploads.push(Upload { id, name: String::new(), started_ms: written.map_or(0, millis) });
+                }
+                Ok(Err(error)) => tracing::warn!("run `{id}`: {error}"),
                 Err(error) => tracing::warn!("run `{id}`: {error}"),
             }
         }
-        Ok(runs)
+        Ok((runs, uploads))
     }
 
     /// Removes the runs that have outlived `retention`, and input that was never submitted.
     pub async fn sweep(&self) -> Result<()> {
-        let is_older = |path: &Path, age| {
-            fs::metadata(path)
-                .and_then(|file| file.modified())
-                .map_or(true, |at| at.elapsed().is_ok_and(|elapsed| elapsed >= age))
-        };
-        let marker = self.folder.join("swept");
-        if !is_older(&marker, self.retention.min(LONGEST_SWEEP_INTERVAL)) || fs::write(&marker, " ").is_err() {
+        let is_older = |path: &Path, age| modified(path).is_none_or(|at| at.elapsed().is_ok_and(|since| since >= age));
+        let (marker, interval) = (self.folder.join("swept"), self.retention.unwrap_or(Duration::MAX));
+        if !is_older(&marker, interval.min(LONGEST_SWEEP_INTERVAL)) || fs::write(&marker, " ").is_err() {
             return Ok(());
         }
-        let cutoff = Clock::system().now().saturating_sub(millis(self.retention));
-        for id in self.ids()?.into_iter().filter(|id| is_older(&self.path(id), self.retention)) {
-            let file = self.open(&id)?;
-            let has_expired = match file.client().run(&id).await {
-                Ok(run) => run.has_expired(cutoff),
-                Err(error) => matches!(error, ClientError::Unknown(_)) && is_older(&file.path, LONGEST_SWEEP_INTERVAL),
-            };
-            if has_expired && file.try_lock().is_some() {
-                file.remove()?;
+        for id in self.ids()? {
+            let location = self.locate(&id);
+            if is_older(&location.0, UPLOAD_EXPIRY) {
+                self.tidy(&id).await?;
             }
+            if let Some(retention) = self.retention.filter(|age| location.0.exists() && is_older(&location.0, *age)) {
+                self.remove_if_expired(&id, retention).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn remove_if_expired(&self, id: &RunId, retention: Duration) -> Result<()> {
+        let (_folder, file) = (self.lock()?, self.open(id)?);
+        let cutoff = Clock::system().now().saturating_sub(millis(retention));
+        let has_expired = file.client().run(id).await.is_ok_and(|run| run.has_expired(cutoff));
+        if has_expired && !file.location.is_uploading() && file.try_lock().is_some() {
+            let retention = humantime::format_duration(retention);
+            tracing::info!("erasing run `{id}`, which ended more than the `retention` of {retention} ago");
+            file.location.remove()?;
         }
         Ok(())
     }
 }
 
-impl RunFile {
-    pub fn client(&self) -> Client {
-        Client::new(Arc::new(self.store.clone()))
-    }
-
-    fn beside(&self, suffix: &str) -> PathBuf {
-        let mut name = self.path.clone().into_os_string();
-        name.push(suffix);
-        name.into()
-    }
-
-    fn lock_file(&self) -> io::Result<File> {
-        File::options().create(true).append(true).open(self.beside("-lock"))
-    }
-
-    /// Whoever holds this runs the run. The system frees it when that process dies.
-    pub(super) fn try_lock(&self) -> Option<File> {
-        self.lock_file().ok().filter(|file| file.try_lock().is_ok())
-    }
-
-    /// The run, as `interrupted` if it is unfinished and no process is running it.
-    pub async fn run(&self) -> Result<Run> {
-        let is_attended = self.lock_file().is_ok_and(|file| file.try_lock_shared().is_err());
-        let mut run = self.client().run(&self.id).await?;
-        let status = &mut run.status;
-        if !is_attended {
-            let unfinished = std::mem::take(&mut status.items_running);
-            status.items_waiting += if status.state.has_ended() { 0 } else { unfinished };
-            if status.state == State::Running {
-                (status.state, status.reason) = (State::Interrupted, Some("no process is running it".into()));
-            }
-        }
-        Ok(run)
-    }
-
-    pub fn remove(self) -> Result<()> {
-        let paths = ["", "-wal", "-shm", "-lock"].map(|suffix| self.beside(suffix));
-        drop(self);
-        for path in paths.iter().filter(|path| path.exists()) {
-            fs::remove_file(path).with_context(|| format!("cannot remove {}", path.display()))?;
-        }
-        Ok(())
-    }
+fn modified(path: &Path) -> Option<SystemTime> {
+    fs::metadata(path).and_then(|file| file.modified()).ok()
 }

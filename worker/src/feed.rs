@@ -24,7 +24,7 @@ const LONGEST_ACKNOWLEDGEMENT_DELAY: Duration = Duration::from_millis(20);
 
 struct Feed<'t> {
     tenure: &'t Arc<Tenure>,
-    offer: Offer,
+    offer: Arc<Offer>,
     subscription: u64,
     running: u32,
     receipts: UnboundedSender<Delivered>,
@@ -35,7 +35,7 @@ struct Feed<'t> {
 /// Returns once the tenure is closing and all that came from this queue has landed.
 pub async fn run(tenure: &Arc<Tenure>, offer: Offer) {
     let ((receipts, landed), durations) = (unbounded_channel(), tenure.worker.metrics.item_duration(&offer.queue));
-    let mut feed = Feed { tenure, offer, subscription: 0, running: 0, receipts, landed, durations };
+    let mut feed = Feed { tenure, offer: offer.into(), subscription: 0, running: 0, receipts, landed, durations };
     let mut backoff = Backoff::default();
     while !tenure.closing.is_cancelled() {
         if let Err(error) = feed.consume(&mut backoff).await {
@@ -56,7 +56,7 @@ impl Feed<'_> {
         while self.landed.try_recv().is_ok() {
             self.running -= 1;
         }
-        self.tenure.set_consuming(Offer { slots: self.running, ..self.offer.clone() }, false);
+        self.tenure.set_consuming(Offer { slots: self.running, ..Offer::clone(&self.offer) }, false);
     }
 
     async fn consume(&mut self, backoff: &mut Backoff) -> queue::Result<()> {
@@ -65,7 +65,7 @@ impl Feed<'_> {
         let mut subscription = subscription?;
         self.subscription += 1;
         widen(&mut *subscription, self.offer.slots.saturating_sub(self.running)).await?;
-        self.tenure.set_consuming(self.offer.clone(), true);
+        self.tenure.set_consuming(Offer::clone(&self.offer), true);
         backoff.reset();
 
         let mut expiry = std::pin::pin!(sleep(LONGEST_SUBSCRIPTION));
@@ -132,14 +132,7 @@ impl Feed<'_> {
             self.running += 1;
             let receipt =
                 Receipt { feed: self.receipts.clone(), delivered: Delivered { subscription: self.subscription, tag } };
-            tokio::spawn(item::run(
-                tenure.clone(),
-                message,
-                stop,
-                receipt,
-                self.offer.version.clone(),
-                self.durations.clone(),
-            ));
+            tokio::spawn(item::run(tenure.clone(), message, stop, receipt, self.offer.clone(), self.durations.clone()));
         }
         unwanted
     }

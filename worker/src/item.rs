@@ -7,7 +7,7 @@ use std::time::Duration;
 use fanfold_common::failure::{Code, Failure};
 use fanfold_common::message::Message;
 use fanfold_common::slot::{Outcome, Slot};
-use fanfold_common::store::Landing;
+use fanfold_common::store::{Landing, Offer};
 use fanfold_common::traces::{Span, TraceParent};
 use futures::FutureExt;
 use prometheus::Histogram;
@@ -23,7 +23,7 @@ pub async fn run(
     mut message: Message,
     mut stop: Stop,
     receipt: Receipt,
-    version: Option<Arc<str>>,
+    offer: Arc<Offer>,
     durations: Histogram,
 ) {
     if stop.try_recv() != Err(TryRecvError::Empty) || !tenure.is_valid() {
@@ -47,7 +47,8 @@ pub async fn run(
         started_ms,
         ended_ms: clock.now(),
         outcome,
-        version,
+        version: offer.version.clone(),
+        fingerprint: offer.fingerprint,
         usage,
         output,
     };

@@ -7,6 +7,7 @@ use std::num::NonZeroU32;
 use std::ops::Range;
 use std::sync::Arc;
 
+pub(crate) use self::submission::patiently;
 pub use self::submission::{Options, Submission};
 pub use self::watch::Watch;
 use crate::Json;
@@ -26,6 +27,8 @@ pub enum ClientError {
     Conflict(RunId),
     #[error("run `{0}` is gone: it was deleted, or the store has lost it")]
     Lost(RunId),
+    #[error("run `{0}` may or may not have been submitted ({1}); submit it again with that id, which repeats nothing")]
+    Uncertain(RunId, String),
     #[error("too_large: the input is over {} MiB; split it into rows and use --each", crate::limits::ROW_BYTES >> 20)]
     TooLarge,
     #[error(transparent)]
@@ -56,13 +59,20 @@ impl Client {
         Self { store }
     }
 
+    pub(crate) fn store(&self) -> &dyn Store {
+        &*self.store
+    }
+
     pub async fn run(&self, id: &RunId) -> Result<Run> {
         self.store.run(id).await?.ok_or_else(|| ClientError::Unknown(id.clone()))
     }
 
     /// Some runs, newest first, and what to pass as `before` for the next ones.
     pub async fn runs(&self, before: Option<&str>, limit: usize) -> Result<(Vec<Run>, Option<String>)> {
-        let mut listings = self.store.listings(before, limit + 1).await?;
+        if limit == 0 {
+            return Ok((Vec::new(), before.map(String::from)));
+        }
+        let mut listings = self.store.listings(before, limit.min(u32::MAX as usize) + 1).await?;
         let next = (listings.len() > limit).then(|| listings[limit - 1].clone());
         listings.truncate(limit);
         let ids = Vec::from_iter(listings.iter().filter_map(|listing| listing.split_once('-')?.1.parse().ok()));

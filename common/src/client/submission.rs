@@ -8,9 +8,9 @@ use crate::clock::Clock;
 use crate::ids::{Digest, RunId, RunKey};
 use crate::limits::{MIB, ROW_BYTES};
 use crate::money::Money;
-use crate::run::{Batch, Bundle, Controls, FileFacts, Origin, Row, Run, Spec, State, TextInput};
-use crate::slot::Outcome;
-use crate::store::{self, StoreError, Submitted};
+use crate::reuse::{NewRows, copy_answers};
+use crate::run::{Batch, Bundle, Controls, FileFacts, Origin, Row, Run, Spec, TextInput};
+use crate::store::{self, Offer, StoreError, Submitted};
 use crate::{FORMAT, Json, encode, to_json};
 
 const UPLOAD_BYTES: usize = MIB;
@@ -30,6 +30,7 @@ pub struct Options {
     pub budget: Option<Money>,
     pub origin: Origin,
     pub text_input: TextInput,
+    pub offers: Vec<Offer>,
 }
 
 /// A run whose input is on its way to the store. Nothing runs until it is sealed.
@@ -38,10 +39,17 @@ pub struct Submission {
     key: RunKey,
     bundle: Json,
     content: blake3::Hasher,
-    reuses: bool,
+    reuse: Option<Reuse>,
+    is_reusing: bool,
     uploaded: usize,
     pending: Vec<Json>,
     pending_bytes: usize,
+}
+
+struct Reuse {
+    from: Client,
+    earlier: Run,
+    rows: NewRows,
 }
 
 impl Client {
@@ -51,36 +59,22 @@ impl Client {
         submission.seal(None, options).await
     }
 
-    /// Passes on all that `--reuse` takes from a run, some at a time, by reuse key.
-    pub async fn each_reusable(
-        &self,
-        run: &Run,
-        mut take: impl AsyncFnMut(Vec<(Digest, Json)>) -> store::Result<()>,
-    ) -> Result<()> {
-        // A run that did not get to its end has not taken up all that was stocked for it.
-        let mut cursor = (run.spec.reuses && run.status.state != State::Succeeded).then_some(0);
-        while let Some(at) = cursor {
-            let (next, results) = patiently(|| self.store.scan_stock(run.spec.key, at)).await?;
-            take(results).await?;
-            cursor = (next != 0).then_some(next);
-        }
-        for page in run.spec.pages() {
-            let slots = patiently(|| self.store.slots(run.spec.key, page)).await?;
-            let results = slots.into_iter().filter_map(|(_, slot)| match slot.outcome {
-                Outcome::Succeeded(json) => Some((slot.attempt.reuse_key(slot.version.as_deref()), json)),
-                _ => None,
-            });
-            take(results.collect()).await?;
-        }
-        Ok(())
-    }
-
     pub fn begin(&self, bundle: &Bundle) -> Submission {
         // File names are left out, so that a renamed or moved workflow is the same content.
         let mut content = blake3::Hasher::new();
         content.update(&encode(&Vec::from_iter(bundle.0.values())));
         let (client, key, bundle) = (self.clone(), RunKey::random(), to_json(bundle));
-        Submission { client, key, bundle, content, reuses: false, uploaded: 0, pending: Vec::new(), pending_bytes: 0 }
+        Submission {
+            client,
+            key,
+            bundle,
+            content,
+            reuse: None,
+            is_reusing: false,
+            uploaded: 0,
+            pending: Vec::new(),
+            pending_bytes: 0,
+        }
     }
 }
 
@@ -89,11 +83,13 @@ impl Submission {
         self.uploaded + self.pending.len()
     }
 
-    /// Stocks every result of another run, to be taken in place of an equal item's call. They are copied, so that
-    /// run may be deleted.
-    pub async fn reuse(&mut self, from: &Client, other: &Run) -> Result<()> {
-        self.reuses = true;
-        from.each_reusable(other, async |results| patiently(|| self.client.store.stock(self.key, &results)).await).await
+    pub fn key(&self) -> RunKey {
+        self.key
+    }
+
+    /// Has equal items take another run's results in place of their calls. It must come before the first row.
+    pub fn reuse(&mut self, from: Client, earlier: Run) {
+        self.reuse = Some(Reuse { from, earlier, rows: NewRows::default() });
     }
 
     /// The input of a run that is not a batch.
@@ -105,6 +101,9 @@ impl Submission {
     /// A row's line is not content: a blank line more or less makes the same run.
     pub async fn push_row(&mut self, row: &Row) -> Result<()> {
         self.content.update(row.1.get().as_bytes()).update(b"\n");
+        if let Some(reuse) = &mut self.reuse {
+            reuse.rows.push(row);
+        }
         self.push(to_json(row)).await
     }
 
@@ -122,9 +121,17 @@ impl Submission {
         Ok(())
     }
 
+    /// Copies the results to reuse, once the last row has been pushed.
+    pub async fn stock(&mut self) -> Result<()> {
+        let Some(Reuse { from, earlier, rows }) = self.reuse.take() else { return Ok(()) };
+        self.is_reusing = true;
+        copy_answers(&from, &earlier, rows, self.client.store(), self.key).await
+    }
+
     /// Starts the run, or returns the one that has its id and content already.
     pub async fn seal(mut self, batch: Option<Batch>, options: Options) -> Result<Run> {
-        let Options { id, name, sources, jobs, priority, events, budget, origin, text_input } = options;
+        self.stock().await?;
+        let Options { id, name, sources, jobs, priority, events, budget, origin, text_input, offers } = options;
         let as_content = batch.clone().map(|batch| Batch { file: FileFacts::default(), ..batch });
         let spec = Spec {
             format: FORMAT,
@@ -139,7 +146,8 @@ impl Submission {
             sources,
             origin,
             text_input,
-            reuses: self.reuses,
+            offers,
+            reuses: self.is_reusing,
         };
         let controls = Controls { jobs, priority, events, budget, ..Controls::default() };
         let client = self.client.clone();
@@ -147,7 +155,7 @@ impl Submission {
             Ok(Submitted::Created) => return Ok(Run::new(spec, controls, None)),
             Ok(Submitted::IdTaken) => self.abandon().await?,
             // The run may exist, so its rows must stay. If it does not, they expire.
-            Err(error @ StoreError::Unavailable(_)) => return Err(error.into()),
+            Err(StoreError::Unavailable(cause)) => return Err(ClientError::Uncertain(spec.id, cause)),
             Err(error) => return self.abandon().await.and(Err(error.into())),
         }
         match client.run(&spec.id).await? {
@@ -162,7 +170,9 @@ impl Submission {
     }
 }
 
-async fn patiently<T, F: Future<Output = store::Result<T>>>(mut write: impl FnMut() -> F) -> store::Result<T> {
+pub(crate) async fn patiently<T, F: Future<Output = store::Result<T>>>(
+    mut write: impl FnMut() -> F,
+) -> store::Result<T> {
     let (mut backoff, began) = (Backoff::default(), tokio::time::Instant::now());
     loop {
         match write().await {

@@ -1,6 +1,7 @@
 //! Settings, from `fanfold.toml` and from `FANFOLD_` variables. `docs/configuration.md` describes each.
 
 mod address;
+mod fingerprint;
 mod service;
 
 use std::num::NonZeroU32;
@@ -12,7 +13,7 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 
 pub use self::address::Address;
-pub use self::service::{Handler, Provider, Service, Setting};
+pub use self::service::{Handler, Provider, Service, Setting, names_a_secret};
 use crate::action::QueueName;
 use crate::ids::check_name;
 use crate::store::Offer;
@@ -20,6 +21,7 @@ use crate::store::Offer;
 const DEFAULT_FILE: &str = "fanfold.toml";
 /// Variables with our prefix that are not settings of this file.
 const OTHER_VARIABLES: [&str; 4] = ["FANFOLD_CONFIG", "FANFOLD_LOG", "FANFOLD_ITEM_KEY", "FANFOLD_API_TOKEN"];
+const FLEET_RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
 const SHORTEST_LEASE: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Debug, Deserialize)]
@@ -38,13 +40,33 @@ pub struct Config {
     pub concurrency: NonZeroU32,
     #[serde(with = "humantime_serde")]
     pub lease: Duration,
-    #[serde(with = "humantime_serde")]
-    pub retention: Duration,
+    /// Read it with [`Config::retention`], since its default depends on the mode.
+    pub retention: Option<Retention>,
     pub state_dir: PathBuf,
     pub services: IndexMap<String, Service>,
     pub providers: IndexMap<String, Provider>,
     pub handlers: IndexMap<String, Handler>,
     pub workflows: IndexMap<String, Workflow>,
+}
+
+/// How long a run is kept after it ends.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub enum Retention {
+    For(Duration),
+    UntilDeleted,
+}
+
+impl TryFrom<String> for Retention {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        if text.eq_ignore_ascii_case("never") {
+            return Ok(Self::UntilDeleted);
+        }
+        let duration = humantime_serde::re::humantime::parse_duration(&text);
+        duration.map(Self::For).map_err(|_| "expected `never`, or a time with a unit such as `7d`")
+    }
 }
 
 /// A workflow that the orchestrator offers by name.
@@ -70,7 +92,7 @@ impl Default for Config {
             namespace: "default".into(),
             concurrency: NonZeroU32::new(32).expect("not zero"),
             lease: Duration::from_secs(15),
-            retention: Duration::from_secs(7 * 24 * 3600),
+            retention: None,
             state_dir: ".fanfold".into(),
             services: IndexMap::new(),
             providers: IndexMap::new(),
@@ -183,6 +205,16 @@ impl Config {
         Ok(())
     }
 
+    /// How long an ended run is kept, if not until it is deleted. By default only a fleet erases runs, because they
+    /// fill its Redis.
+    pub fn retention(&self) -> Option<Duration> {
+        match self.retention {
+            Some(Retention::For(duration)) => Some(duration),
+            Some(Retention::UntilDeleted) => None,
+            None => self.redis_url.is_some().then_some(FLEET_RETENTION),
+        }
+    }
+
     /// The services, providers and handlers, as offers with no slots.
     pub fn offers(&self) -> impl Iterator<Item = Offer> {
         (self.services.iter().map(|(name, service)| service.offer(name, 0)))
@@ -191,7 +223,12 @@ impl Config {
     }
 
     pub fn offer(&self, queue: &QueueName) -> Option<Offer> {
-        self.offers().find(|offer| offer.queue == *queue)
+        match queue {
+            QueueName::Service(name) => Some(self.services.get(&**name)?.offer(name, 0)),
+            QueueName::Provider(name) => Some(self.providers.get(&**name)?.offer(name, 0)),
+            QueueName::Handler(name) => Some(self.handlers.get(&**name)?.offer(name, 0)),
+            QueueName::Sleep | QueueName::Exec => None,
+        }
     }
 
     pub fn tls_ca(&self) -> Result<Option<String>, ConfigError> {

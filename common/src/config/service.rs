@@ -6,7 +6,7 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use serde::Deserialize;
 
-use super::Address;
+use super::{Address, fingerprint};
 use crate::action::QueueName;
 use crate::money::Price;
 use crate::store::{Limits, Offer};
@@ -66,6 +66,11 @@ pub enum Setting {
     Secret { env: String },
 }
 
+/// Whether a header, a query field or a variable of this name may hold a secret, even if that is written out.
+pub fn names_a_secret(name: &str) -> bool {
+    ["auth", "key", "password", "secret", "token"].iter().any(|word| name.to_lowercase().contains(word))
+}
+
 impl Setting {
     pub fn variable(&self) -> Option<&str> {
         match self {
@@ -78,7 +83,8 @@ impl Setting {
 impl Service {
     pub fn offer(&self, name: &str, slots: u32) -> Offer {
         let limits = Limits { concurrency: self.concurrency, rpm: self.rpm, ..Limits::default() };
-        Offer { limits, ..Offer::new(QueueName::Service(name.into()), slots) }
+        let fingerprint = Some(fingerprint::of_server(&self.base_url, &self.headers, &self.query));
+        Offer { limits, fingerprint, ..Offer::new(QueueName::Service(name.into()), slots) }
     }
 }
 
@@ -114,7 +120,8 @@ impl Provider {
 
     pub fn offer(&self, name: &str, slots: u32) -> Offer {
         let limits = Limits { concurrency: self.concurrency, rpm: self.rpm, tpm: self.tpm, price: self.price };
-        Offer { queue: QueueName::Provider(name.into()), slots, limits, version: Some(self.model.clone()) }
+        let fingerprint = Some(fingerprint::of_server(&self.base_url, &self.headers, &self.query));
+        Offer { queue: QueueName::Provider(name.into()), slots, limits, fingerprint, version: Some(self.model.clone()) }
     }
 
     /// OpenAI's newer models refuse `max_tokens`, and Ollama silently ignores its replacement.
@@ -130,6 +137,7 @@ impl Provider {
 impl Handler {
     pub fn offer(&self, name: &str, slots: u32) -> Offer {
         let limits = Limits { concurrency: self.concurrency, rpm: self.rpm, ..Limits::default() };
-        Offer { queue: QueueName::Handler(name.into()), slots, limits, version: self.version.clone() }
+        let fingerprint = self.version.is_none().then(|| fingerprint::of_handler(self));
+        Offer { queue: QueueName::Handler(name.into()), slots, limits, fingerprint, version: self.version.clone() }
     }
 }

@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Json;
 use crate::action::QueueName;
 use crate::clock::Millis;
-use crate::ids::{RunId, RunKey, Token, WorkerId};
+use crate::ids::{Digest, Fingerprint, RunId, RunKey, Token, WorkerId};
 use crate::money::{Price, Usage};
 use crate::run::{RowResult, Spec, Status};
 use crate::slot::{Attempt, Slot, SlotAddress};
@@ -55,6 +56,8 @@ pub struct Offer {
     pub limits: Limits,
     /// The model, or the handler's version.
     pub version: Option<Arc<str>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fingerprint: Option<Fingerprint>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -80,7 +83,12 @@ impl Limits {
 
 impl Offer {
     pub fn new(queue: QueueName, slots: u32) -> Self {
-        Self { queue, slots, limits: Limits::default(), version: None }
+        Self { queue, slots, limits: Limits::default(), version: None, fingerprint: None }
+    }
+
+    /// Whether it is what gave an answer that has this version and fingerprint. Format 1 recorded no fingerprints.
+    pub fn is_source_of(&self, version: &Option<Arc<str>>, fingerprint: Option<Fingerprint>) -> bool {
+        self.version == *version && fingerprint.is_none_or(|known| self.fingerprint == Some(known))
     }
 }
 
@@ -200,6 +208,8 @@ pub struct RunUpdate {
     /// Verdicts that the leader gave itself.
     pub slots: Vec<(SlotAddress, Slot)>,
     pub results: Vec<(usize, RowResult)>,
+    /// Entries of the stock that answers were taken from, each with what is left of it.
+    pub stock: Vec<(Digest, Option<Json>)>,
     /// Whether to drop the events of earlier generations first.
     pub clear_events: bool,
     /// JSON lines.
@@ -208,11 +218,25 @@ pub struct RunUpdate {
 
 impl RunUpdate {
     pub fn of(Spec { id, key, .. }: &Spec) -> Self {
-        let (slots, results, events) = Default::default();
-        Self { id: id.clone(), key: *key, status: None, rings: false, slots, results, clear_events: false, events }
+        let (slots, results, stock, events) = Default::default();
+        Self {
+            id: id.clone(),
+            key: *key,
+            status: None,
+            rings: false,
+            slots,
+            results,
+            stock,
+            clear_events: false,
+            events,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.status.is_none() && self.slots.is_empty() && self.results.is_empty() && self.events.is_empty()
+        self.status.is_none()
+            && self.slots.is_empty()
+            && self.stock.is_empty()
+            && self.results.is_empty()
+            && self.events.is_empty()
     }
 }

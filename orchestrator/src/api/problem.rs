@@ -48,7 +48,7 @@ impl From<ClientError> for Problem {
             ClientError::Conflict(_) => (StatusCode::CONFLICT, "conflict"),
             ClientError::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "too_large"),
             ClientError::Store(StoreError::Unreadable(_)) => (StatusCode::INTERNAL_SERVER_ERROR, "unknown_format"),
-            ClientError::Store(_) => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
+            ClientError::Store(_) | ClientError::Uncertain(..) => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
         };
         match error {
             ClientError::Conflict(id) => Self::new(

@@ -17,12 +17,12 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fanfold_common::Json;
 use fanfold_common::action::QueueName;
 use fanfold_common::clock::Millis;
-use fanfold_common::ids::{Digest, RunId, RunKey, Token, WorkerId};
+use fanfold_common::ids::{RunId, RunKey, Token, WorkerId};
 use fanfold_common::money::Money;
 use fanfold_common::queue::Outgoing;
+use fanfold_common::reuse::{Taken, Wanted};
 use fanfold_common::run::{Page, Run, Spec, State, Status, Wish};
 use fanfold_common::slot::Slot;
 use fanfold_common::store::{Admission, Commit, Hold, Offer, RunUpdate};
@@ -50,6 +50,14 @@ pub struct Turn {
     pub messages: Vec<Outgoing>,
 }
 
+/// Items of one run that look for results in its stock.
+pub struct Lookup {
+    pub run: RunKey,
+    pub format: u32,
+    pub wanted: Vec<Wanted>,
+    items: Vec<NodeId>,
+}
+
 pub struct Engine {
     desk: Desk,
     runs: FxHashMap<RunKey, LiveRun>,
@@ -71,12 +79,13 @@ struct Desk {
     /// Why nothing at all is admitted.
     halt: Option<String>,
     only_queues: Option<Vec<QueueName>>,
+    retention: Option<Duration>,
     metrics: Metrics,
 }
 
 impl Engine {
     /// With `only_queues`, no worker will ever offer another, so a run that needs one pauses rather than waits.
-    pub fn new(cap: usize, only_queues: Option<Vec<QueueName>>, metrics: Metrics) -> Self {
+    pub fn new(cap: usize, only_queues: Option<Vec<QueueName>>, retention: Option<Duration>, metrics: Metrics) -> Self {
         let (admissions, commit, messages) = Default::default();
         let desk = Desk {
             now: 0,
@@ -86,6 +95,7 @@ impl Engine {
             messages,
             halt: None,
             only_queues,
+            retention,
             metrics,
         };
         let (runs, keys, touched, wakes, stored_holds) = Default::default();
@@ -187,7 +197,9 @@ impl Engine {
     pub fn refuse(&mut self, Run { spec, controls, status }: Run, reason: String) {
         let status = match controls.wish {
             Wish::Cancel => {
-                Status { state: State::Cancelled, ended_ms: Some(self.desk.now), items_running: 0, ..status }
+                let status =
+                    Status { state: State::Cancelled, ended_ms: Some(self.desk.now), items_running: 0, ..status };
+                status.kept_for(self.desk.retention)
             }
             Wish::Run | Wish::Pause => {
                 Status { state: State::Paused, reason: Some(reason), items_running: 0, ..status }
@@ -248,16 +260,19 @@ impl Engine {
         wanted
     }
 
-    /// For each run that reuses results, the items to look up and their keys. Each must be [answered](Self::found).
-    pub fn lookups(&mut self) -> Vec<(RunKey, Vec<(NodeId, Digest)>)> {
-        let seekers =
-            self.touched.keys().filter_map(|key| Some((*key, self.runs.get_mut(key)?.take_seekers(&mut self.desk))));
-        seekers.filter(|(_, seekers)| !seekers.is_empty()).collect()
+    /// For each run that reuses results, the items to look up. Each lookup must be [answered](Self::found).
+    pub fn lookups(&mut self) -> Vec<Lookup> {
+        let lookup = |key: &RunKey| {
+            let run = self.runs.get_mut(key)?;
+            let (items, wanted): (Vec<_>, _) = run.take_seekers(&mut self.desk).into_iter().unzip();
+            (!items.is_empty()).then_some(Lookup { run: *key, format: run.spec.format, items, wanted })
+        };
+        self.touched.keys().filter_map(lookup).collect()
     }
 
-    pub fn found(&mut self, key: RunKey, results: impl Iterator<Item = (NodeId, Option<Json>)>) {
-        if let Some(run) = self.runs.get_mut(&key) {
-            results.for_each(|(item, result)| run.found(item, result, &mut self.desk));
+    pub fn found(&mut self, lookup: Lookup, taken: Taken) {
+        if let Some(run) = self.runs.get_mut(&lookup.run) {
+            run.found(lookup.items, taken, &mut self.desk);
         }
     }
 

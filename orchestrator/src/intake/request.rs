@@ -122,6 +122,7 @@ impl Clerk {
 fn retried<T>(answer: Result<T, ClientError>) -> Result<Result<T, Failure>, ClientError> {
     match answer {
         Err(error @ ClientError::Store(StoreError::Unavailable(_) | StoreError::Refused(_))) => Err(error),
+        Err(error @ ClientError::Uncertain(..)) => Err(error),
         answer => Ok(answer.map_err(|error| Failure::new(Code::RunLost, error.to_string()))),
     }
 }

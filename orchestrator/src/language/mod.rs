@@ -3,6 +3,7 @@
 //! `document` parses YAML, `form` reads its keys, and `compile` resolves names and builds the `program`.
 
 pub mod cell;
+mod certainty;
 mod compile;
 pub mod data;
 mod document;

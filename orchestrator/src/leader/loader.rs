@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use fanfold_common::ids::{Digest, RunId, RunKey};
+use fanfold_common::reuse::take_answers;
 use fanfold_common::run::{Page, Run, Spec};
 use fanfold_common::store::{Result, StoreError};
 use fanfold_common::{FORMAT, Store};
@@ -78,11 +79,12 @@ impl Loader {
     /// Returns whether anything was looked up.
     pub async fn look_up(&self, engine: &mut Engine) -> Result<bool> {
         let lookups = engine.lookups();
-        for (run, seekers) in &lookups {
-            let results = self.store.stocked(*run, &Vec::from_iter(seekers.iter().map(|(_, key)| *key))).await?;
-            engine.found(*run, seekers.iter().map(|(item, _)| *item).zip(results));
+        let has_any = !lookups.is_empty();
+        for lookup in lookups {
+            let taken = take_answers(&*self.store, lookup.run, lookup.format, &lookup.wanted).await?;
+            engine.found(lookup, taken);
         }
-        Ok(!lookups.is_empty())
+        Ok(has_any)
     }
 
     /// Returns whether any were wanted.

@@ -35,7 +35,7 @@ pub struct Orchestrator {
     /// The limits in its own configuration, as offers with no slots. They hold beside the workers'.
     pub limits: Vec<Offer>,
     pub lease: Duration,
-    pub retention: Duration,
+    pub retention: Option<Duration>,
     /// Set where the one worker is known, as in local mode: a run that needs another queue pauses rather than waits.
     pub only_queues: Option<Vec<QueueName>>,
     pub clock: Clock,
@@ -55,7 +55,7 @@ impl Orchestrator {
             cap: config.concurrency.get() as usize,
             limits: config.offers().collect(),
             lease: config.lease,
-            retention: config.retention,
+            retention: config.retention(),
             only_queues: None,
             clock: Clock::system(),
             metrics: Metrics::default(),

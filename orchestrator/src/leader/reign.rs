@@ -92,14 +92,14 @@ impl<'o> Reign<'o> {
         publisher: &'o Publisher,
         follows_outage: bool,
     ) -> Result<Self> {
-        let Orchestrator { store, cap, lease, only_queues, clock, metrics, .. } = orchestrator;
+        let Orchestrator { store, cap, lease, only_queues, retention, clock, metrics, .. } = orchestrator;
         let (recovered, now) = (term.recover().await?, clock.now());
         let quiet_until = now + millis(recovered.quiet_for);
         let mut reign = Self {
             orchestrator,
             term,
             publisher,
-            engine: Engine::new(*cap, only_queues.clone(), metrics.clone()),
+            engine: Engine::new(*cap, only_queues.clone(), *retention, metrics.clone()),
             loader: Loader::new(store.clone()),
             sweeper: Sweeper::new(millis(*lease), now, quiet_until, follows_outage),
             quiet_until,

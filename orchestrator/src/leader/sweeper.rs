@@ -64,17 +64,21 @@ impl Sweeper {
 
 /// Returns only when the store fails.
 pub async fn enforce_retention(orchestrator: &Orchestrator, term: &dyn Term) -> StoreError {
+    let Some(retention) = orchestrator.retention else { return std::future::pending().await };
     loop {
-        tokio::time::sleep((orchestrator.retention / 4).clamp(SHORTEST_RETENTION_INTERVAL, LONGEST_RETENTION_INTERVAL))
-            .await;
-        if let Err(error) = erase_expired(orchestrator, term).await {
+        tokio::time::sleep((retention / 4).clamp(SHORTEST_RETENTION_INTERVAL, LONGEST_RETENTION_INTERVAL)).await;
+        if let Err(error) = erase_expired(orchestrator, retention, term).await {
             return error;
         }
     }
 }
 
-async fn erase_expired(Orchestrator { store, clock, retention, .. }: &Orchestrator, term: &dyn Term) -> Result<()> {
-    let cutoff = clock.now().saturating_sub(millis(*retention));
+async fn erase_expired(
+    Orchestrator { store, clock, .. }: &Orchestrator,
+    retention: Duration,
+    term: &dyn Term,
+) -> Result<()> {
+    let cutoff = clock.now().saturating_sub(millis(retention));
     let mut has_erased = true;
     while std::mem::take(&mut has_erased) {
         for id in term.ended_before(cutoff).await? {

@@ -112,6 +112,7 @@ impl Actions {
             slots: self.capacity.slots_or(USUAL_SLOTS),
             limits,
             version: handler.version().map(Arc::from),
+            fingerprint: None,
         };
         self.add(offer, Ok(Target::Embedded(Box::new(handler))));
         self

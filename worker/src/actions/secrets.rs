@@ -2,7 +2,7 @@ use std::borrow::Cow;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use fanfold_common::config::{Config, ConfigError, Setting};
+use fanfold_common::config::{Config, ConfigError, Setting, names_a_secret};
 use indexmap::IndexMap;
 use percent_encoding::percent_decode_str;
 use regex::{Regex, RegexBuilder};
@@ -11,9 +11,7 @@ use regex::{Regex, RegexBuilder};
 const SHORTEST_SECRET: usize = 4;
 const SHORTEST_IN_RESULTS: usize = 8;
 const LONGEST_WORD: usize = 12;
-/// A header or a query field with one of these in its name is taken for a secret even if it is written out, provided
-/// that it is long: `project_key = "PLATFORM"` is none.
-const SECRET_NAMES: [&str; 5] = ["auth", "key", "password", "secret", "token"];
+/// A value that is written out under the name of a secret is one only if it is long: `project_key = "PLATFORM"` is none.
 const SHORTEST_WRITTEN: usize = 20;
 
 /// Finds this worker's secrets, in any spelling in which a service might echo them.
@@ -38,9 +36,8 @@ impl Secrets {
                 Setting::Text(text) => Some((name.into(), text.into())),
                 Setting::Secret { .. } => None,
             });
-            let is_secret = |(name, text): &(Cow<str>, Cow<str>)| {
-                text.len() >= SHORTEST_WRITTEN && SECRET_NAMES.iter().any(|word| name.to_lowercase().contains(word))
-            };
+            let is_secret =
+                |(name, text): &(Cow<str>, Cow<str>)| text.len() >= SHORTEST_WRITTEN && names_a_secret(name);
             values.extend(url.query_pairs().chain(written).filter(is_secret).map(|(_, text)| text.into()));
         }
         Self::from_values(&values)

@@ -29,6 +29,8 @@ pub struct Keys {
     pub replies: String,
     /// Sorted set of every run's listing, all with one score.
     pub runs: String,
+    /// Hash of run key to an upload that has not been submitted.
+    pub uploads: String,
     /// Set of the run ids that a new leader must load.
     pub active: String,
     /// Sorted set of run ids, by when they ended.
@@ -56,6 +58,7 @@ impl Keys {
             cap: key("cap"),
             replies: key("replies"),
             runs: key("runs"),
+            uploads: key("uploads"),
             active: key("active"),
             ended: key("ended"),
             run_bell: key("run_bell"),
@@ -79,7 +82,7 @@ impl Keys {
         format!("{}:inputs:{run}", self.prefix)
     }
 
-    /// Hash of reuse key to result.
+    /// Hash of the answers that the run may still reuse.
     pub fn stock(&self, run: RunKey) -> String {
         format!("{}:stock:{run}", self.prefix)
     }

@@ -35,10 +35,10 @@ use super::{
     decode_run,
 };
 use crate::backoff::until_answered;
-use crate::clock::millis;
+use crate::clock::{Clock, millis};
 use crate::config::{Address, Config};
 use crate::ids::{CandidateId, Digest, Epoch, Path, RunId, RunKey, Token, WorkerId};
-use crate::run::{Bundle, Controls, Page, RowResult, Run, Spec};
+use crate::run::{Bundle, Controls, Page, RowResult, Run, Spec, Upload};
 use crate::slot::Slot;
 use crate::{Json, encode};
 
@@ -94,6 +94,29 @@ impl RedisStore {
         } else {
             Ok(format!("append-only, no eviction, {used} MiB in use"))
         })
+    }
+
+    /// Lists an upload until it is submitted or discarded.
+    pub async fn note_upload(&self, key: RunKey, upload: &Upload) -> Result<()> {
+        let mut call = script::NOTE_UPLOAD.on(&[&self.keys.uploads]);
+        self.data.call(call.arg((key.to_string(), encode(upload)))).await
+    }
+
+    /// Forgets those whose data has expired.
+    pub async fn uploads(&self) -> Result<Vec<(RunKey, Upload)>> {
+        let noted: Vec<(String, Vec<u8>)> = self.data.query(cmd("HGETALL").arg(&self.keys.uploads)).await?;
+        let mut uploads = Vec::new();
+        for (key, upload) in noted {
+            let (key, upload): (RunKey, Upload) = (parse(key)?, decode(&upload)?);
+            let data = (self.keys.inputs(key), self.keys.stock(key));
+            let is_recent = Clock::system().now() < upload.started_ms + millis(UPLOAD_EXPIRY);
+            if is_recent || self.data.query::<u32>(cmd("EXISTS").arg(data)).await? > 0 {
+                uploads.push((key, upload));
+            } else {
+                self.discard(key).await?;
+            }
+        }
+        Ok(uploads)
     }
 
     async fn scan<K, V: DeserializeOwned>(
@@ -202,7 +225,9 @@ impl Store for RedisStore {
     }
 
     async fn discard(&self, run: RunKey) -> Result<()> {
-        self.data.query(cmd("UNLINK").arg((self.keys.inputs(run), self.keys.stock(run)))).await
+        let keys = &self.keys;
+        let mut call = script::DISCARD.on(&[&keys.bundle(run), &keys.inputs(run), &keys.stock(run), &keys.uploads]);
+        self.data.call(call.arg(run.to_string())).await
     }
 
     async fn submit(&self, spec: &Spec, controls: &Controls, bundle: &Json, last_rows: &[Json]) -> Result<Submitted> {
@@ -210,7 +235,8 @@ impl Store for RedisStore {
         self.upload(spec.key, spec.rows - last_rows.len(), early).await?;
         let keys = &self.keys;
         let data = [keys.run(&spec.id), keys.bundle(spec.key), keys.inputs(spec.key), keys.stock(spec.key)];
-        let mut call = script::SUBMIT.on(&[&data[0], &data[1], &data[2], &data[3], &keys.runs, &keys.inbox]);
+        let mut call =
+            script::SUBMIT.on(&[&data[0], &data[1], &data[2], &data[3], &keys.runs, &keys.inbox, &keys.uploads]);
         call.arg((spec.id.as_str(), spec.key.to_string(), controls.revision, encode(spec), encode(controls)));
         call.arg((spec.listing(), bundle.get(), spec.rows - last.len(), texts(last)));
         accepted(&self.data.call::<String>(&call).await?)

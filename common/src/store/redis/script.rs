@@ -28,8 +28,10 @@ macro_rules! scripts {
 
 scripts! {
     UPLOAD = "upload.lua",
+    NOTE_UPLOAD = "note_upload.lua",
     STOCK = "stock.lua",
     SUBMIT = "submit.lua",
+    DISCARD = "discard.lua",
     STEER = "steer.lua",
     ERASE = "erase.lua",
     HEARTBEAT = "heartbeat.lua",

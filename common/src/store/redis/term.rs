@@ -90,6 +90,12 @@ impl RedisTerm {
             commands.add(("HSET", keys.slots(run.key, address.page), address.path.as_str(), encode(slot)));
         }
         commands.add_each("HSET", &keys.results(run.key), &run.results, |(row, result)| (*row, encode(result)));
+        let kept =
+            Vec::from_iter(run.stock.iter().filter_map(|(key, rest)| Some((key.to_string(), rest.as_ref()?.get()))));
+        let stock = keys.stock(run.key);
+        let emptied = Vec::from_iter(run.stock.iter().filter(|(_, rest)| rest.is_none()));
+        commands.add_each("HSET", &stock, &kept, Clone::clone);
+        commands.add_each("HDEL", &stock, &emptied, |(key, _)| key.to_string());
         if run.clear_events {
             commands.add(("UNLINK", keys.events(run.key)));
         }

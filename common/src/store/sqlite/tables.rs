@@ -33,7 +33,7 @@ impl Tables<'_> {
     pub fn stock(&self, run: RunKey, results: &[(Digest, Json)]) -> Result<()> {
         let add = |(key, json): &(Digest, Json)| {
             self.execute(
-                "INSERT OR REPLACE INTO stock VALUES (?, ?, ?)",
+                "INSERT INTO stock VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET result = excluded.result",
                 params![run, key.hex().as_str(), json.get().as_bytes()],
             )
             .map(drop)
@@ -117,6 +117,14 @@ impl Tables<'_> {
         let mut record = self.0.prepare_cached("INSERT OR REPLACE INTO results VALUES (?, ?, ?)")?;
         for (row, result) in &update.results {
             record.execute(params![run, *row as i64, encode(result)])?;
+        }
+        for (key, rest) in &update.stock {
+            match rest {
+                Some(rest) => self.stock(run, &[(*key, rest.clone())])?,
+                None => {
+                    _ = self.execute("DELETE FROM stock WHERE run = ? AND key = ?", params![run, key.hex().as_str()])?
+                }
+            }
         }
         if update.clear_events {
             self.execute("DELETE FROM events WHERE run = ?", [run])?;

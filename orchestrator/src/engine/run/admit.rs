@@ -27,10 +27,8 @@ impl LiveRun {
         };
         let correction = self.items[id].correction.as_deref().map(String::from);
         let prepared = self.render(id).map_err(Refusal::Never).and_then(|(rendered, attempt)| {
-            let with_correction = |demand: Demand| Demand {
-                input_bytes: demand.input_bytes + correction.as_ref().map_or(0, |text| text.len() + 64),
-                ..demand
-            };
+            let with_correction =
+                |demand: Demand| correction.as_ref().map_or(demand, |text| demand.corrected(text.len()));
             let reserved =
                 rendered.demand.map(|demand| self.reserve(&lane.queue, with_correction(demand), desk)).transpose()?;
             let price = reserved.and_then(|_| desk.scheduler.supply(&lane.queue).limits.price);

@@ -1,6 +1,6 @@
 //! What a landed or stored slot means for its item: a result, a failure or another attempt.
 
-use fanfold_common::action::QueueName;
+use fanfold_common::action::{Demand, QueueName};
 use fanfold_common::clock::Millis;
 use fanfold_common::event::EventKind;
 use fanfold_common::failure::{Code, Failure};
@@ -90,7 +90,8 @@ impl LiveRun {
                 let path = self.node(id).place.path.clone();
                 self.items[id].attempt = Some((next, retry));
                 if cause.code == Code::InvalidOutput {
-                    self.items[id].correction = Some(cause.message.as_str().into());
+                    let end = cause.message.floor_char_boundary(Demand::LONGEST_CORRECTION);
+                    self.items[id].correction = Some(cause.message[..end].into());
                 }
                 if let Some(source) = source {
                     let outcome = if matches!(after, After::Throttle(_)) {

@@ -1,7 +1,6 @@
 //! `--reuse`: before an item lines up, its action is looked for among the results that were stocked for the run.
 
-use fanfold_common::Json;
-use fanfold_common::ids::Digest;
+use fanfold_common::reuse::{Taken, Wanted};
 use fanfold_common::slot::{Outcome, Slot};
 
 use super::LiveRun;
@@ -14,14 +13,17 @@ const LOOKUPS_PER_TURN: usize = 4096;
 impl LiveRun {
     /// The items to look up now, each with its key. The key holds the model or the handler's version, so an item
     /// stays here until some worker has said what that is.
-    pub fn take_seekers(&mut self, desk: &mut Desk) -> Vec<(NodeId, Digest)> {
+    pub fn take_seekers(&mut self, desk: &mut Desk) -> Vec<(NodeId, Wanted)> {
         let mut lookups = Vec::new();
         for _ in 0..if self.is_running() { self.seekers.len() } else { 0 } {
             let Some(id) = self.seekers.pop_front() else { break };
             let Some(item) = self.items.get(id) else { continue };
             let supply = desk.scheduler.supply(&item.queue);
             match item.attempt.filter(|_| supply.is_offered()) {
-                Some((attempt, _)) => lookups.push((id, attempt.reuse_key(supply.version.as_deref()))),
+                Some((attempt, _)) => {
+                    let (key, path) = (attempt.reuse_key(supply.version.as_deref()), self.node(id).place.path.clone());
+                    lookups.push((id, Wanted { key, path, fingerprints: supply.fingerprints.clone() }));
+                }
                 None => self.seekers.push_back(id),
             }
             if lookups.len() == LOOKUPS_PER_TURN {
@@ -37,17 +39,25 @@ impl LiveRun {
         self.is_running() && self.seekers.iter().any(can_seek)
     }
 
-    pub fn found(&mut self, id: NodeId, result: Option<Json>, desk: &mut Desk) {
-        let Some(item) = self.items.get(id) else { return };
-        match item.attempt.zip(result) {
-            Some(((attempt, _), json)) => {
-                let version = desk.scheduler.supply(&item.queue).version.clone();
-                let slot = Slot { version, ..Slot::by_leader(attempt, desk.now, Outcome::Succeeded(json)) };
-                self.update.slots.push((self.address(id), slot.clone()));
-                self.consider(id, slot, Origin::Store, desk);
+    pub fn found(&mut self, items: Vec<NodeId>, Taken { results, stock }: Taken, desk: &mut Desk) {
+        // Every answer that has left the stock gets its slot first, since settling one item can drop another.
+        self.update.stock.extend(stock);
+        let slots = Vec::from_iter(items.iter().zip(results).map(|(&id, result)| {
+            let (item, json) = self.items.get(id).zip(result)?;
+            let supply = desk.scheduler.supply(&item.queue);
+            let (version, fingerprint) = (supply.version.clone(), supply.fingerprints.first().copied());
+            let slot =
+                Slot { version, fingerprint, ..Slot::by_leader(item.attempt?.0, desk.now, Outcome::Succeeded(json)) };
+            self.update.slots.push((self.address(id), slot.clone()));
+            Some(slot)
+        }));
+        for (id, slot) in items.into_iter().zip(slots) {
+            match slot {
+                _ if !self.items.contains_key(id) => continue,
+                Some(slot) => self.consider(id, slot, Origin::Store, desk),
+                None => self.line_up(id, desk.now, desk),
             }
-            None => self.line_up(id, desk.now, desk),
+            self.act_on_effects(desk);
         }
-        self.act_on_effects(desk);
     }
 }

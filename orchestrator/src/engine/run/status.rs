@@ -112,7 +112,9 @@ impl LiveRun {
             rows_in_order: self.rows.in_order().min(unsure_row.unwrap_or(usize::MAX)).max(stored.rows_in_order),
             paging: self.rows.paging(),
             ended_ms: stored.ended_ms.or(state.has_ended().then_some(desk.now)),
+            expires_ms: None,
         }
+        .kept_for(desk.retention)
     }
 
     /// Starts afresh while results come from the store rather than from work, which would overstate the rate.

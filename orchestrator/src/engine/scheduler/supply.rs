@@ -2,6 +2,7 @@ use std::sync::Arc;
 
 use fanfold_common::action::QueueName;
 use fanfold_common::clock::Millis;
+use fanfold_common::ids::Fingerprint;
 use fanfold_common::store::{Hold, Limits, Offer};
 
 use super::Obstacle;
@@ -24,6 +25,8 @@ pub struct Supply {
     pub limits: Limits,
     /// The model or the handler's version. If workers differ it is one that no result has, so nothing is reused.
     pub version: Option<Arc<str>>,
+    /// Those of the live workers, which may each have a server of their own.
+    pub fingerprints: Arc<[Fingerprint]>,
     /// The most tokens that one answer was billed beyond its `max_tokens`, as some models' thinking is. Absent until
     /// the first answer.
     pub overrun: Option<u64>,
@@ -42,12 +45,15 @@ struct Throttle {
 
 impl Supply {
     pub(super) fn withdraw_offers(&mut self) {
-        (self.room, self.limits, self.version) = Default::default();
+        (self.room, self.limits, self.version, self.fingerprints) = Default::default();
     }
 
     pub(super) fn add(&mut self, offer: &Offer) {
         self.version =
             if self.room > 0 && self.version != offer.version { Some("\0".into()) } else { offer.version.clone() };
+        if let Some(new) = offer.fingerprint.filter(|new| offer.slots > 0 && !self.fingerprints.contains(new)) {
+            self.fingerprints = self.fingerprints.iter().copied().chain([new]).collect();
+        }
         self.room += offer.slots as usize;
         self.limits = self.limits.strictest(offer.limits);
     }

@@ -1,8 +1,8 @@
 -- Creates a run and tells the leader. A repeat changes nothing.
--- KEYS: run, bundle, inputs, stock, runs, inbox
+-- KEYS: run, bundle, inputs, stock, runs, inbox, uploads
 -- ARGV: id, run key, revision, spec, controls, listing, bundle, the number of rows uploaded before, the last rows
 -- Replies: "ok" | "taken" | "full" | "incomplete"
-local run, bundle, inputs, stock, runs, inbox = unpack(KEYS)
+local run, bundle, inputs, stock, runs, inbox, uploads = unpack(KEYS)
 local id, key, revision, spec, controls, listing, workflow, uploaded = unpack(ARGV, 1, 8)
 
 local owner = redis.call("HGET", run, "key")
@@ -14,6 +14,7 @@ redis.call("PERSIST", inputs)
 redis.call("PERSIST", stock)
 redis.call("SET", bundle, workflow)
 redis.call("HSET", run, "key", key, "revision", revision, "spec", spec, "controls", controls)
+redis.call("HDEL", uploads, key)
 redis.call("ZADD", runs, 0, listing)
 redis.call("XADD", inbox, "*", "submitted", "", id, key)
 return "ok"

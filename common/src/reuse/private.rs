@@ -1,0 +1,35 @@
+//! A stock in this process's memory, from which `--dry-run` takes answers as the leader would.
+
+use futures::FutureExt;
+
+use super::{NewRows, Part, Pool, Wanted, copy_answers, take_answers};
+use crate::client::{self, Client};
+use crate::ids::RunKey;
+use crate::run::Run;
+use crate::store::Store;
+use crate::store::sqlite::SqliteStore;
+use crate::{FORMAT, Json, to_json};
+
+pub struct PrivateStock {
+    store: SqliteStore,
+    run: RunKey,
+}
+
+impl PrivateStock {
+    pub async fn copy(from: &Client, earlier: &Run, rows: NewRows) -> client::Result<Self> {
+        let (store, run) = (SqliteStore::in_memory()?, RunKey::random());
+        copy_answers(from, earlier, rows, &store, run).await?;
+        Ok(Self { store, run })
+    }
+
+    pub fn take(&self, wanted: Wanted) -> Option<Json> {
+        let empty = to_json(&Part { pool: Pool { key: wanted.key, row: None }, answers: Vec::new(), later: 0..0 });
+        let taking = async {
+            let mut taken = take_answers(&self.store, self.run, FORMAT, &[wanted]).await.ok()?;
+            let rest = taken.stock.into_iter().map(|(address, rest)| (address, rest.unwrap_or_else(|| empty.clone())));
+            self.store.stock(self.run, &Vec::from_iter(rest)).await.ok()?;
+            taken.results.pop()?
+        };
+        taking.now_or_never().expect("SQLite never waits")
+    }
+}
