@@ -182,6 +182,19 @@ impl Site {
         self.begin(workflow, options, input).finish()
     }
 
+    /// Runs a workflow on a table with one column, `line`.
+    pub fn batch(&mut self, workflow: &str, lines: &[impl AsRef<str>], options: &str) -> Outcome {
+        let file = format!("{}.txt", self.started);
+        self.write(&file, Vec::from_iter(lines.iter().map(AsRef::as_ref)).join("\n"));
+        self.run(workflow, &format!("--each {file} {options}"), Value::Null)
+    }
+
+    /// Runs a workflow on a file, whose name may be followed by options.
+    pub fn each(&mut self, workflow: &str, file: &str, content: impl AsRef<[u8]>) -> Outcome {
+        self.write(file.split(' ').next().unwrap(), content);
+        self.run(workflow, &format!("--each {file}"), Value::Null)
+    }
+
     /// The result of a workflow that takes no input and succeeds.
     pub fn eval(&mut self, workflow: &str) -> Value {
         self.run(workflow, "", Value::Null).value(0)
@@ -293,6 +306,12 @@ impl Outcome {
     pub fn rows(&self, code: i32) -> Vec<Value> {
         assert_eq!(self.code, Some(code), "{}", self.err);
         json_lines(&self.out)
+    }
+
+    /// The field `a` of each row.
+    #[track_caller]
+    pub fn column(&self, code: i32) -> Vec<Value> {
+        self.rows(code).into_iter().map(|mut row| row["a"].take()).collect()
     }
 
     pub fn paths(&self, event: &str) -> Vec<&str> {

@@ -301,9 +301,7 @@ fn commands_get_their_input_and_report_their_failures() {
 #[test]
 fn a_body_that_templates_cannot_read_fails_and_resume_calls_again() {
     let mut site = Site::local();
-    site.witness.answer(|call| {
-        if call.number == 0 { Reply::bytes("application/json", r#""cut \ud83d""#) } else { call.echo() }
-    });
+    site.witness.answer(|call| if call.number == 0 { Reply::bytes("application/json", "1e999") } else { call.echo() });
     site.run("steps: {a: {http: {service: witness}}}", "--id r", Value::Null).expect(1, &["a: invalid_output"]);
     assert_eq!(site.cli("resume r").value(0), json!({"a": ""}));
 }

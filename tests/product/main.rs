@@ -1,6 +1,9 @@
 //! The product from outside: the real binary, real servers, and a witness that sees every call.
 
+mod answers;
 mod api;
+mod bill;
+mod blame;
 mod chaos;
 mod commands;
 mod examples;
@@ -9,18 +12,21 @@ mod fixtures;
 mod handlers;
 mod harness;
 mod intake;
+mod keeping;
 mod language;
 mod manual;
 mod mistakes;
 mod models;
 mod monitoring;
 mod relay;
+mod reuse;
 mod scheduling;
 mod security;
 #[path = "../support/servers.rs"]
 mod servers;
 mod stores;
 mod tables;
+mod values;
 mod witness;
 
 /// Declares tests that run in local mode and on a fleet.

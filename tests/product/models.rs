@@ -6,8 +6,9 @@ use crate::harness::{SECRET, Site, names};
 use crate::in_both_modes;
 use crate::witness::{Call, Reply};
 
-const ASK: &str = "steps: {a: {for_each: '{{ input }}', retry: {backoff: 1ms}, llm: {prompt: '{{ item }}', max_tokens: 50}}}\noutput: '{{ a }}'";
-const LABEL: &str = "steps: {a: {retry: {attempts: 2, backoff: 1ms}, llm: {prompt: Label it., schema: {enum: [good, bad]}}}}\noutput: '{{ a }}'";
+pub const ASK_ROW: &str = "steps: {a: {retry: {backoff: 1ms}, llm: {prompt: '{{ input.line }}', max_tokens: 50}}}";
+pub const ASK: &str = "steps: {a: {for_each: '{{ input }}', retry: {backoff: 1ms}, llm: {prompt: '{{ item }}', max_tokens: 50}}}\noutput: '{{ a }}'";
+pub const LABEL: &str = "steps: {a: {retry: {attempts: 2, backoff: 1ms}, llm: {prompt: Label it., schema: {enum: [good, bad]}}}}\noutput: '{{ a }}'";
 
 /// Makes the witness the default provider. A full answer of 50 tokens costs a dollar.
 pub fn with_model(site: &mut Site, settings: &str) {
@@ -20,7 +21,7 @@ pub fn prompt(call: &Call) -> &str {
     call.body["messages"].as_array().unwrap().last().unwrap()["content"].as_str().unwrap()
 }
 
-fn completion(message: Value, finish_reason: &str) -> Reply {
+pub fn completion(message: Value, finish_reason: &str) -> Reply {
     Reply::json(
         json!({"choices": [{"finish_reason": finish_reason, "message": message}], "usage": {"prompt_tokens": 5, "completion_tokens": 50}}),
     )
@@ -30,7 +31,7 @@ pub fn says(content: impl ToString) -> Reply {
     completion(json!({"content": content.to_string()}), "stop")
 }
 
-fn refuses(status: u16, code: &str, message: &str) -> Reply {
+pub fn refuses(status: u16, code: &str, message: &str) -> Reply {
     Reply::json(json!({"error": {"code": code, "message": message}})).status(status)
 }
 
@@ -205,13 +206,13 @@ fn a_dry_run_calls_nothing_and_names_the_limit_that_binds() {
     site.write("t.txt", "first\nsecond");
     let workflow = "steps: {p: {plan: {goal: '{{ input.line }}', max_tokens: 50}}, a: {for_each: '{{ p }}', llm: {prompt: 'On {{ item.name }}', max_tokens: 50}}}";
     let printed = site.run(workflow, "--each t.txt --dry-run", Value::Null).expect(0, &[]).out;
-    for words in ["llm.prompt: first", "[0].a[2]", "8 calls", "up to $8.00", "1m 20s", "`rpm` of 6"] {
+    for words in ["llm.prompt: first", "[0].a[2]", "8 calls", "about $8.00", "1m 20s", "`rpm` of 6"] {
         assert!(printed.contains(words), "`{words}` in {printed}");
     }
     let look_up_first =
         "steps: {crm: {http: {service: witness}}, a: {llm: {prompt: '{{ crm.plan.tier }}', max_tokens: 50}}}";
     let printed = site.run(look_up_first, "--each t.txt --dry-run", Value::Null).expect(0, &[]).out;
-    assert!(printed.contains("llm.prompt: <crm.plan.tier>") && printed.contains("up to $2.00"), "{printed}");
+    assert!(printed.contains("llm.prompt: <crm.plan.tier>") && printed.contains("about $2.00"), "{printed}");
     assert!(site.witness.count() == 0 && !site.path(".fanfold").exists());
 }
 

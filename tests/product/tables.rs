@@ -33,6 +33,9 @@ fn every_way_of_saving_a_table_reads_like_the_clean_one() {
         ("t.csv", "Text\n\nid,text\n007,\"café, s'il\"\n8,b\n".as_bytes()),
         ("t.csv", "Text,\nid,text\n007,\"café, s'il\"\n8,b\n".as_bytes()),
         ("t.csv --encoding latin1", b"id,text\n007,\"caf\xe9, s'il\"\n8,b\n"),
+        ("t.csv", "id, text\n007, \"café, s'il\"\n8,  b\n".as_bytes()),
+        ("t.csv --spaces skip", "id,text\n007, \"café, s'il\" \n8, b\n".as_bytes()),
+        ("t.csv", "id,text,_error\n007,\"café, s'il\",\n8,b,\n".as_bytes()),
         ("t.tsv", "id\ttext\n007\tcafé, s'il\n8\tb\n".as_bytes()),
         ("t.jsonl", "{\"id\":\"007\",\"text\":\"café, s'il\"}\r\n\r\n{\"id\":\"8\",\"text\":\"b\"}".as_bytes()),
         (
@@ -68,7 +71,7 @@ fn a_bad_or_ambiguous_table_is_refused_by_line_or_column() {
         ("t.csv", b"word\ncat\ntext\nfox\n", &["no column `text`"]),
         ("t.csv", b"word\ncat\n\ntext\nfox\n", &["no column `text`"]),
         ("t.csv", b"text,Loud\na,b\n", &["column `loud`"]),
-        ("t.csv", b"text,text\na,b\n", &["two columns"]),
+        ("t.csv", b"text,text\na,b\n", &["two columns", "`text_1`"]),
         ("t.csv", b"text\n", &["t.csv has no rows"]),
         ("t.csv", b"id,text\r\n1,\"a\r\nb\"\r\n\r\n2,b,c\r\n", &["line 5 has 3 cells"]),
         ("t.csv", b"id,text\n1,a\n2\n", &["line 3 has 1 cells"]),
@@ -78,6 +81,17 @@ fn a_bad_or_ambiguous_table_is_refused_by_line_or_column() {
         ("t.jsonl", b"{\"text\": 1}\n\n{\"text\": \n", &["line 3"]),
         ("t.jsonl", b"{\"text\": 1}\n[2]\n", &["line 2", "a list"]),
         ("t.tsv", b"id\ttext\n1\t\"Best\n2\tfine\n3\t12\"\n", &["line 2", "one row or several"]),
+        ("t.csv", b"id,text\n1,\"say \\\"hi\\\"\"\n", &["line 2", "--quotes backslash"]),
+        ("t.csv", b"id,text\n1, \"a, b\"\n", &["line 2", "--spaces skip"]),
+        ("t.tsv", b"id\ttext\n1\t\"a\" b\n2\t\"c \"\"d\"\"\"\n", &["line 2", "--quotes none"]),
+        ("t.csv.gz", b"\x1f\x8b\x08\x00", &["gunzip"]),
+        ("t.csv", b"\x1f\x8b\x08\x00", &["gunzip"]),
+        ("t.json", b"{\"rows\": [{\"text\": 1}]}", &["jq"]),
+        ("t.jsonl", b"{\n\"rows\": []\n}", &["jq"]),
+        ("t.json", b"{\"text\": 1}\n{\"text\": 2}", &["--format jsonl"]),
+        ("t.jsonl", b"[\n{\"text\": 1}\n]", &["--format json"]),
+        ("t.jsonl", b"[{\"text\": 1}]", &["--format json"]),
+        ("t.jsonl", b"{\"text\": Null}", &["line 1 is not JSON"]),
         ("t.dat", b"text\na\n", &["--format"]),
     ] {
         site.write(file, content);
@@ -132,10 +146,11 @@ fn a_workbook_keeps_its_numbers_and_dates_and_gains_no_formula() {
     site.run(SHOUT, "--each t.xlsx -o out.xlsx", Value::Null).expect(0, &[]);
     let mut written: Xlsx<_> = calamine::open_workbook(site.path("out.xlsx")).unwrap();
     let (text, range) = (|text: &str| Data::String(text.into()), written.worksheet_range_at(0).unwrap().unwrap());
+    let date = Data::DateTime(calamine::ExcelDateTime::new(46391.0, calamine::ExcelDateTimeType::DateTime, false));
     assert_eq!(
         Vec::from_iter(range.rows().skip(1)),
         [
-            [Data::Float(8.0), text("=a"), text("2027-01-04"), text("=A"), Data::Empty],
+            [Data::Float(8.0), text("=a"), date, text("=A"), Data::Empty],
             [Data::Float(1.5), text("007"), Data::Empty, text("007"), Data::Empty]
         ]
     );
@@ -175,4 +190,105 @@ fn a_table_can_be_the_whole_input() {
         site.run("steps: {x: {value: '{{ input[1].b }}'}}", "--input t.csv", Value::Null).value(0),
         json!({"x": "4"})
     );
+}
+
+const COPY: &str = "steps: {a: {value: '{{ input.text }}'}}";
+
+#[test]
+fn ordinary_exports_are_read_cell_for_cell() {
+    let mut site = Site::local();
+    let late_quote = format!("text\n{}\"Great\" is too strong\n", "filler\n".repeat(50_000));
+    assert_eq!(site.each(COPY, "t.tsv --sample 1", &late_quote).column(0), ["filler"]);
+    for (file, content, texts) in [
+        ("t.csv", "id,text\n1, a \n2,\" b\"\n", json!([" a ", " b"])),
+        ("t.csv", "id, text\n1, \" a\"\n", json!([" a"])),
+        ("t.csv", "id,text,note\n1,a\n2,b,seen\n", json!(["a", "b"])),
+        (
+            "t.csv --quotes backslash",
+            r#"text
+"say \"hi\", C:\new\\""#,
+            json!([r#"say "hi", C:\new\"#]),
+        ),
+        ("t.tsv", "id\ttext\n1\t\"Great\" is too strong\n2\t\"b\"\n", json!(["\"Great\" is too strong", "\"b\""])),
+        ("t.tsv", "id\ttext\n1\t\"open\n2\tb\n", json!(["\"open", "b"])),
+        ("t.tsv", "text\tsize\tnote\n\"Big\t12\"\tx\n", json!(["\"Big"])),
+        ("t.tsv", "id\ttext\n1\t\"a \"\"b\"\"\nc\"\n", json!(["a \"b\"\nc"])),
+        ("t.tsv --quotes none", "id\ttext\n1\t\"Best\n2\t12\"\n", json!(["\"Best", "12\""])),
+        ("t.jsonl", r#"{"text": ["NaN \" NaN", NaN, "cut \ud83d"]}"#, json!([["NaN \" NaN", null, "cut \u{fffd}"]])),
+        ("t.json", r#"[{"text": NaN}, {"text": "\ude00"}]"#, json!([null, "\u{fffd}"])),
+    ] {
+        assert_eq!(json!(site.each(COPY, file, content).column(0)), texts, "{content}");
+    }
+}
+
+#[test]
+fn repeated_columns_and_an_earlier_runs_errors_are_kept() {
+    let mut site = Site::local();
+    let rows = site.each(COPY, "t.csv", "text,S,S,S_2,_error\nx,1,2,3,it broke\n").rows(0);
+    let kept = json!({"text": "x", "S": "1", "S_3": "2", "S_2": "3", "_error_1": "it broke", "a": "x", "_error": null});
+    assert_eq!(rows, [kept]);
+    site.each(COPY, "t.csv -o out.csv", "text,_error\nx,it broke\n").expect(0, &[]);
+    assert_eq!(site.read("out.csv"), "text,_error_1,a,_error\nx,it broke,x,\n");
+    let both = "steps: {a: {value: '{{ input.S_1 }} {{ input.S_2 }}'}}";
+    assert_eq!(site.each(both, "t.csv", "S,S\n1,2\n").column(0), ["1 2"]);
+}
+
+#[test]
+fn declared_numbers_are_read_as_people_save_them() {
+    let mut site = Site::local();
+    let reading =
+        |kind| format!("input: {{n: {{type: {kind}, default: 9}}}}\nsteps: {{a: {{value: '/{{{{ input.n }}}}'}}}}");
+    let late_evidence = format!("id;n\na;1,234\n{}b;2,5\n", "a;1\n".repeat(100_000));
+    for (kind, file, content, texts) in [
+        ("integer", "t.csv", "id,n\na,1.0\nb,\nc,NULL\nd,89441000300000000017.0\n", "/1 /9 /9 /89441000300000000017"),
+        ("integer", "t.jsonl", "{\"n\": 1.0}\n{\"n\": null}\n{\"n\": NaN}", "/1 /9 /9"),
+        ("number", "t.csv", "id,n\na,1.0\nb,1.234\n", "/1.0 /1.234"),
+        ("number", "t.csv", "id;n\na;1,234\nb;12,5\nc;1.234\n", "/1.234 /12.5 /1234"),
+        ("number", "t.csv", "id;n\na;1,234\nb;12.5\nc;1.234\n", "/1234 /12.5 /1.234"),
+        ("number", "t.csv --limit 1", &late_evidence, "/1.234"),
+        ("number", "t.csv --decimal comma", "id,n\na,\"1,234\"\n", "/1.234"),
+    ] {
+        assert_eq!(site.each(&reading(kind), file, content).column(0), Vec::from_iter(texts.split(' ')), "{file}");
+    }
+    for content in ["id;n\na;1,234\nb;7\n", "id;n\na;1.234\n", "id;n\na;1,5\nb;2.5\nc;1,234\n", "id,n\na,\"1,5\"\n"] {
+        site.each(&reading("number"), "t.csv", content).expect(2, &["1 bad row", "--decimal"]);
+    }
+    site.each(&reading("integer"), "t.csv", "id,n\na,1.5\n").expect(2, &["line 2"]);
+}
+
+#[test]
+fn bad_rows_are_counted_and_may_fail_alone() {
+    let mut site = Site::local();
+    let workflow = "input: {n: {type: integer}}\nsteps: {a: {value: '{{ input.n }}'}}";
+    let content = [&b"id,n\na,1\nb,2,3\nc\nd,\"4\"x\ne\xe9,5\n"[..], &b"f,many\n".repeat(3), b"g,7\n"].concat();
+    site.each(workflow, "t.csv", &content)
+        .expect(2, &["7 bad rows of 9", "line 3", "line 7", "2 more", "--bad-rows fail"]);
+    let rows = site.each(workflow, "t.csv --bad-rows fail", &content).rows(4);
+    assert_eq!((&rows[0]["a"], &rows[8]["a"], &rows[1]["n"]), (&json!(1), &json!(7), &json!("2,3")));
+    assert!(
+        rows[1..8].iter().all(|row| row["a"].is_null() && row["_error"].as_str().unwrap().contains("invalid_input"))
+    );
+    let rows = site.each(workflow, "t.jsonl --bad-rows fail", "{\"n\": 1}\n{\"n\": \n").rows(4);
+    assert_eq!((&rows[0]["a"], &rows[1]["input"]), (&json!(1), &json!("{\"n\": ")));
+    site.each("steps: {a: {value: '{{ input }}'}}", "t.csv", "id,n\na\n").expect(2, &["the workflow reads `n`"]);
+}
+
+#[test]
+fn the_closing_line_says_what_was_skipped_or_changed_and_a_byte_order_mark_stays() {
+    let mut site = Site::local();
+    let outcome = site.each(COPY, "t.csv -o out.csv", "\u{feff}text,note\n=a\n\n,\n\"b\nc\",x\n\n");
+    outcome.expect(0, &["3 blank rows skipped", "1 short row", "1 cell marked with '"]);
+    assert!(site.read("out.csv").starts_with("\u{feff}text,note,a,_error\n=a,,'=a,\n"));
+    assert!(site.each(COPY, "t.csv -o out.csv", "text\r\na\r\n").expect(0, &["(1/1 rows)"]).out.is_empty());
+    assert!(site.read("out.csv").starts_with("text"));
+}
+
+#[test]
+fn a_cell_that_no_sheet_can_hold_is_refused_before_any_call() {
+    let mut site = Site::local();
+    let (workflow, table) =
+        ("steps: {a: {http: {service: witness}}}", |length| format!("text\na\n{}\n", "é".repeat(length)));
+    site.each(workflow, "t.csv -o out.xlsx", table(32_768)).expect(2, &["`text` on line 3", ".csv"]);
+    assert_eq!(site.witness.count(), 0);
+    site.each(workflow, "t.csv -o out.xlsx", table(32_767)).expect(0, &[]);
 }

@@ -3,6 +3,7 @@
 use async_trait::async_trait;
 use fanfold_common::action::Call;
 use fanfold_common::failure::{Code, Failure};
+use fanfold_common::json::long_integers_as_text;
 use fanfold_common::message::Message;
 use fanfold_common::slot::Outcome;
 use serde_json::Value;
@@ -22,7 +23,7 @@ pub trait Handler: Send + Sync {
 }
 
 pub struct Request {
-    /// The step's `with`.
+    /// The step's `with`. An integer that is past 64 bits comes as text, so that it keeps its digits.
     pub input: Value,
     /// Counts from 1.
     pub attempt: u32,
@@ -44,7 +45,7 @@ impl HandlerError {
 }
 
 pub(super) async fn call(handler: &dyn Handler, call: Call, message: &Message, secrets: &Secrets) -> Outcome {
-    let input = serde_json::from_str(call.with.get()).unwrap_or_default();
+    let input = serde_json::from_str(&long_integers_as_text(call.with.get())).unwrap_or_default();
     match handler
         .handle(Request { input, attempt: message.attempt.number, key: message.idempotency_key().to_string() })
         .await

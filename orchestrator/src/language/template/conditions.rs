@@ -3,8 +3,9 @@
 
 use std::borrow::Cow;
 
+use minijinja::tests::{is_false, is_in, is_true};
 use minijinja::value::{Rest, ValueKind, ValueOrKwargs};
-use minijinja::{Environment, Error, State, filters, tests};
+use minijinja::{Environment, Error, State, filters};
 
 use super::environment::{defined, invalid};
 use crate::language::cell;
@@ -32,8 +33,8 @@ pub fn add_all(environment: &mut Environment<'static>) {
     }
     environment.add_filter("_tested", tested);
     environment.add_test("_true", |value: Value| Ok(tested(value)?.is_true()));
-    environment.add_test("true", |value: Value| Ok(tests::is_true(&tested(value)?)));
-    environment.add_test("false", |value: Value| Ok(tests::is_false(&tested(value)?)));
+    environment.add_test("true", |value: Value| Ok(is_true(&tested(value)?)));
+    environment.add_test("false", |value: Value| Ok(is_false(&tested(value)?)));
     environment.add_filter("bool", |state: &State, value: Value| filters::bool(state, &tested(value)?));
     for name in ["default", "d"] {
         environment.add_filter(name, |state: &State, value: Value, arguments: Rest<Value>| {
@@ -77,11 +78,11 @@ fn compare(state: &State, a: &Value, operator: &str, b: &Value) -> Result<bool, 
     match operator {
         "==" | "!=" => check_equality(a, b).map(|()| (a == b) == (operator == "==")),
         "in" | "not in" => {
-            let is_in = tests::is_in(state, a, b)?;
-            if !is_in && b.kind() == ValueKind::Seq && cell::marked_text(a).is_some() {
+            let is_found = is_in(state, a, b)?;
+            if !is_found && b.kind() == ValueKind::Seq && cell::marked_text(a).is_some() {
                 b.try_iter()?.try_for_each(|element| check_equality(a, &element))?;
             }
-            Ok(is_in == (operator == "in"))
+            Ok(is_found == (operator == "in"))
         }
         _ => check_order(a, b).map(|()| match operator {
             "<" => a < b,
@@ -113,4 +114,42 @@ fn check_order(a: &Value, b: &Value) -> Result<(), Error> {
 
 fn text_for_number() -> Error {
     invalid("text is compared with a number; declare the field's `type` under `input`, or add `| float`".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::{Quoting, Template};
+    use crate::language::data;
+
+    #[test]
+    fn a_rewritten_condition_means_what_it_does_to_plain_minijinja() {
+        let scope = data::parse(r#"{"a": 1, "b": 2.5, "t": "x", "l": [1, "x", 0], "m": {"k": {"n": 0}}}"#).unwrap();
+        for expression in [
+            "a<b",
+            "(a) >= (b)",
+            "-a < 0 < b <= 2.5",
+            "(a < b) == (b < a)",
+            "a + 1 > b * 2 or t ~ a == 'x1'",
+            "t not in l",
+            "not a in l",
+            "'k' in m and m.k.n != 0",
+            "l | length > 2 if a == 1 else t",
+            "[a == 1, {'k': b != 1}]",
+            "m.k.n | default(3) == 0",
+            "m.k.z.y | default(false) or t",
+            "a is odd == true",
+            "l[a == 1 and 1:] == ['x', 0]",
+            "l | select | list",
+            "l | reject('eq', 1) | list",
+            "[m.k] | rejectattr('n') | list",
+            "m.k.n | default(7, true)",
+            "a is gt 0 and not b is in l",
+        ] {
+            let ours =
+                Template::compile(&format!("{{{{{expression}}}}}").replace("{{-", "{{ -"), Quoting::None).unwrap();
+            let plain = expression.replace("m.k.z.y", "m.k.z");
+            let plain = minijinja::Environment::new().compile_expression_owned(plain).unwrap().eval(scope.clone());
+            assert_eq!(ours.render(&scope).unwrap(), plain.unwrap(), "{expression}");
+        }
+    }
 }
