@@ -156,6 +156,8 @@ impl FileFacts {
 pub enum DecimalMark {
     Point,
     Comma,
+    /// A comma where there is one. A sheet's own numbers are read with a point, whatever its text has.
+    CommaOrPoint,
     /// The column does not say, so a number such as `1,234` cannot be read.
     Unknown,
 }

@@ -140,7 +140,7 @@ pub struct InputArgs {
     /// What spaces after a separator are [default: skip if the header and most cells have them]
     #[arg(long, value_name = "HOW")]
     pub spaces: Option<Spaces>,
-    /// The decimal mark of declared numbers in a CSV or TSV file: `point` or `comma`
+    /// The decimal mark of declared numbers that a table holds as text: `point` or `comma`
     #[arg(long, value_name = "MARK", value_parser = decimal_mark)]
     pub decimal: Option<DecimalMark>,
     /// What to do about rows that are malformed, or that do not fit the workflow's `input`

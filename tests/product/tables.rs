@@ -254,6 +254,10 @@ fn declared_numbers_are_read_as_people_save_them() {
         site.each(&reading("number"), "t.csv", content).expect(2, &["1 bad row", "--decimal"]);
     }
     site.each(&reading("integer"), "t.csv", "id,n\na,1.5\n").expect(2, &["line 2"]);
+    let mut book = Workbook::new();
+    book.add_worksheet().write_column(0, 0, ["n", "1,234"]).unwrap().write(2, 0, 1.234).unwrap();
+    let sheet = book.save_to_buffer().unwrap();
+    assert_eq!(site.each(&reading("number"), "t.xlsx --decimal comma", sheet).column(0), ["/1.234"; 2]);
 }
 
 #[test]

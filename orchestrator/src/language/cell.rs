@@ -61,6 +61,7 @@ pub fn check_test(value: &Value) -> Result<(), String> {
 pub struct Readings {
     with_point: Option<String>,
     with_comma: Option<String>,
+    has_comma: bool,
 }
 
 impl Readings {
@@ -73,7 +74,11 @@ impl Readings {
             let rewritten = text.chars().filter(is_kept).map(|c| if c == decimal { '.' } else { c });
             pattern.is_match(text).then(|| rewritten.collect())
         };
-        Self { with_point: read(&WITH_POINT, '.', ','), with_comma: read(&WITH_COMMA, ',', '.') }
+        Self {
+            with_point: read(&WITH_POINT, '.', ','),
+            with_comma: read(&WITH_COMMA, ',', '.'),
+            has_comma: text.contains(','),
+        }
     }
 
     pub fn is_number(&self) -> bool {
@@ -96,6 +101,7 @@ impl Readings {
                 Err(format!("could be {point} or {comma}; say which with --decimal point or --decimal comma"))
             }
             (point, comma, DecimalMark::Comma) => Ok(comma.or(point)),
+            (point, comma, DecimalMark::CommaOrPoint) if self.has_comma => Ok(comma.or(point)),
             (point, comma, _) => Ok(point.or(comma)),
         }
     }

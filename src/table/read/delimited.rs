@@ -138,15 +138,7 @@ fn reads_evenly(content: &Content, plain: Dialect, wanted: &Wanted) -> Result<bo
 
 /// For each declared number, the decimal mark that its column shows. Only a file that is separated by semicolons is
 /// asked, since that is how spreadsheets save where the comma is that mark.
-pub fn decimal_marks(
-    source: &Source,
-    content: &Content,
-    dialect: Dialect,
-    wanted: &Wanted,
-) -> Result<BTreeMap<String, DecimalMark>> {
-    if let Some(mark) = source.decimal {
-        return Ok(wanted.numbers.iter().map(|name| (name.clone(), mark)).collect());
-    }
+pub fn decimal_marks(content: &Content, dialect: Dialect, wanted: &Wanted) -> Result<BTreeMap<String, DecimalMark>> {
     if dialect.delimiter != b';' || wanted.numbers.is_empty() {
         return Ok(BTreeMap::new());
     }

@@ -113,12 +113,16 @@ impl Source {
     pub fn open<'t>(&'t self, wanted: &'t Wanted) -> Result<Table<'t>> {
         let open = || {
             let content = self.content()?;
-            let mut table = Table { source: self, wanted, content, dialect: None, decimal_marks: BTreeMap::new() };
-            if matches!(self.format, Format::Csv | Format::Tsv) {
-                let dialect = *table.dialect.insert(delimited::dialect(self, &table.content, wanted)?);
-                table.decimal_marks = delimited::decimal_marks(self, &table.content, dialect, wanted)?;
-            }
-            anyhow::Ok(table)
+            let is_delimited = matches!(self.format, Format::Csv | Format::Tsv);
+            let dialect = is_delimited.then(|| delimited::dialect(self, &content, wanted)).transpose()?;
+            let for_all = |mark| wanted.numbers.iter().map(|name| (name.clone(), mark)).collect();
+            let decimal_marks = match (self.decimal, dialect) {
+                (Some(DecimalMark::Comma), _) if self.format == Format::Xlsx => for_all(DecimalMark::CommaOrPoint),
+                (Some(mark), _) => for_all(mark),
+                (None, Some(dialect)) => delimited::decimal_marks(&content, dialect, wanted)?,
+                (None, None) => BTreeMap::new(),
+            };
+            anyhow::Ok(Table { source: self, wanted, content, dialect, decimal_marks })
         };
         open().with_context(|| self.name())
     }
