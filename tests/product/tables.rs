@@ -202,6 +202,7 @@ fn ordinary_exports_are_read_cell_for_cell() {
     for (file, content, texts) in [
         ("t.csv", "id,text\n1, a \n2,\" b\"\n", json!([" a ", " b"])),
         ("t.csv", "id, text\n1, \" a\"\n", json!([" a"])),
+        ("t.csv", "```csv\ntext,id\na,1\n```\n", json!(["a"])),
         ("t.csv", "id,text,note\n1,a\n2,b,seen\n", json!(["a", "b"])),
         (
             "t.csv --quotes backslash",
@@ -285,6 +286,7 @@ fn the_closing_line_says_what_was_skipped_or_changed_and_a_byte_order_mark_stays
     assert!(site.read("out.csv").starts_with("\u{feff}text,note,a,_error\n=a,,'=a,\n"));
     assert!(site.each(COPY, "t.csv -o out.csv", "text\r\na\r\n").expect(0, &["(1/1 rows)"]).out.is_empty());
     assert!(site.read("out.csv").starts_with("text"));
+    site.each(COPY, "t.csv", "text,n\n,(kg)\na,1\nTotal,1\n").expect(0, &["2 looks like units", "4 looks like totals"]);
 }
 
 #[test]

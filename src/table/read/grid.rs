@@ -42,6 +42,25 @@ impl Record {
         self.cells.as_slice().trim().is_empty() && !(self.cells.len() == 1 && self.cells[0].is_empty())
     }
 
+    /// A table that was copied out of Markdown stands between two of these.
+    fn is_fence(&self) -> bool {
+        self.width() == 1 && self.cells[0].starts_with("```") && !self.cells[0].trim_end().contains([' ', '\n'])
+    }
+
+    /// What it looks like, if not like data. Only a person can tell, so it is still a row.
+    fn likeness(&self, is_first: bool) -> Option<&'static str> {
+        let mut filled = self.cells.iter().map(str::trim).filter(|cell| !cell.is_empty());
+        if is_first {
+            let is_unit = |cell: &str| cell.starts_with('(') && cell.ends_with(')');
+            return (self.cells.len() > 1 && filled.all(is_unit)).then_some("units");
+        }
+        let label = filled.next()?.trim_end_matches(':');
+        ["total", "totals", "grand total", "sum"]
+            .iter()
+            .any(|word| label.eq_ignore_ascii_case(word))
+            .then_some("totals")
+    }
+
     fn names(&self, columns: &[String]) -> usize {
         columns.iter().filter(|column| self.cells.iter().any(|cell| same_column(cell, column))).count()
     }
@@ -136,12 +155,23 @@ pub fn read(records: impl Iterator<Item = Result<Record>>, wanted: &Wanted, sink
     let mut records = records.filter(|record| !record.as_ref().is_ok_and(Record::is_blank)).peekable();
     let sample = Vec::from_iter(std::iter::from_fn(|| records.next_if(Result::is_ok)?.ok()).take(SAMPLE_RECORDS));
     let at = find_header(&Vec::from_iter(&sample), wanted);
-    let mut records = sample.into_iter().skip(at).map(Ok).chain(records);
+    let is_fenced = sample[..at].iter().any(Record::is_fence);
+    let records = sample.into_iter().skip(at).map(Ok).chain(records);
+    let mut records = records.filter(|record| !(is_fenced && record.as_ref().is_ok_and(Record::is_fence))).peekable();
     let Some(header) = records.next().transpose()? else { return Ok(Layout::default()) };
     let columns = columns(&header, wanted)?;
     let (mut file, mut read_through) = (FileFacts::default(), header.last_line());
-    for record in records {
-        let record = record?;
+    let mut notes = Vec::from_iter(
+        (at > 0).then(|| format!("taking line {} for the header, and what is above it for a title", header.line)),
+    );
+    while let Some(record) = records.next().transpose()? {
+        let is_first = read_through == header.last_line();
+        if let Some(likeness) = (is_first || records.peek().is_none()).then(|| record.likeness(is_first)).flatten() {
+            notes.push(format!(
+                "line {} looks like {likeness}, but is run as a row; delete it if it is none",
+                record.line
+            ));
+        }
         file.blank_rows += record.line.saturating_sub(read_through + 1);
         read_through = record.last_line();
         let problem = record.problem.clone().or_else(|| misfit(&record, &columns, header.line, wanted));
@@ -151,8 +181,8 @@ pub fn read(records: impl Iterator<Item = Result<Record>>, wanted: &Wanted, sink
             break;
         }
     }
-    file.blank_rows += last_line.get().saturating_sub(read_through);
-    Ok(Layout { columns, title_above: (at > 0).then_some(header.line), file, ..Layout::default() })
+    file.blank_rows += last_line.get().saturating_sub(read_through + u64::from(is_fenced));
+    Ok(Layout { columns, notes, file, ..Layout::default() })
 }
 
 /// A row may omit its last cells, as some programs do when they are empty, unless the workflow reads one.

@@ -80,8 +80,8 @@ pub struct Layout {
     pub columns: Vec<String>,
     /// The columns in which a spreadsheet had only numbers.
     pub numeric: Vec<String>,
-    /// The line of the header, if what is above it was taken for a title.
-    pub title_above: Option<u64>,
+    /// What a person should know of how it was read.
+    pub notes: Vec<String>,
     pub file: FileFacts,
 }
 
@@ -157,9 +157,7 @@ impl Table<'_> {
             _ => read_lines(content.text(), sink),
         };
         let mut layout = layout.with_context(|| source.name())?;
-        if let Some(line) = layout.title_above {
-            tracing::info!("taking line {line} for the header, and what is above it for a title");
-        }
+        layout.notes.iter().for_each(|note| tracing::info!("{note}"));
         layout.file.has_byte_order_mark = has_byte_order_mark;
         Ok(layout)
     }
