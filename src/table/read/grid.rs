@@ -51,7 +51,8 @@ impl Record {
     fn likeness(&self, is_first: bool) -> Option<&'static str> {
         let mut filled = self.cells.iter().map(str::trim).filter(|cell| !cell.is_empty());
         if is_first {
-            let is_unit = |cell: &str| cell.starts_with('(') && cell.ends_with(')');
+            let is_unit =
+                |cell: &str| cell.starts_with('(') && cell.ends_with(')') || !cell.contains(char::is_alphanumeric);
             return (self.cells.len() > 1 && filled.all(is_unit)).then_some("units");
         }
         let label = filled.next()?.trim_end_matches(':');
