@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use fanfold_common::config::Config;
-use fanfold_common::queue::amqp::AmqpQueue;
-use fanfold_common::queue::broker::Broker;
-use fanfold_common::store::StoreError;
-use fanfold_common::store::redis::RedisStore;
-use fanfold_common::{Client, Queue};
+use fanfold_broker::amqp::AmqpQueue;
+use fanfold_broker::{Broker, Queue};
+use fanfold_runtime::config::Config;
+use fanfold_service::Client;
+use fanfold_store::StoreError;
+use fanfold_store::redis::RedisStore;
 
 pub async fn store(config: &Config) -> Result<Arc<RedisStore>> {
     let address = config

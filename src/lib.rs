@@ -2,16 +2,16 @@
 
 pub mod fleet;
 pub mod local;
-pub mod table;
 
 pub use async_trait::async_trait;
-pub use fanfold_common::client::{Client, ClientError, Options, Resume};
-pub use fanfold_common::config::Config;
 pub use fanfold_common::money::Money;
 pub use fanfold_common::run::{RowResult, Run, State};
 pub use fanfold_common::{Json, to_json};
+pub use fanfold_language::Program;
 pub use fanfold_orchestrator::Orchestrator;
-pub use fanfold_orchestrator::language::Program;
+pub use fanfold_runtime::config::Config;
+pub use fanfold_service::client::{Client, ClientError, Options, Resume};
+pub use fanfold_service::table;
 pub use fanfold_worker::actions::{Capacity, Handler, HandlerError, Request};
 pub use fanfold_worker::{Actions, Performer, Shutdown, Worker};
 

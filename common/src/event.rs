@@ -1,8 +1,8 @@
 use serde::Serialize;
 
-use crate::clock::Millis;
 use crate::failure::Failure;
 use crate::ids::{Path, WorkerId};
+use crate::time::Millis;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]

@@ -18,8 +18,18 @@ macro_rules! hex_id {
                 Self(fastrand::$int(..))
             }
 
+            pub fn drawn_from(random: &mut fastrand::Rng) -> Self {
+                Self(random.$int(..))
+            }
+
             pub fn hex(self) -> Hex<{ $int::BITS as usize / 4 }> {
                 Hex::of(&self.0.to_be_bytes())
+            }
+        }
+
+        impl From<$name> for $int {
+            fn from(id: $name) -> Self {
+                id.0
             }
         }
 

@@ -1,11 +1,6 @@
-//! What the orchestrator, the workers and their clients share: the records they exchange, the [`Store`] that keeps
-//! them, the [`Queue`] that carries items to workers, and the settings.
+//! The plain types that all of Fanfold shares: ids, actions, records, failures and money. Nothing here does I/O.
 
 pub mod action;
-pub mod backoff;
-pub mod client;
-pub mod clock;
-pub mod config;
 pub mod event;
 pub mod failure;
 pub mod ids;
@@ -13,20 +8,13 @@ pub mod json;
 pub mod limits;
 pub mod message;
 pub mod money;
-pub mod queue;
+pub mod records;
 pub mod report;
-pub mod reuse;
 pub mod run;
 pub mod slot;
-pub mod store;
 pub mod tally;
-pub mod telemetry;
-pub mod tls;
-pub mod traces;
-
-pub use client::Client;
-pub use queue::Queue;
-pub use store::Store;
+pub mod time;
+pub mod trace;
 
 /// JSON text that is carried without being parsed, so that nothing in it changes on the way.
 pub type Json = Box<serde_json::value::RawValue>;

@@ -1,10 +1,10 @@
 use serde::{Deserialize, Serialize};
 
 use crate::Json;
-use crate::clock::Millis;
 use crate::ids::{Digest, Token};
 use crate::slot::{Attempt, SlotAddress};
-use crate::traces::TraceParent;
+use crate::time::Millis;
+use crate::trace::TraceParent;
 
 /// The one AMQP message of one admitted item. Every format keeps these fields, so that a worker which cannot read the
 /// action can still say so.

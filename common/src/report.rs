@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use crate::clock::{Clock, Millis};
 use crate::ids::RunId;
 use crate::money::Money;
 use crate::run::{Run, State, Upload};
 use crate::tally::{ErrorTally, StepTally};
+use crate::time::Millis;
 
 #[derive(Debug, Serialize, utoipa::ToSchema)]
 pub struct Report {
@@ -68,7 +68,7 @@ pub struct RowCounts {
 }
 
 impl Report {
-    pub fn of(Run { spec, status, controls }: &Run) -> Self {
+    pub fn of(Run { spec, status, controls }: &Run, now: Millis) -> Self {
         let tally = &status.tally;
         let (succeeded, partial, failed) = (tally.rows_succeeded, tally.rows_partial, tally.rows_failed);
         let mut report = Self {
@@ -103,7 +103,7 @@ impl Report {
             expires_ms: status.expires_ms,
         };
         report.errors.sort_by_key(|errors| std::cmp::Reverse(errors.count));
-        let ((done, total), now) = (report.progress(), Clock::system().now());
+        let (done, total) = report.progress();
         if let Some(&(since, done_then)) = status
             .milestones
             .first()

@@ -12,12 +12,12 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 use crate::Json;
-use crate::clock::{Millis, millis};
 use crate::failure::StepFailure;
 use crate::ids::{Digest, RunId, RunKey};
 use crate::money::{Money, Usage};
-use crate::store::Offer;
+use crate::records::Offer;
 use crate::tally::Tally;
+use crate::time::{Millis, millis};
 
 /// Rows are opened, and their slots are stored, a page at a time. A run that is not a batch has one row.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

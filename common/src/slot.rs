@@ -3,11 +3,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::Json;
-use crate::clock::Millis;
 use crate::failure::Failure;
 use crate::ids::{Digest, Fingerprint, Path, RunKey, WorkerId};
 use crate::money::{Price, Tokens};
 use crate::run::Page;
+use crate::time::Millis;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SlotAddress {

@@ -1,12 +1,8 @@
-//! Decides what runs, and when. The [`language`] turns a workflow file into a program, the [`engine`] runs programs
-//! without any I/O, and the [`leader`] connects an engine to the store and the queue.
+//! The orchestrator process. The [`leader`] connects an engine to the store and the queue, and the [`api`] and the
+//! [`intake`] take other programs' requests.
 
 pub mod api;
-pub mod catalog;
-pub mod engine;
-pub mod history;
 pub mod intake;
-pub mod language;
 pub mod leader;
 mod metrics;
 

@@ -1,31 +1,13 @@
 //! What the leader reports of its work: metrics, log lines and each run's span. None holds an input or a result.
 
 use fanfold_common::action::QueueName;
-use fanfold_common::clock::Millis;
 use fanfold_common::money::Usage;
 use fanfold_common::run::{Spec, State};
-use fanfold_common::telemetry::{SECONDS_BUCKETS, register};
-use fanfold_common::traces::{Span, TraceParent};
+use fanfold_common::time::Millis;
+use fanfold_engine::observation::{EndedAttempt, Load, Observation};
+use fanfold_telemetry::traces::Span;
+use fanfold_telemetry::{SECONDS_BUCKETS, register, traces};
 use prometheus::{CounterVec, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry};
-
-#[derive(Clone, Copy, strum::IntoStaticStr)]
-#[strum(serialize_all = "snake_case")]
-pub enum AttemptOutcome {
-    Succeeded,
-    Failed,
-    FellBack,
-    Retried,
-    Throttled,
-}
-
-/// How one queue stands.
-#[derive(Debug, Default, PartialEq)]
-pub struct Load {
-    pub running: usize,
-    pub waiting: usize,
-    /// What could run now under every limit, given workers enough.
-    pub wanted: usize,
-}
 
 #[derive(Clone)]
 pub struct Metrics {
@@ -94,7 +76,19 @@ impl Metrics {
         [&self.items_running, &self.items_waiting, &self.slots_wanted].iter().for_each(|gauges| gauges.reset());
     }
 
-    pub(crate) fn set_load(&self, queue: &QueueName, load: &Load) {
+    pub(crate) fn record(&self, observation: Observation) {
+        match observation {
+            Observation::Load(queue, load) => self.set_load(&queue, &load),
+            Observation::Admitted { queue, waited_ms } => {
+                self.item_wait.with_label_values(&[queue.to_string()]).observe(waited_ms as f64 / 1000.0);
+            }
+            Observation::AttemptEnded(attempt) => self.attempt_ended(attempt),
+            Observation::Used(queue, usage) => self.used(&queue, usage),
+            Observation::RunStopped { run, state, at_ms } => self.run_stopped(&run, state, at_ms),
+        }
+    }
+
+    fn set_load(&self, queue: &QueueName, load: &Load) {
         let label = [queue.to_string()];
         for (gauges, value) in [
             (&self.items_running, load.running),
@@ -108,24 +102,29 @@ impl Metrics {
         }
     }
 
-    pub(crate) fn admitted(&self, queue: &QueueName, waited_ms: Millis) {
-        self.item_wait.with_label_values(&[queue.to_string()]).observe(waited_ms as f64 / 1000.0);
+    fn attempt_ended(&self, EndedAttempt { run, queue, step, path, number, outcome, code }: EndedAttempt) {
+        let outcome = <&str>::from(outcome);
+        match code {
+            Some(code) => {
+                tracing::info!(run = %run.id, %path, attempt = number, outcome, %code, "an attempt has failed")
+            }
+            None => tracing::debug!(run = %run.id, %path, attempt = number, "an attempt has succeeded"),
+        }
+        // Only a configured workflow is named in labels, since users can submit any number of others.
+        let (workflow, step) = run.configured_name().map_or(("", ""), |name| (name, &step));
+        if let Some(queue) = queue {
+            self.items.with_label_values(&[&queue.to_string(), workflow, step, outcome]).inc();
+        }
     }
 
-    /// Only a configured workflow is named in labels, since users can submit any number of others.
-    pub(crate) fn attempt_ended(&self, spec: &Spec, queue: &QueueName, step: &str, outcome: AttemptOutcome) {
-        let (workflow, step) = spec.configured_name().map_or(("", ""), |name| (name, step));
-        self.items.with_label_values(&[&queue.to_string(), workflow, step, outcome.into()]).inc();
-    }
-
-    pub(crate) fn used(&self, queue: &QueueName, usage: Usage) {
+    fn used(&self, queue: &QueueName, usage: Usage) {
         let queue = queue.to_string();
         self.tokens.with_label_values(&[&queue, "input"]).inc_by(usage.input_tokens);
         self.tokens.with_label_values(&[&queue, "output"]).inc_by(usage.output_tokens);
         self.cost.with_label_values(&[queue]).inc_by(usage.cost.dollars());
     }
 
-    pub(crate) fn run_stopped(&self, spec: &Spec, state: State, now: Millis) {
+    fn run_stopped(&self, spec: &Spec, state: State, now: Millis) {
         let workflow = spec.configured_name().unwrap_or_default();
         tracing::info!(run = %spec.id, %state, "a run has stopped");
         self.runs.with_label_values(&[workflow, state.into()]).inc();
@@ -133,7 +132,7 @@ impl Metrics {
             return;
         }
         self.run_duration.with_label_values(&[workflow]).observe(now.saturating_sub(spec.created_ms) as f64 / 1000.0);
-        if let Some(id) = TraceParent::of_run(spec.key) {
+        if let Some(id) = traces::root_of(spec.key) {
             let (attributes, error) =
                 (vec![("fanfold.run", spec.id.to_string())], (state != State::Succeeded).then(|| state.to_string()));
             Span {

@@ -1,14 +1,17 @@
 use std::net::SocketAddr;
 use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
+use std::str::FromStr;
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
 use encoding_rs::Encoding;
-use fanfold::table::Format;
-use fanfold::table::read::{Quotes, Spaces};
 use fanfold_common::ids::RunId;
 use fanfold_common::money::Money;
 use fanfold_common::run::DecimalMark;
+use fanfold_service::table::Format;
+use fanfold_service::table::read::{Quotes, Spaces};
+use strum::VariantNames;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -129,16 +132,16 @@ pub struct InputArgs {
     #[arg(long, value_name = "FILE")]
     pub each: Option<PathBuf>,
     /// The table's format [default: by its extension]
-    #[arg(long)]
+    #[arg(long, value_parser = word::<Format>())]
     pub format: Option<Format>,
     /// What separates a CSV file's columns, where that is unclear
     #[arg(long, value_name = "CHAR", value_parser = delimiter)]
     pub delimiter: Option<u8>,
     /// How a CSV or TSV file quotes its cells [default: double, or none for TSV that cannot be quoted]
-    #[arg(long, value_name = "HOW")]
+    #[arg(long, value_name = "HOW", value_parser = word::<Quotes>())]
     pub quotes: Option<Quotes>,
     /// What spaces after a separator are [default: skip if the header and most cells have them]
-    #[arg(long, value_name = "HOW")]
+    #[arg(long, value_name = "HOW", value_parser = word::<Spaces>())]
     pub spaces: Option<Spaces>,
     /// The decimal mark of declared numbers that a table holds as text: `point` or `comma`
     #[arg(long, value_name = "MARK", value_parser = decimal_mark)]
@@ -242,6 +245,12 @@ pub struct WorkerArgs {
     pub allow_exec: bool,
     #[command(flatten)]
     pub listen: ListenArgs,
+}
+
+/// Reads one of the words that name an enum's variants, and lists them in the help.
+fn word<T: VariantNames + FromStr<Err = strum::ParseError> + Clone + Send + Sync + 'static>()
+-> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(T::VARIANTS).try_map(|word| word.parse::<T>())
 }
 
 fn setting(text: &str) -> Result<(String, String), &'static str> {

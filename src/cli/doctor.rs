@@ -5,7 +5,7 @@ use std::fmt::Display;
 use anyhow::Result;
 use fanfold::{Actions, Capacity, Client, Config, Performer, Program, Run, State, fleet};
 use fanfold_common::action::QueueName;
-use fanfold_common::store::redis::RedisStore;
+use fanfold_store::redis::RedisStore;
 
 use super::{Exit, print};
 

@@ -6,10 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use fanfold::local::Runner;
-use fanfold::table::write::Writer;
-use fanfold_common::client::Watch;
-use fanfold_common::report::Report;
 use fanfold_common::run::{Run, State};
+use fanfold_service::client::Watch;
+use fanfold_service::table::write::Writer;
 use tokio_util::sync::CancellationToken;
 
 use super::inspect::time;
@@ -102,7 +101,7 @@ impl Follow {
                 if run.status.state == State::Interrupted && !self.attends {
                     return Ok(conclude(&run, &[], 0, resume));
                 }
-                progress.show(&Report::of(&run));
+                progress.show(&fanfold_service::report(&run));
             }
             watch.changed().await?;
         }
@@ -175,7 +174,7 @@ async fn write_rows(watch: &mut Watch, table: &mut dyn Writer, errors: &mut Vec<
 
 /// Says how the run stands, and what can be done about it. `marked_cells` were kept from being formulas.
 pub fn conclude(run: &Run, errors: &[String], marked_cells: u64, resume: &str) -> Exit {
-    let (report, id) = (Report::of(run), &run.spec.id);
+    let (report, id) = (fanfold_service::report(run), &run.spec.id);
     errors.iter().take(MOST_ERRORS_SHOWN).for_each(|error| note(format!("error: {error}")));
     if errors.len() > MOST_ERRORS_SHOWN {
         note("and more errors");

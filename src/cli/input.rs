@@ -5,15 +5,15 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
-use fanfold::table::Format;
-use fanfold::table::read::{Source, Wanted};
 use fanfold_common::limits::ROW_BYTES;
 use fanfold_common::run::{Row, TextInput};
 use fanfold_common::{Json, to_json};
-use fanfold_orchestrator::language::Program;
-use fanfold_orchestrator::language::data::{self, Value};
-use fanfold_orchestrator::language::input::Need;
-use fanfold_orchestrator::language::rows::RowReader;
+use fanfold_language::data::Value;
+use fanfold_language::input::Need;
+use fanfold_language::rows::RowReader;
+use fanfold_language::{Program, data};
+use fanfold_service::table::Format;
+use fanfold_service::table::read::{Source, Wanted};
 
 use super::args::InputArgs;
 use super::rows::Problems;

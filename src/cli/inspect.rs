@@ -6,13 +6,13 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use fanfold::local::Shelf;
 use fanfold::{Client, ClientError, fleet};
-use fanfold_common::Store;
-use fanfold_common::config::Config;
 use fanfold_common::ids::RunId;
 use fanfold_common::money::Money;
 use fanfold_common::report::{Report, Spent};
 use fanfold_common::run::{Run, State, Upload};
 use fanfold_common::tally::StepTally;
+use fanfold_runtime::config::Config;
+use fanfold_store::Store;
 
 use super::progress::summary;
 use super::session::{Session, dated, local_shelf};
@@ -23,7 +23,7 @@ const LEADER_PATIENCE: Duration = Duration::from_secs(3);
 const TOP_ERRORS: usize = 5;
 
 pub async fn status(id: &RunId, json: bool, config: Config) -> Result<Exit> {
-    let report = Report::of(&Session::open(id, config).await?.run().await?);
+    let report = fanfold_service::report(&Session::open(id, config).await?.run().await?);
     if json {
         return print(serde_json::to_string(&report)?);
     }
@@ -68,7 +68,7 @@ pub async fn runs(json: bool, config: Config) -> Result<Exit> {
         Some(shelf) => shelf.list().await?,
         None => fleet_runs(&config).await?,
     };
-    let of_runs = runs.into_iter().map(|run| Report::of(&dated(run, &config)));
+    let of_runs = runs.into_iter().map(|run| fanfold_service::report(&dated(run, &config)));
     let mut reports = Vec::from_iter(of_runs.chain(uploads.into_iter().map(Report::of_upload)));
     reports.sort_by_key(|report| report.created_ms);
     if json {

@@ -2,11 +2,11 @@
 
 use anyhow::{Result, bail};
 use fanfold_common::action::QueueName;
+use fanfold_common::records::Offer;
 use fanfold_common::run::Run;
 use fanfold_common::slot::{Outcome, Slot};
-use fanfold_common::store::Offer;
-use fanfold_orchestrator::history::History;
-use fanfold_orchestrator::language::Program;
+use fanfold_language::Program;
+use fanfold_service::history::History;
 use indexmap::IndexMap;
 
 use super::inspect::time;

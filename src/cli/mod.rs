@@ -22,11 +22,11 @@ use std::sync::LazyLock;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
-use fanfold_common::client::ClientError;
-use fanfold_common::config::Config;
 use fanfold_common::run::State;
-use fanfold_common::traces;
-use fanfold_orchestrator::language::{Problems, Program, json_schema};
+use fanfold_language::{Problems, Program, json_schema};
+use fanfold_runtime::config::Config;
+use fanfold_service::client::ClientError;
+use fanfold_telemetry::traces;
 use tokio::runtime::{Handle, Runtime};
 
 use self::args::{Cli, Command};

@@ -6,9 +6,9 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use fanfold::table::Format;
-use fanfold::table::write::{Writer, check_xlsx_fit, writer};
 use fanfold_common::run::Batch;
+use fanfold_service::table::Format;
+use fanfold_service::table::write::{Writer, check_xlsx_fit, writer};
 use serde_json::value::RawValue;
 
 use super::args::OutputArgs;

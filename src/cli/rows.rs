@@ -6,16 +6,15 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use fanfold::table::read::{Source, Wanted, format_of};
-use fanfold::table::write::note_row;
-use fanfold::table::{ERROR_COLUMN, Format, RESULT_COLUMN};
 use fanfold_common::ids::Digest;
 use fanfold_common::run::{Batch, FileFacts, Row};
 use fanfold_common::to_json;
-use fanfold_orchestrator::language::Program;
-use fanfold_orchestrator::language::data;
-use fanfold_orchestrator::language::input::{Need, same_column};
-use fanfold_orchestrator::language::rows::RowReader;
+use fanfold_language::input::{Need, same_column};
+use fanfold_language::rows::RowReader;
+use fanfold_language::{Program, data};
+use fanfold_service::table::read::{Source, Wanted, format_of};
+use fanfold_service::table::write::note_row;
+use fanfold_service::table::{ERROR_COLUMN, Format, RESULT_COLUMN};
 
 use super::args::{BadRows, InputArgs};
 use super::show::printable;

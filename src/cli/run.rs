@@ -7,12 +7,12 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 use fanfold::{Actions, local};
 use fanfold_common::action::QueueName;
-use fanfold_common::client::{ClientError, Options, Resume, Submission};
-use fanfold_common::config::Config;
 use fanfold_common::ids::RunId;
 use fanfold_common::run::{Batch, Run, State};
-use fanfold_orchestrator::history::History;
-use fanfold_orchestrator::language::Program;
+use fanfold_language::Program;
+use fanfold_runtime::config::Config;
+use fanfold_service::client::{ClientError, Options, Resume, Submission};
+use fanfold_service::history::History;
 
 use super::args::{InputArgs, ResultArgs, ResumeArgs, RunArgs, RunningArgs};
 use super::follow::{Follow, conclude};

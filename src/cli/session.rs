@@ -6,12 +6,12 @@ use std::sync::Arc;
 use anyhow::Result;
 use fanfold::fleet;
 use fanfold::local::{RunFile, Runner, Shelf, UploadLock};
-use fanfold_common::Client;
-use fanfold_common::clock::Clock;
-use fanfold_common::config::Config;
 use fanfold_common::ids::{RunId, RunKey};
 use fanfold_common::run::{Run, Upload};
-use fanfold_common::store::redis::RedisStore;
+use fanfold_runtime::clock::Clock;
+use fanfold_runtime::config::Config;
+use fanfold_service::Client;
+use fanfold_store::redis::RedisStore;
 
 pub struct Session {
     pub id: RunId,

@@ -2,13 +2,13 @@
 
 use anyhow::{Context, Result};
 use fanfold_common::Json;
-use fanfold_common::config::Config;
 use fanfold_common::ids::{Path, RunId};
 use fanfold_common::run::{Page, Row};
 use fanfold_common::slot::{Outcome, Slot};
-use fanfold_orchestrator::history::History;
-use fanfold_orchestrator::language::data;
-use fanfold_orchestrator::language::model::Dropped;
+use fanfold_language::data;
+use fanfold_language::model::Dropped;
+use fanfold_runtime::config::Config;
+use fanfold_service::history::History;
 
 use super::inspect::time;
 use super::session::Session;

@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use fanfold_common::Client;
-use fanfold_common::client::ClientError;
 use fanfold_common::ids::RunId;
 use fanfold_common::run::{Run, State};
-use fanfold_common::store::sqlite::SqliteStore;
+use fanfold_service::Client;
+use fanfold_service::client::ClientError;
+use fanfold_store::sqlite::SqliteStore;
 
 /// Whoever holds this lock runs the run.
 const RUNNING: &str = "-lock";

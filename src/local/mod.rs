@@ -7,9 +7,9 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fanfold_common::config::{Config, Retention};
-use fanfold_common::queue::channel::ChannelQueue;
+use fanfold_broker::channel::ChannelQueue;
 use fanfold_orchestrator::Orchestrator;
+use fanfold_runtime::config::{Config, Retention};
 use fanfold_worker::actions::Capacity;
 use fanfold_worker::{Actions, Performer, Shutdown, Worker};
 use tokio_util::sync::CancellationToken;

@@ -7,11 +7,12 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
-use fanfold_common::client::ClientError;
-use fanfold_common::clock::{Clock, millis};
-use fanfold_common::config::Config;
 use fanfold_common::ids::RunId;
 use fanfold_common::run::{Run, Upload};
+use fanfold_common::time::millis;
+use fanfold_runtime::clock::Clock;
+use fanfold_runtime::config::Config;
+use fanfold_service::client::ClientError;
 
 use super::file::{Location, RunFile};
 

@@ -5,16 +5,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fanfold_common::action::QueueName;
-use fanfold_common::backoff::until_answered;
-use fanfold_common::client::Options;
-use fanfold_common::config::Config;
 use fanfold_common::ids::{CandidateId, Digest, Token, WorkerId};
+use fanfold_common::records::*;
 use fanfold_common::run::{Bundle, Controls, Page, Row, RowResult, Run, State, Status};
 use fanfold_common::slot::{Attempt, Outcome, Slot, SlotAddress};
-use fanfold_common::store::redis::RedisStore;
-use fanfold_common::store::sqlite::SqliteStore;
-use fanfold_common::store::*;
-use fanfold_common::{Client, to_json};
+use fanfold_common::to_json;
+use fanfold_runtime::backoff::until_answered;
+use fanfold_runtime::config::Config;
+use fanfold_service::Client;
+use fanfold_service::client::Options;
+use fanfold_store::redis::RedisStore;
+use fanfold_store::sqlite::SqliteStore;
+use fanfold_store::*;
 
 use crate::servers::Server;
 

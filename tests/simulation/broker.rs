@@ -4,9 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use fanfold_common::Queue;
+use fanfold_broker::{Delivery, Outgoing, Queue, QueueError, Result, Subscription};
 use fanfold_common::action::QueueName;
-use fanfold_common::queue::{Delivery, Outgoing, QueueError, Result, Subscription};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 

@@ -3,13 +3,13 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
-use fanfold_common::Store;
 use fanfold_common::ids::{Digest, Path, RunKey, Token};
 use fanfold_common::message::Message;
+use fanfold_common::records::{Admission, Commit, Landing};
 use fanfold_common::run::{Controls, State};
 use fanfold_common::slot::{Outcome, SlotAddress};
-use fanfold_common::store::sqlite::SqliteStore;
-use fanfold_common::store::{Admission, Commit, Landing};
+use fanfold_store::Store;
+use fanfold_store::sqlite::SqliteStore;
 use parking_lot::Mutex;
 
 use crate::Verdict;

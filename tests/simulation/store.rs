@@ -8,12 +8,13 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use fanfold_common::Json;
-use fanfold_common::clock::Millis;
 use fanfold_common::ids::{CandidateId, Digest, Path, RunId, RunKey, Token, WorkerId};
+use fanfold_common::records::*;
 use fanfold_common::run::{Bundle, Controls, Page, RowResult, Run, Spec};
 use fanfold_common::slot::Slot;
-use fanfold_common::store::sqlite::SqliteStore;
-use fanfold_common::store::*;
+use fanfold_common::time::Millis;
+use fanfold_store::sqlite::SqliteStore;
+use fanfold_store::*;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;

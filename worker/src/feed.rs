@@ -4,10 +4,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use fanfold_common::backoff::{Backoff, until_answered};
+use fanfold_broker as broker;
+use fanfold_broker::{Delivery, Subscription};
 use fanfold_common::message::Message;
-use fanfold_common::queue::{self, Delivery, Subscription};
-use fanfold_common::store::Offer;
+use fanfold_common::records::Offer;
+use fanfold_runtime::backoff::{Backoff, until_answered};
 use prometheus::Histogram;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::{Instant, sleep};
@@ -59,7 +60,7 @@ impl Feed<'_> {
         self.tenure.set_consuming(Offer { slots: self.running, ..Offer::clone(&self.offer) }, false);
     }
 
-    async fn consume(&mut self, backoff: &mut Backoff) -> queue::Result<()> {
+    async fn consume(&mut self, backoff: &mut Backoff) -> broker::Result<()> {
         let subscribing = self.tenure.worker.queue.subscribe(&self.offer.queue);
         let Some(subscription) = self.tenure.closing.run_until_cancelled(subscribing).await else { return Ok(()) };
         let mut subscription = subscription?;
@@ -138,7 +139,7 @@ impl Feed<'_> {
     }
 }
 
-async fn widen(subscription: &mut dyn Subscription, more: u32) -> queue::Result<()> {
+async fn widen(subscription: &mut dyn Subscription, more: u32) -> broker::Result<()> {
     // To RabbitMQ a prefetch of zero means no limit.
     if more == 0 { Ok(()) } else { subscription.widen(more.try_into().unwrap_or(u16::MAX)).await }
 }

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use fanfold_common::backoff::{Backoff, until_answered};
 use fanfold_common::ids::Token;
-use fanfold_common::store::{Heartbeat, Landing, Listener, Pulse, Topic};
-use fanfold_common::telemetry::Part;
+use fanfold_common::records::{Heartbeat, Landing, Pulse};
+use fanfold_runtime::backoff::{Backoff, until_answered};
+use fanfold_store::{Listener, Topic};
+use fanfold_telemetry::Part;
 use rustc_hash::FxHashMap;
 use tokio::time::{Instant, timeout_at};
 

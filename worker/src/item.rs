@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use fanfold_common::failure::{Code, Failure};
 use fanfold_common::message::Message;
+use fanfold_common::records::{Landing, Offer};
 use fanfold_common::slot::{Outcome, Slot};
-use fanfold_common::store::{Landing, Offer};
-use fanfold_common::traces::{Span, TraceParent};
+use fanfold_common::trace::TraceParent;
+use fanfold_telemetry::traces::Span;
 use futures::FutureExt;
 use prometheus::Histogram;
 use tokio::sync::oneshot::error::TryRecvError;

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use fanfold_common::Store;
-use fanfold_common::backoff::until_answered;
 use fanfold_common::limits::MIB;
+use fanfold_common::records::Landing;
 use fanfold_common::slot::Outcome;
-use fanfold_common::store::Landing;
+use fanfold_runtime::backoff::until_answered;
+use fanfold_store::Store;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::tenure::Tenure;

@@ -15,10 +15,11 @@ mod tenure;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fanfold_common::clock::Clock;
-use fanfold_common::config::Config;
-use fanfold_common::telemetry::Health;
-use fanfold_common::{Queue, Store};
+use fanfold_broker::Queue;
+use fanfold_runtime::clock::Clock;
+use fanfold_runtime::config::Config;
+use fanfold_store::Store;
+use fanfold_telemetry::Health;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};

@@ -1,5 +1,5 @@
 use fanfold_common::action::QueueName;
-use fanfold_common::telemetry::{SECONDS_BUCKETS, register};
+use fanfold_telemetry::{SECONDS_BUCKETS, register};
 use prometheus::{Histogram, HistogramOpts, HistogramVec, Registry};
 
 #[derive(Clone)]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use fanfold_common::action::QueueName;
 use fanfold_common::ids::{Token, WorkerId};
-use fanfold_common::store::{Landing, Offer};
+use fanfold_common::records::{Landing, Offer};
 use futures::future::join_all;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;

@@ -2,11 +2,11 @@ use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::sse::{Event, KeepAlive};
 use axum::response::{IntoResponse, Response, Sse};
-use fanfold_common::client::{ClientError, Watch};
+use fanfold_service::catalog::Catalog;
+use fanfold_service::client::{ClientError, Watch};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::problem::{Named, Problem, Result};
-use crate::catalog::Catalog;
 
 /// An event's id is its run's generation and its line, because `resume` starts the log afresh.
 struct Reader {

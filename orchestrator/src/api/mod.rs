@@ -10,12 +10,12 @@ use axum::Router;
 use axum::extract::DefaultBodyLimit;
 use axum::http::StatusCode;
 use axum::routing::{get, post};
+use fanfold_service::catalog::{Catalog, REQUEST_BYTES};
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 
 pub use self::guard::Guard;
 use self::problem::Problem;
-use crate::catalog::{Catalog, REQUEST_BYTES};
 
 #[derive(OpenApi)]
 #[openapi(

@@ -6,13 +6,12 @@ use axum::extract::{FromRequestParts, Path};
 use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
-use fanfold_common::client::ClientError;
 use fanfold_common::ids::RunId;
-use fanfold_common::store::StoreError;
+use fanfold_service::catalog::SubmitError;
+use fanfold_service::client::ClientError;
+use fanfold_store::StoreError;
 use serde::Serialize;
 use utoipa::ToSchema;
-
-use crate::catalog::SubmitError;
 
 pub type Result<T> = std::result::Result<T, Problem>;
 

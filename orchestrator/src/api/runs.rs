@@ -8,15 +8,15 @@ use axum::extract::{Query, State};
 use axum::http::StatusCode;
 use axum::http::header::LOCATION;
 use axum::response::IntoResponse;
-use fanfold_common::client::{Options, Resume};
 use fanfold_common::money::Money;
 use fanfold_common::report::Report;
 use fanfold_common::run::{Origin, Run};
+use fanfold_service::catalog::{Catalog, RunView};
+use fanfold_service::client::{Options, Resume};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::problem::{Named, Problem, Result};
-use crate::catalog::{Catalog, RunView};
 
 const LONGEST_WAIT: Duration = Duration::from_secs(300);
 /// How long `pause` and `cancel` wait to see their wish carried out. It is stored, so it holds either way.
@@ -158,7 +158,7 @@ pub async fn list(State(catalog): State<Catalog>, paging: Parsed<Paging>) -> Res
     let Query(Paging { limit, before }) = paging?;
     let limit = limit.map_or(USUAL_PAGE, |limit| limit.get() as usize).min(LARGEST_PAGE);
     let (runs, next) = catalog.client.runs(before.as_deref(), limit).await?;
-    Ok(Json(RunList { runs: runs.iter().map(Report::of).collect(), next }))
+    Ok(Json(RunList { runs: runs.iter().map(fanfold_service::report).collect(), next }))
 }
 
 /// Declares a path that acts on one run and answers with it.

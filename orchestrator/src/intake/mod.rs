@@ -10,11 +10,11 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fanfold_common::backoff::{Backoff, until_answered};
-use fanfold_common::config::Config;
-use fanfold_common::queue::broker::Broker;
-use fanfold_common::queue::{QueueError, Result};
-use fanfold_common::telemetry::{Health, Part};
+use fanfold_broker::{Broker, QueueError, Result};
+use fanfold_runtime::backoff::{Backoff, until_answered};
+use fanfold_runtime::config::Config;
+use fanfold_service::catalog::Catalog;
+use fanfold_telemetry::{Health, Part};
 use futures::StreamExt;
 use lapin::options::QueueDeclareOptions;
 use lapin::{Channel, Connection};
@@ -24,7 +24,6 @@ use tokio_util::task::TaskTracker;
 
 use self::replies::Replies;
 use self::request::Clerk;
-use crate::catalog::Catalog;
 
 const POLL: Duration = Duration::from_millis(500);
 const FEWEST_AT_ONCE: usize = 16;

@@ -1,9 +1,8 @@
 //! Publishes replies, with confirms, on a connection of their own: an alarm blocks a publishing connection whole.
 
-use fanfold_common::backoff::until_answered;
-use fanfold_common::queue::Result;
-use fanfold_common::queue::broker::Broker;
-use fanfold_common::store::Reply;
+use fanfold_broker::{Broker, Result};
+use fanfold_common::records::Reply;
+use fanfold_runtime::backoff::until_answered;
 use lapin::options::BasicPublishOptions;
 use lapin::{BasicProperties, Channel, Confirmation, Connection};
 use tokio::sync::Mutex;

@@ -3,19 +3,20 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use fanfold_common::backoff::until_answered;
-use fanfold_common::client::{ClientError, Options};
 use fanfold_common::encode;
 use fanfold_common::failure::{Code, Failure};
 use fanfold_common::ids::{Digest, Path, RunId};
+use fanfold_common::records::Reply;
 use fanfold_common::run::{Origin, Run};
-use fanfold_common::store::{Reply, StoreError};
+use fanfold_runtime::backoff::until_answered;
+use fanfold_service::catalog::{Catalog, REQUEST_BYTES, SubmitError};
+use fanfold_service::client::{ClientError, Options};
+use fanfold_store::StoreError;
 use lapin::message::Delivery;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
 use super::replies::Replies;
-use crate::catalog::{Catalog, REQUEST_BYTES, SubmitError};
 
 /// A request is acknowledged after this long even if its run goes on. By then Redis has the run on disk, and the
 /// broker's timeout on deliveries is still far off.

@@ -6,17 +6,16 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use fanfold_common::FORMAT;
 use fanfold_common::ids::{Digest, RunId, RunKey};
-use fanfold_common::reuse::take_answers;
 use fanfold_common::run::{Page, Run, Spec};
-use fanfold_common::store::{Result, StoreError};
-use fanfold_common::{FORMAT, Store};
+use fanfold_engine::{Engine, StoredPage};
+use fanfold_language::Program;
+use fanfold_store::reuse::take_answers;
+use fanfold_store::{Result, Store, StoreError};
 use futures::future::{Either, join, join_all, ready};
 use indexmap::IndexMap;
 use rustc_hash::FxHashMap;
-
-use crate::engine::{Engine, StoredPage};
-use crate::language::Program;
 
 const PROGRAMS_KEPT: usize = 64;
 
@@ -88,7 +87,7 @@ impl Loader {
     }
 
     /// Returns whether any were wanted.
-    pub async fn load_pages(&mut self, wanted: Vec<(Spec, Page)>, engine: &mut Engine) -> Result<bool> {
+    pub async fn load_pages(&mut self, wanted: Vec<(Arc<Spec>, Page)>, engine: &mut Engine) -> Result<bool> {
         let store = &*self.store;
         let reads = wanted.iter().map(|(spec, page)| {
             let is_batch = spec.batch.is_some();

@@ -1,4 +1,4 @@
-//! Connects an [`Engine`](crate::engine::Engine) to the store and the queue, for as long as this process leads.
+//! Connects an [`Engine`](fanfold_engine::Engine) to the store and the queue, for as long as this process leads.
 //!
 //! There is one way to recover. Start-up, a takeover and any doubt about the store all begin a new term, with a new
 //! engine that is rebuilt from the store.
@@ -11,14 +11,16 @@ mod sweeper;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fanfold_broker::Queue;
 use fanfold_common::action::QueueName;
-use fanfold_common::backoff::Backoff;
-use fanfold_common::clock::Clock;
-use fanfold_common::config::Config;
 use fanfold_common::ids::CandidateId;
-use fanfold_common::store::{self, Offer, StoreError};
-use fanfold_common::telemetry::Health;
-use fanfold_common::{Queue, Store};
+use fanfold_common::records::Offer;
+use fanfold_runtime::backoff::Backoff;
+use fanfold_runtime::clock::Clock;
+use fanfold_runtime::config::Config;
+use fanfold_store as store;
+use fanfold_store::{Store, StoreError};
+use fanfold_telemetry::Health;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;

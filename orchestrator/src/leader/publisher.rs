@@ -4,10 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use fanfold_common::Queue;
-use fanfold_common::backoff::Backoff;
-use fanfold_common::queue::Outgoing;
-use fanfold_common::telemetry::Part;
+use fanfold_broker::{Outgoing, Queue};
+use fanfold_runtime::backoff::Backoff;
+use fanfold_telemetry::Part;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::AbortOnDropHandle;

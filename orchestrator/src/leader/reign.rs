@@ -3,8 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use fanfold_common::clock::{Millis, millis};
-use fanfold_common::store::{Cursor, Landing, Notice, Result, StoreError, Term};
+use fanfold_broker::Outgoing;
+use fanfold_common::records::{Cursor, Landing, Notice};
+use fanfold_common::time::{Millis, millis};
+use fanfold_engine::{EncodedMessage, Engine, Settings, Turn};
+use fanfold_store::{Result, StoreError, Term};
+use fanfold_telemetry::traces;
 use indexmap::IndexSet;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
@@ -15,7 +19,6 @@ use super::Orchestrator;
 use super::loader::Loader;
 use super::publisher::Publisher;
 use super::sweeper::{Sweeper, enforce_retention};
-use crate::engine::{Engine, Turn};
 
 const SWEEP_INTERVAL_MS: Millis = 250;
 /// How long a leader that is shutting down waits for its last messages to go out.
@@ -92,14 +95,15 @@ impl<'o> Reign<'o> {
         publisher: &'o Publisher,
         follows_outage: bool,
     ) -> Result<Self> {
-        let Orchestrator { store, cap, lease, only_queues, retention, clock, metrics, .. } = orchestrator;
+        let Orchestrator { store, cap, lease, only_queues, retention, clock, .. } = orchestrator;
+        let settings = Settings { cap: *cap, only_queues: only_queues.clone(), retention: *retention };
         let (recovered, now) = (term.recover().await?, clock.now());
         let quiet_until = now + millis(recovered.quiet_for);
         let mut reign = Self {
             orchestrator,
             term,
             publisher,
-            engine: Engine::new(*cap, only_queues.clone(), *retention, metrics.clone()),
+            engine: Engine::new(settings, fastrand::Rng::new()),
             loader: Loader::new(store.clone()),
             sweeper: Sweeper::new(millis(*lease), now, quiet_until, follows_outage),
             quiet_until,
@@ -185,7 +189,8 @@ impl<'o> Reign<'o> {
             [(is_last, "the orchestrator is handing over"), (is_quiet, QUIET)].into_iter().find(|(holds, _)| *holds);
         self.engine.set_halt(halt.map(|(_, reason)| reason.into()).or_else(|| self.publisher.outage()));
         self.engine.set_time(clock.now());
-        let Turn { mut commit, messages } = self.engine.end_turn(&stopwatch);
+        let Turn { mut commit, messages, observations } = self.engine.end_turn(&stopwatch);
+        observations.into_iter().for_each(|observation| self.orchestrator.metrics.record(observation));
         if !commit.to_stop.is_empty() {
             // Whatever is not taken back here has been claimed, so its holder will hear of the stop.
             self.term.revoke(None, &Vec::from_iter(commit.to_stop.iter().copied().map(Landing::empty))).await?;
@@ -197,7 +202,8 @@ impl<'o> Reign<'o> {
         commit.applied = self.applied.take();
         self.term.commit(&commit).await?;
         // Dying here leaves admissions that nobody claims, and the next leader takes those back.
-        self.publisher.send(messages);
+        let outgoing = |EncodedMessage { run, queue, body }| Outgoing { queue, body, trace: traces::root_of(run) };
+        self.publisher.send(messages.into_iter().map(outgoing).collect());
         Ok(())
     }
 
@@ -206,6 +212,7 @@ impl<'o> Reign<'o> {
         self.next_sweep = now + SWEEP_INTERVAL_MS;
         self.orchestrator.metrics.workers.set(roster.workers.len() as i64);
         let cap = roster.cap.map_or(self.orchestrator.cap, |cap| cap.get() as usize);
+        self.orchestrator.metrics.concurrency_limit.set(cap as i64);
         self.engine.set_supply(
             cap,
             self.orchestrator.limits.iter().chain(roster.workers.iter().flat_map(|(_, offers)| offers)),

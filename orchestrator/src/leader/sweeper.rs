@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use fanfold_common::action::QueueName;
-use fanfold_common::clock::{Millis, millis};
 use fanfold_common::ids::WorkerId;
+use fanfold_common::records::{Landing, Roster};
 use fanfold_common::slot::{Outcome, Slot};
-use fanfold_common::store::{Landing, Result, Roster, StoreError, Term};
+use fanfold_common::time::{Millis, millis};
+use fanfold_engine::Engine;
+use fanfold_store::{Result, StoreError, Term};
 
 use super::Orchestrator;
-use crate::engine::Engine;
 
 /// After an outage of the store, workers get this long to land the results that they finished meanwhile.
 const RECONNECT_GRACE_MS: Millis = 1500;

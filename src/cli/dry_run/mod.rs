@@ -7,20 +7,21 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Result;
+use fanfold_common::Json;
 use fanfold_common::action::{Action, Demand, QueueName};
-use fanfold_common::config::Config;
 use fanfold_common::failure::{Failure, StepFailure};
 use fanfold_common::ids::Path;
 use fanfold_common::money::{Money, Usage};
-use fanfold_common::reuse::{NewRows, PrivateStock, Wanted};
+use fanfold_common::records::{Limits, Offer, Wanted};
 use fanfold_common::run::Run;
 use fanfold_common::slot::Attempt;
-use fanfold_common::store::{Limits, Offer};
-use fanfold_common::{Client, Json};
-use fanfold_orchestrator::engine::{PlannedItem, Rehearsal};
-use fanfold_orchestrator::language::Program;
-use fanfold_orchestrator::language::data::{self, Value};
-use fanfold_orchestrator::language::rows::RowReader;
+use fanfold_engine::{PlannedItem, Rehearsal};
+use fanfold_language::data::Value;
+use fanfold_language::rows::RowReader;
+use fanfold_language::{Program, data};
+use fanfold_runtime::config::Config;
+use fanfold_service::Client;
+use fanfold_store::reuse::{NewRows, PrivateStock};
 use serde_json::json;
 
 use self::stand_ins::{example, shapes};
@@ -85,7 +86,7 @@ pub async fn dry_run(
         }
     }
     if let Some((client, run)) = reused {
-        forecast.stock = Some(PrivateStock::copy(&client, &run, new_rows).await?);
+        forecast.stock = Some(PrivateStock::copy(client.store(), &run, new_rows).await?);
     }
     waiting.into_iter().for_each(|(path, input)| forecast.plan(&mut rehearsal, path, input));
     print(forecast.report(running))

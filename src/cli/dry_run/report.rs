@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use fanfold_common::action::QueueName;
 use fanfold_common::money::Money;
-use fanfold_common::store::Limits;
+use fanfold_common::records::Limits;
 
 use super::stand_ins::LIST_LENGTH;
 use super::{Forecast, Load, MODEL_SECONDS, OTHER_SECONDS};

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use fanfold_orchestrator::language::Program;
+use fanfold_language::Program;
 use serde_json::json;
 
 pub const LIST_LENGTH: usize = 3;

@@ -3,11 +3,11 @@ use std::io;
 use std::process::Stdio;
 
 use fanfold_common::action::{Exec, Parse};
-use fanfold_common::config::Config;
 use fanfold_common::failure::{Code, Failure};
 use fanfold_common::limits::ITEM_BYTES;
 use fanfold_common::message::Message;
 use fanfold_common::slot::Outcome;
+use fanfold_runtime::config::Config;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::process::Command;
 

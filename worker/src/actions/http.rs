@@ -3,14 +3,14 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use fanfold_common::action::{Http, Method, percent_encode};
-use fanfold_common::config::{Address, ConfigError, Setting};
 use fanfold_common::failure::{Code, Failure};
 use fanfold_common::ids::Digest;
 use fanfold_common::limits::ITEM_BYTES;
 use fanfold_common::message::Message;
 use fanfold_common::slot::Outcome;
 use fanfold_common::to_json;
-use fanfold_common::traces::TraceParent;
+use fanfold_common::trace::TraceParent;
+use fanfold_runtime::config::{Address, ConfigError, Setting};
 use indexmap::IndexMap;
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use reqwest::redirect::Policy;
@@ -18,8 +18,8 @@ use reqwest::{Client, RequestBuilder};
 use url::Url;
 
 use super::reply::Reply;
-use super::secrets::{self, Secrets};
-use super::{Performed, result_of, too_large};
+use super::secrets::Secrets;
+use super::{Performed, result_of, secrets, too_large};
 
 const MOST_REDIRECTS: usize = 10;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -40,7 +40,7 @@ fn client(method: Method) -> &'static reqwest::Result<Client> {
 }
 
 fn build_client(unfollowed: &'static [u16]) -> reqwest::Result<Client> {
-    fanfold_common::tls::install_provider();
+    fanfold_runtime::tls::install_provider();
     // Another origin would be sent the service's secrets.
     let same_origin = Policy::custom(|redirect| match redirect.previous() {
         _ if unfollowed.contains(&redirect.status().as_u16()) => redirect.stop(),

@@ -15,11 +15,11 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use fanfold_common::action::{Action, QueueName};
-use fanfold_common::config::{Config, ConfigError};
 use fanfold_common::failure::{Code, Failure};
 use fanfold_common::message::Message;
+use fanfold_common::records::Offer;
 use fanfold_common::slot::Outcome;
-use fanfold_common::store::Offer;
+use fanfold_runtime::config::{Config, ConfigError};
 use rustc_hash::FxHashMap;
 
 use self::exec::Commands;

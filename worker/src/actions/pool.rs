@@ -5,12 +5,13 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use fanfold_common::action::Call;
-use fanfold_common::config::{self, ConfigError};
 use fanfold_common::failure::{Code, Failure};
 use fanfold_common::limits::ITEM_BYTES;
 use fanfold_common::message::Message;
 use fanfold_common::slot::Outcome;
 use fanfold_common::{Json, encode};
+use fanfold_runtime::config;
+use fanfold_runtime::config::ConfigError;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
@@ -23,8 +24,8 @@ use tokio_util::task::AbortOnDropHandle;
 use super::child::Group;
 use super::exec::{Commands, cannot_start, read_tail};
 use super::handler::HandlerError;
-use super::secrets::{self, Secrets};
-use super::{Performed, excerpt, result_of};
+use super::secrets::Secrets;
+use super::{Performed, excerpt, result_of, secrets};
 
 /// How long a process that has closed its output gets to finish its last words.
 const LAST_WORDS: Duration = Duration::from_millis(500);

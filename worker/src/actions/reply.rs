@@ -3,9 +3,9 @@
 use std::time::{Duration, SystemTime};
 
 use encoding_rs::{Encoding, UTF_8};
-use fanfold_common::clock::{Millis, millis};
 use fanfold_common::failure::{Code, Failure};
 use fanfold_common::slot::Outcome;
+use fanfold_common::time::{Millis, millis};
 use mime::Mime;
 use reqwest::StatusCode;
 use reqwest::header::{CONTENT_TYPE, HeaderMap};

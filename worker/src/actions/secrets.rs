@@ -2,7 +2,7 @@ use std::borrow::Cow;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use fanfold_common::config::{Config, ConfigError, Setting, names_a_secret};
+use fanfold_runtime::config::{Config, ConfigError, Setting, names_a_secret};
 use indexmap::IndexMap;
 use percent_encoding::percent_decode_str;
 use regex::{Regex, RegexBuilder};

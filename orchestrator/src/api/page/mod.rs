@@ -9,19 +9,18 @@ use axum::extract::{Query, State};
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_SECURITY_POLICY;
 use axum::response::{Html, IntoResponse, Response};
-use fanfold_common::clock::Clock;
 use fanfold_common::money::Money;
-use fanfold_common::report::Report;
 use fanfold_common::run::{Page, Run};
+use fanfold_language::data;
+use fanfold_runtime::clock::Clock;
+use fanfold_service::catalog::Catalog;
+use fanfold_service::history::History;
 use minijinja::{AutoEscape, Environment};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use self::timeline::Timeline;
 use super::problem::{Named, Problem, Result};
-use crate::catalog::Catalog;
-use crate::history::History;
-use crate::language::data;
 
 const RUNS_PER_PAGE: usize = 50;
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'";
@@ -64,7 +63,7 @@ fn render(template: &str, context: &Value) -> Result<Response> {
 }
 
 fn summary(run: &Run) -> Value {
-    let report = Report::of(run);
+    let report = fanfold_service::report(run);
     let ((done, total), mut summary) = (report.progress(), json!(report));
     (summary["done"], summary["total"]) = (done.into(), total.into());
     summary

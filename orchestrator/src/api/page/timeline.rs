@@ -1,15 +1,14 @@
 //! A bar for each item: when it waited, ran, and failed an attempt.
 
-use fanfold_common::clock::Millis;
 use fanfold_common::ids::Path;
+use fanfold_common::records::Admission;
 use fanfold_common::run::Run;
 use fanfold_common::slot::Outcome;
-use fanfold_common::store::Admission;
+use fanfold_common::time::Millis;
+use fanfold_service::history::RowHistory;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 use serde_json::{Value, json};
-
-use crate::history::RowHistory;
 
 const BARS_PER_WINDOW: usize = 300;
 /// A larger run is not drawn again until the reader asks.

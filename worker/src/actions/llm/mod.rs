@@ -9,12 +9,13 @@ mod strict;
 use std::sync::Arc;
 
 use fanfold_common::action::{Http, Llm, Method};
-use fanfold_common::config::{self, ConfigError};
 use fanfold_common::failure::{Code, Failure};
 use fanfold_common::json::without_lone_surrogates;
 use fanfold_common::message::Message;
 use fanfold_common::slot::Outcome;
 use fanfold_common::{Json, to_json};
+use fanfold_runtime::config;
+use fanfold_runtime::config::ConfigError;
 use indexmap::IndexMap;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -22,10 +23,10 @@ use serde_json::{Value, json};
 
 use self::errors::ProviderError;
 use self::schema::AnswerSchema;
-use super::Performed;
 use super::http::{Context, Service};
 use super::reply::Reply;
-use super::secrets::{self, Secrets};
+use super::secrets::Secrets;
+use super::{Performed, secrets};
 
 const PROBE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(10);
 const SCHEMAS_KEPT: usize = 64;

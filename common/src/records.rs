@@ -1,0 +1,257 @@
+//! What goes into and comes out of a store's operations.
+
+use std::num::{NonZeroU32, NonZeroU64};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Json;
+use crate::action::QueueName;
+use crate::ids::{Digest, Fingerprint, Path, RunId, RunKey, Token, WorkerId};
+use crate::money::{Price, Usage};
+use crate::run::{RowResult, Spec, Status};
+use crate::slot::{Attempt, Slot, SlotAddress};
+use crate::time::Millis;
+
+#[derive(Debug, PartialEq)]
+pub enum Submitted {
+    Created,
+    IdTaken,
+}
+
+/// An item's place under the caps, from before its message is published until the leader has seen it land.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Admission {
+    pub slot: SlotAddress,
+    pub attempt: Attempt,
+    pub at_ms: Millis,
+    pub queue: QueueName,
+    /// The steps whose `concurrency` this item counts against.
+    pub gates: Arc<[u32]>,
+    /// The worst that a call to a model could use.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reserved: Option<Usage>,
+}
+
+/// The end of an admission.
+#[derive(Clone, Debug)]
+pub struct Landing {
+    pub token: Token,
+    /// Absent when the item never ran, which leaves its slot as it was.
+    pub fill: Option<(SlotAddress, Slot)>,
+}
+
+impl Landing {
+    pub fn empty(token: Token) -> Self {
+        Self { token, fill: None }
+    }
+}
+
+/// What a worker can take from one queue, and the fleet-wide limits that its configuration gives for it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Offer {
+    pub queue: QueueName,
+    pub slots: u32,
+    pub limits: Limits,
+    /// The model, or the handler's version.
+    pub version: Option<Arc<str>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fingerprint: Option<Fingerprint>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Limits {
+    pub concurrency: Option<NonZeroU32>,
+    pub rpm: Option<NonZeroU32>,
+    pub tpm: Option<NonZeroU64>,
+    pub price: Option<Price>,
+}
+
+impl Limits {
+    /// Where workers' configurations differ, the strictest holds.
+    pub fn strictest(self, other: Self) -> Self {
+        let dearer = |a: Price, b: Price| Price { input: a.input.max(b.input), output: a.output.max(b.output) };
+        Self {
+            concurrency: self.concurrency.into_iter().chain(other.concurrency).min(),
+            rpm: self.rpm.into_iter().chain(other.rpm).min(),
+            tpm: self.tpm.into_iter().chain(other.tpm).min(),
+            price: self.price.into_iter().chain(other.price).reduce(dearer),
+        }
+    }
+}
+
+impl Offer {
+    pub fn new(queue: QueueName, slots: u32) -> Self {
+        Self { queue, slots, limits: Limits::default(), version: None, fingerprint: None }
+    }
+
+    /// Whether it is what gave an answer that has this version and fingerprint. Format 1 recorded no fingerprints.
+    pub fn is_source_of(&self, version: &Option<Arc<str>>, fingerprint: Option<Fingerprint>) -> bool {
+        self.version == *version && fingerprint.is_none_or(|known| self.fingerprint == Some(known))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Heartbeat {
+    pub worker: WorkerId,
+    pub lease: Duration,
+    /// True until the worker's first heartbeat has been answered.
+    pub joining: bool,
+    pub offers: Vec<Offer>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Pulse {
+    /// The tokens that the store knows this worker to hold.
+    Renewed {
+        running: Vec<Token>,
+        to_stop: Vec<Token>,
+    },
+    Lapsed,
+}
+
+#[derive(Debug, Default)]
+pub struct Roster {
+    /// The workers whose leases are live.
+    pub workers: Vec<(WorkerId, Vec<Offer>)>,
+    /// Every token that has not landed, with the worker that claimed it.
+    pub holders: Vec<(Token, Option<WorkerId>)>,
+    /// The live cap, which overrides the configured one.
+    pub cap: Option<NonZeroU32>,
+}
+
+/// The fleet as anyone may see it.
+#[derive(Debug)]
+pub struct Survey {
+    pub roster: Roster,
+    pub admissions: Vec<Admission>,
+}
+
+/// Where the outcome of a request to an intake queue goes.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Reply {
+    pub run: RunId,
+    /// The queue that the request came on.
+    pub queue: Arc<str>,
+    pub to: Option<String>,
+    pub correlation_id: Option<String>,
+}
+
+/// Until when a 429, its `rpm` and its `tpm` keep a queue waiting. A new leader must keep to it too.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hold {
+    pub queue: QueueName,
+    pub throttled_until: Millis,
+    pub requests_until: Millis,
+    pub tokens_until: Millis,
+}
+
+#[derive(Debug, Default)]
+pub struct Recovered {
+    pub holds: Vec<Hold>,
+    pub admissions: Vec<(Token, Admission)>,
+    pub runs: Vec<RunId>,
+    /// How much longer workers may be running items that the store has forgotten in a restart or failover.
+    pub quiet_for: Duration,
+}
+
+/// A position in the leader's inbox.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Cursor(pub u64, pub u64);
+
+#[derive(Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "nearly every notice is a landing")]
+pub enum Notice {
+    /// With the key, its input can be read in the same round trip as the run.
+    Submitted(RunId, RunKey),
+    /// It was steered or erased.
+    RunChanged(RunId),
+    /// A worker came, went or changed its offers, or the live cap changed.
+    WorkersChanged,
+    Claimed(WorkerId, Token),
+    Landed(Token, Option<Slot>),
+}
+
+/// Everything that one turn of the leader writes. It is applied whole or not at all.
+#[derive(Clone, Debug, Default)]
+pub struct Commit {
+    /// The notices up to here have been applied, and can go.
+    pub applied: Option<Cursor>,
+    /// Admissions whose landings have been applied.
+    pub closed: Vec<Token>,
+    /// Those of them that may have been in `to_stop`.
+    pub stopped: Vec<Token>,
+    pub admitted: Vec<(Token, Admission)>,
+    /// Admissions whose holders should stop them.
+    pub to_stop: Vec<Token>,
+    /// All of them, if they have changed.
+    pub holds: Option<Vec<Hold>>,
+    pub runs: Vec<RunUpdate>,
+}
+
+impl Commit {
+    /// Whether it does nothing that anyone waits for. Until it is stored, a successor would apply the same notices.
+    pub fn only_tidies(&self) -> bool {
+        self.admitted.is_empty() && self.to_stop.is_empty() && self.holds.is_none() && self.runs.is_empty()
+    }
+}
+
+/// Dropped if the run has been erased.
+#[derive(Clone, Debug)]
+pub struct RunUpdate {
+    pub id: RunId,
+    pub key: RunKey,
+    pub status: Option<Status>,
+    /// Whether to wake those who wait. Mere counts can wait until they next look.
+    pub rings: bool,
+    /// Verdicts that the leader gave itself.
+    pub slots: Vec<(SlotAddress, Slot)>,
+    pub results: Vec<(usize, RowResult)>,
+    /// Entries of the stock that answers were taken from, each with what is left of it.
+    pub stock: Vec<(Digest, Option<Json>)>,
+    /// Whether to drop the events of earlier generations first.
+    pub clear_events: bool,
+    /// JSON lines.
+    pub events: Vec<u8>,
+}
+
+impl RunUpdate {
+    pub fn of(Spec { id, key, .. }: &Spec) -> Self {
+        let (slots, results, stock, events) = Default::default();
+        Self {
+            id: id.clone(),
+            key: *key,
+            status: None,
+            rings: false,
+            slots,
+            results,
+            stock,
+            clear_events: false,
+            events,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.status.is_none()
+            && self.slots.is_empty()
+            && self.stock.is_empty()
+            && self.results.is_empty()
+            && self.events.is_empty()
+    }
+}
+
+/// An item that looks for an answer among those stocked for its run.
+pub struct Wanted {
+    pub key: Digest,
+    pub path: Path,
+    /// Those of the workers that could run it.
+    pub fingerprints: Arc<[Fingerprint]>,
+}
+
+pub struct Taken {
+    /// For each item, in order.
+    pub results: Vec<Option<Json>>,
+    /// What is left of the entries that they came from. It must be stored in one write with the items' slots.
+    pub stock: Vec<(Digest, Option<Json>)>,
+}

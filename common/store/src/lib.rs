@@ -1,0 +1,139 @@
+//! The record of everything: runs, slots, admissions and leases. A store guards each write but decides nothing.
+//!
+//! Every operation can be repeated safely, because an answer can be lost after the write was made.
+
+mod bell;
+pub mod redis;
+pub mod reuse;
+pub mod sqlite;
+
+use std::num::NonZeroU32;
+use std::ops::Range;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use fanfold_common::ids::{CandidateId, Digest, Path, RunId, RunKey, Token, WorkerId};
+use fanfold_common::records::{
+    Commit, Cursor, Heartbeat, Landing, Notice, Pulse, Recovered, Reply, Roster, Submitted, Survey,
+};
+use fanfold_common::run::{Bundle, Controls, Page, RowResult, Run, Spec};
+use fanfold_common::slot::Slot;
+use fanfold_common::time::Millis;
+use fanfold_common::{FORMAT, Json};
+use fanfold_runtime::backoff::Backoff;
+use serde::de::DeserializeOwned;
+
+pub use self::bell::{Listener, Topic};
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    /// The operation may or may not have happened.
+    #[error("{0}")]
+    Unavailable(String),
+    /// Nothing happened, and repeating it will not help until someone acts on the message.
+    #[error("{0}")]
+    Refused(String),
+    #[error("another orchestrator leads now")]
+    Deposed,
+    #[error("a stored record cannot be read by this version of fanfold ({0}); upgrade it")]
+    Unreadable(String),
+}
+
+pub type Result<T> = std::result::Result<T, StoreError>;
+
+#[async_trait]
+pub trait Store: Send + Sync {
+    /// Stores input rows from position `first` on, ahead of [`submit`](Self::submit). Unsubmitted rows are swept.
+    async fn upload(&self, run: RunKey, first: usize, rows: &[Json]) -> Result<()>;
+    /// Stores results for the run to reuse, likewise ahead of it.
+    async fn stock(&self, run: RunKey, results: &[(Digest, Json)]) -> Result<()>;
+    /// Drops the uploaded rows of a run that will not be submitted.
+    async fn discard(&self, run: RunKey) -> Result<()>;
+    /// Creates the run from its uploaded rows and `last_rows`, unless its id is taken.
+    async fn submit(&self, spec: &Spec, controls: &Controls, bundle: &Json, last_rows: &[Json]) -> Result<Submitted>;
+    /// Replaces the run's controls. False if they, or the run, have changed since `run` was read.
+    async fn steer(&self, run: &Run, controls: &Controls) -> Result<bool>;
+    /// Erases the run and all of its data, under the same guard as [`steer`](Self::steer).
+    async fn erase(&self, run: &Run) -> Result<bool>;
+
+    async fn run(&self, id: &RunId) -> Result<Option<Run>>;
+    /// The greatest [listings](Spec::listing) below `before`, in falling order.
+    async fn listings(&self, before: Option<&str>, limit: usize) -> Result<Vec<String>>;
+    async fn bundle(&self, run: RunKey) -> Result<Option<Bundle>>;
+    /// Fewer rows than asked for mean that the run is gone.
+    async fn inputs(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Json>>;
+    async fn results(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Option<RowResult>>>;
+    async fn slots(&self, run: RunKey, page: Page) -> Result<Vec<(Path, Slot)>>;
+    async fn stocked(&self, run: RunKey, keys: &[Digest]) -> Result<Vec<Option<Json>>>;
+    /// Some of the stock, and the cursor of the rest. Zero is both the first cursor and the last.
+    async fn scan_stock(&self, run: RunKey, cursor: u64) -> Result<(u64, Vec<(Digest, Json)>)>;
+    /// Some chunks of JSON lines, from the chunk at `first` on.
+    async fn events(&self, run: RunKey, first: usize) -> Result<Vec<Vec<u8>>>;
+    /// Hears of every change to `topic` from now on.
+    async fn listen(&self, topic: Topic) -> Result<Listener>;
+
+    /// Starts or renews a worker's lease. A lease that has lapsed is never renewed.
+    async fn heartbeat(&self, beat: &Heartbeat) -> Result<Pulse>;
+    /// Ends a worker's lease now.
+    async fn leave(&self, worker: WorkerId) -> Result<()>;
+    /// For each token, whether this worker now holds it. With `announce`, the leader hears of the claims.
+    async fn claim(&self, worker: WorkerId, tokens: &[Token], announce: bool) -> Result<Vec<bool>>;
+    /// For each token that this worker still holds: fills its slot, frees it and tells the leader, all at once.
+    async fn land(&self, worker: WorkerId, landings: &[Landing]) -> Result<()>;
+
+    /// Starts a term, unless another candidate's lease is live.
+    async fn lead(&self, candidate: CandidateId, lease: Duration) -> Result<Option<Box<dyn Term>>>;
+    async fn has_leader(&self) -> Result<bool>;
+    async fn survey(&self) -> Result<Survey>;
+    async fn set_cap(&self, cap: Option<NonZeroU32>) -> Result<()>;
+
+    /// Records that a request which has left the broker is owed a reply, or no longer is.
+    async fn note_reply(&self, reply: &Reply, is_owed: bool) -> Result<()>;
+    async fn owed_replies(&self) -> Result<Vec<Reply>>;
+}
+
+/// A leader's fenced access to the store. After any error the term is over: its holder must forget what it knows and
+/// start another.
+#[async_trait]
+pub trait Term: Send + Sync {
+    async fn renew(&self) -> Result<()>;
+    async fn resign(&self) -> Result<()>;
+    /// What earlier leaders left unfinished.
+    async fn recover(&self) -> Result<Recovered>;
+    async fn roster(&self) -> Result<Roster>;
+    /// Waits for notices after `cursor`. They stay in the inbox until a commit says that they were applied.
+    async fn notices(&self, cursor: Cursor) -> Result<(Cursor, Vec<Notice>)>;
+    /// Lands for `holder`, if its lease has run out. With no holder, takes back tokens that nobody has claimed.
+    async fn revoke(&self, holder: Option<WorkerId>, landings: &[Landing]) -> Result<()>;
+    async fn commit(&self, commit: &Commit) -> Result<()>;
+    /// Some of the runs that ended before `before_ms`.
+    async fn ended_before(&self, before_ms: Millis) -> Result<Vec<RunId>>;
+}
+
+/// Repeats a request whose answer was lost, for half a minute.
+pub async fn patiently<T, F: Future<Output = Result<T>>>(mut request: impl FnMut() -> F) -> Result<T> {
+    const PATIENCE: Duration = Duration::from_secs(30);
+    let (mut backoff, began) = (Backoff::default(), tokio::time::Instant::now());
+    loop {
+        match request().await {
+            Err(StoreError::Unavailable(cause)) if began.elapsed() < PATIENCE => backoff.after(cause).await,
+            answer => return answer,
+        }
+    }
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    serde_json::from_slice(bytes).map_err(|error| {
+        // The parser's own message may quote the record, and logs hold no inputs or results.
+        StoreError::Unreadable(format!("{:?} error at byte {}", error.classify(), error.column()))
+    })
+}
+
+fn decode_run(spec: &[u8], controls: &[u8], status: Option<&[u8]>) -> Result<Run> {
+    let spec: Spec = decode(spec)?;
+    let status = match status.map(decode) {
+        Some(Err(_)) if spec.format > FORMAT => None,
+        status => status.transpose()?,
+    };
+    Ok(Run::new(spec, decode(controls)?, status))
+}

@@ -1,0 +1,37 @@
+//! Reads the entries that scripts add to the leader's inbox.
+
+use fanfold_common::records::Notice;
+
+use super::parse;
+use crate::{Result, StoreError, decode};
+
+/// A stream entry: its id, then its fields and values. The first field says what kind of notice it is.
+pub type Entry = (String, Vec<(Vec<u8>, Vec<u8>)>);
+
+pub fn read_entry(fields: &[(Vec<u8>, Vec<u8>)], notices: &mut Vec<Notice>) -> Result<()> {
+    let Some(((kind, subject), pairs)) = fields.split_first() else { return Ok(()) };
+    match kind.as_slice() {
+        b"submitted" => {
+            for (id, key) in pairs {
+                notices.push(Notice::Submitted(parse(id)?, parse(key)?));
+            }
+        }
+        b"run" => notices.push(Notice::RunChanged(parse(subject)?)),
+        b"workers" => notices.push(Notice::WorkersChanged),
+        b"claimed" => {
+            for (token, worker) in pairs {
+                notices.push(Notice::Claimed(parse(worker)?, parse(token)?));
+            }
+        }
+        b"landed" => {
+            let mut parts =
+                std::str::from_utf8(subject).map_err(|error| StoreError::Unreadable(error.to_string()))?.split('\0');
+            while let Some((token, slot)) = parts.next().zip(parts.next()) {
+                let slot = (!slot.is_empty()).then(|| decode(slot.as_bytes())).transpose()?;
+                notices.push(Notice::Landed(parse(token)?, slot));
+            }
+        }
+        _ => return Err(StoreError::Unreadable("an unknown kind of notice".into())),
+    }
+    Ok(())
+}

@@ -1,0 +1,104 @@
+//! Every Redis key. They share one hash tag, because a landing touches the namespace's keys and a run's at once.
+
+use fanfold_common::ids::{RunId, RunKey};
+use fanfold_common::run::Page;
+
+pub struct Keys {
+    prefix: String,
+    /// String, with an expiry: the leading candidate and its epoch.
+    pub leader: String,
+    /// Hash: which Redis process the last leader saw, and until when admissions wait after it changed.
+    pub server: String,
+    /// Stream of notices for the leader.
+    pub inbox: String,
+    /// Hash of cohorts of admissions. Only the leader writes it.
+    pub admissions: String,
+    /// Hash of token to the worker that claimed it, or to the empty string. A token leaves it by landing.
+    pub holders: String,
+    /// Set of tokens that their holders should stop.
+    pub to_stop: String,
+    /// Sorted set of workers, by the end of their leases.
+    pub leases: String,
+    /// Hash of worker to its offers.
+    pub offers: String,
+    /// String: until when queues are held back.
+    pub holds: String,
+    /// String: the live cap.
+    pub cap: String,
+    /// Set of the replies that the intake owes.
+    pub replies: String,
+    /// Sorted set of every run's listing, all with one score.
+    pub runs: String,
+    /// Hash of run key to an upload that has not been submitted.
+    pub uploads: String,
+    /// Set of the run ids that a new leader must load.
+    pub active: String,
+    /// Sorted set of run ids, by when they ended.
+    pub ended: String,
+    /// Pub/sub channel of the runs that have changed.
+    pub run_bell: String,
+    /// Pub/sub channel that rings for a stop. It is apart, so that workers are not woken by every run.
+    pub stop_bell: String,
+}
+
+impl Keys {
+    pub fn new(namespace: &str) -> Self {
+        let prefix = format!("fanfold:{{{namespace}}}");
+        let key = |name: &str| format!("{prefix}:{name}");
+        Self {
+            leader: key("leader"),
+            server: key("server"),
+            inbox: key("inbox"),
+            admissions: key("admissions"),
+            holders: key("holders"),
+            to_stop: key("to_stop"),
+            leases: key("leases"),
+            offers: key("offers"),
+            holds: key("holds"),
+            cap: key("cap"),
+            replies: key("replies"),
+            runs: key("runs"),
+            uploads: key("uploads"),
+            active: key("active"),
+            ended: key("ended"),
+            run_bell: key("run_bell"),
+            stop_bell: key("stop_bell"),
+            prefix,
+        }
+    }
+
+    /// Hash of `key`, `revision`, `spec`, `controls` and `status`.
+    pub fn run(&self, id: &RunId) -> String {
+        format!("{}:run:{id}", self.prefix)
+    }
+
+    /// String: the pinned workflow. It exists exactly as long as the run does, so writes check it.
+    pub fn bundle(&self, run: RunKey) -> String {
+        format!("{}:bundle:{run}", self.prefix)
+    }
+
+    /// List of input rows.
+    pub fn inputs(&self, run: RunKey) -> String {
+        format!("{}:inputs:{run}", self.prefix)
+    }
+
+    /// Hash of the answers that the run may still reuse.
+    pub fn stock(&self, run: RunKey) -> String {
+        format!("{}:stock:{run}", self.prefix)
+    }
+
+    /// Hash of path to slot.
+    pub fn slots(&self, run: RunKey, page: Page) -> String {
+        format!("{}:slots:{run}:{}", self.prefix, page.0)
+    }
+
+    /// Hash of row number to its result.
+    pub fn results(&self, run: RunKey) -> String {
+        format!("{}:results:{run}", self.prefix)
+    }
+
+    /// List of chunks of JSON lines.
+    pub fn events(&self, run: RunKey) -> String {
+        format!("{}:events:{run}", self.prefix)
+    }
+}

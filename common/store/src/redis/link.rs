@@ -1,0 +1,106 @@
+//! Connections. `redis::aio::ConnectionManager` keeps one that has timed out or whose server was demoted, so these
+//! drop theirs after any error.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use redis::aio::MultiplexedConnection;
+use redis::{Cmd, FromRedisValue, InfoDict, RedisResult};
+use tokio::sync::{Mutex, OnceCell};
+use url::Url;
+
+use super::script::Call;
+use super::server::Server;
+use crate::Result;
+
+/// One socket to one Redis process. It never reconnects, so all of its answers come from one history.
+pub struct Connection {
+    server: Arc<Server>,
+    socket: MultiplexedConnection,
+    pub url: Url,
+    process: OnceCell<String>,
+}
+
+impl Connection {
+    pub async fn open(server: &Arc<Server>, url: Url, timeout: Duration) -> Result<Self> {
+        Ok(Self { server: server.clone(), socket: server.connect(&url, timeout).await?, url, process: OnceCell::new() })
+    }
+
+    pub async fn query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T> {
+        command.query_async(&mut self.socket.clone()).await.map_err(|error| self.server.unavailable(error))
+    }
+
+    pub async fn call<T: FromRedisValue>(&self, call: &Call) -> Result<T> {
+        self.call_loading(call).await.map_err(|error| self.server.unavailable(error))
+    }
+
+    async fn process(&self) -> Result<&String> {
+        let ask = async || {
+            let info: InfoDict = self.query(redis::cmd("INFO").arg("server")).await?;
+            Ok(info.get("run_id").unwrap_or_default())
+        };
+        self.process.get_or_try_init(ask).await
+    }
+
+    async fn call_loading<T: FromRedisValue>(&self, call: &Call) -> RedisResult<T> {
+        let socket = &mut self.socket.clone();
+        match call.command.query_async(socket).await {
+            Err(error) if error.code() == Some("NOSCRIPT") => {
+                redis::cmd("SCRIPT").arg("LOAD").arg(call.script.source).exec_async(socket).await?;
+                call.command.query_async(socket).await
+            }
+            answer => answer,
+        }
+    }
+}
+
+/// A connection that is opened when it is needed, and again after it has failed.
+pub struct Link {
+    server: Arc<Server>,
+    timeout: Duration,
+    current: Mutex<Option<Arc<Connection>>>,
+}
+
+impl Link {
+    pub fn new(server: &Arc<Server>, timeout: Duration) -> Self {
+        Self { server: server.clone(), timeout, current: Mutex::default() }
+    }
+
+    pub async fn query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T> {
+        let connection = self.connection().await?;
+        self.keep_if_sound(&connection, connection.query(command).await).await
+    }
+
+    pub async fn call<T: FromRedisValue>(&self, call: &Call) -> Result<T> {
+        let connection = self.connection().await?;
+        self.keep_if_sound(&connection, connection.call(call).await).await
+    }
+
+    /// For a script that must know the id of the Redis process which runs it. Asking there would cost more than it does.
+    pub async fn call_knowing_process<T: FromRedisValue>(&self, call: impl FnOnce(&str) -> Call) -> Result<T> {
+        let connection = self.connection().await?;
+        let answer = async { connection.call(&call(connection.process().await?)).await };
+        self.keep_if_sound(&connection, answer.await).await
+    }
+
+    /// Drops the connection if it leads anywhere but to `primary`.
+    pub async fn follow(&self, primary: &Url) {
+        self.current.lock().await.take_if(|connection| connection.url != *primary);
+    }
+
+    async fn connection(&self) -> Result<Arc<Connection>> {
+        let mut current = self.current.lock().await;
+        if let Some(connection) = &*current {
+            return Ok(connection.clone());
+        }
+        let connection = Connection::open(&self.server, self.server.locate().await?, self.timeout).await?;
+        Ok(current.insert(Arc::new(connection)).clone())
+    }
+
+    async fn keep_if_sound<T>(&self, used: &Arc<Connection>, answer: Result<T>) -> Result<T> {
+        if answer.is_err() {
+            self.current.lock().await.take_if(|connection| Arc::ptr_eq(connection, used));
+        }
+        answer
+    }
+}

@@ -1,0 +1,393 @@
+//! The fleet's store.
+
+mod cohorts;
+mod inbox;
+mod keys;
+mod link;
+mod script;
+mod server;
+mod term;
+
+use std::num::NonZeroU32;
+use std::ops::Range;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use fanfold_common::ids::{CandidateId, Digest, Epoch, Path, RunId, RunKey, Token, WorkerId};
+use fanfold_common::records::{Heartbeat, Landing, Pulse, Reply, Submitted, Survey};
+use fanfold_common::run::{Bundle, Controls, Page, RowResult, Run, Spec, Upload};
+use fanfold_common::slot::Slot;
+use fanfold_common::time::millis;
+use fanfold_common::{Json, encode};
+use fanfold_runtime::backoff::until_answered;
+use fanfold_runtime::clock::Clock;
+use fanfold_runtime::config::{Address, Config};
+use futures::StreamExt;
+use redis::{Cmd, InfoDict, ToRedisArgs, cmd};
+use rustc_hash::FxHashSet;
+use serde::de::DeserializeOwned;
+use tokio::sync::OnceCell;
+use tokio_util::task::AbortOnDropHandle;
+
+use self::cohorts::Cohort;
+use self::keys::Keys;
+use self::link::Link;
+use self::script::{CHUNK, Id};
+use self::server::Server;
+use self::term::RedisTerm;
+use crate::bell::Bell;
+use crate::{Listener, Result, Store, StoreError, Term, Topic, decode, decode_run};
+
+const UPLOAD_EXPIRY: Duration = Duration::from_secs(3600);
+/// Long enough for the largest input or result to cross the network.
+const SHORTEST_DATA_TIMEOUT: Duration = Duration::from_secs(10);
+const SENTINEL_POLL: Duration = Duration::from_millis(500);
+const EVENT_CHUNKS_PER_READ: usize = 256;
+
+pub struct RedisStore {
+    server: Arc<Server>,
+    keys: Arc<Keys>,
+    data: Arc<Link>,
+    /// Leases have a connection of their own, so that a large result cannot hold up a renewal.
+    leases: Arc<Link>,
+    bell: Bell,
+    run_ringer: OnceCell<AbortOnDropHandle<()>>,
+    stop_ringer: OnceCell<AbortOnDropHandle<()>>,
+    _sentinel_watch: Option<AbortOnDropHandle<()>>,
+    /// Once this is set, an empty namespace means that Redis has lost it.
+    seen_in_use: AtomicBool,
+}
+
+impl RedisStore {
+    pub async fn connect(address: &Address, config: &Config) -> Result<Self> {
+        let server = Arc::new(Server::new(address, config)?);
+        let data = Arc::new(Link::new(&server, data_timeout(config.lease)));
+        let leases = Arc::new(Link::new(&server, config.lease / 3));
+        server.check(&data.query(&cmd("INFO")).await?)?;
+        let watch = server.has_sentinels().then(|| follow_failovers(server.clone(), [data.clone(), leases.clone()]));
+        Ok(Self {
+            server,
+            keys: Arc::new(Keys::new(&config.namespace)),
+            data,
+            leases,
+            bell: Bell::default(),
+            run_ringer: OnceCell::new(),
+            stop_ringer: OnceCell::new(),
+            _sentinel_watch: watch.map(|watch| AbortOnDropHandle::new(tokio::spawn(watch))),
+            seen_in_use: AtomicBool::new(false),
+        })
+    }
+
+    /// How the server stands: in a few words, or what an operator should mend.
+    pub async fn condition(&self) -> Result<std::result::Result<String, String>> {
+        let info: InfoDict = self.data.query(&cmd("INFO")).await?;
+        let number = |name| info.get::<u64>(name).unwrap_or(0);
+        let (used, most) = (number("used_memory") >> 20, number("maxmemory") >> 20);
+        Ok(if number("aof_enabled") == 0 {
+            Err("a restart would lose results; set `appendonly yes`".into())
+        } else if number("maxmemory") > 0 && used * 5 >= most * 4 {
+            Err(format!("it uses {used} of its {most} MiB, so it takes no new run; delete runs or raise `maxmemory`"))
+        } else {
+            Ok(format!("append-only, no eviction, {used} MiB in use"))
+        })
+    }
+
+    /// Lists an upload until it is submitted or discarded.
+    pub async fn note_upload(&self, key: RunKey, upload: &Upload) -> Result<()> {
+        let mut call = script::NOTE_UPLOAD.on(&[&self.keys.uploads]);
+        self.data.call(call.arg((key.to_string(), encode(upload)))).await
+    }
+
+    /// Forgets those whose data has expired.
+    pub async fn uploads(&self) -> Result<Vec<(RunKey, Upload)>> {
+        let noted: Vec<(String, Vec<u8>)> = self.data.query(cmd("HGETALL").arg(&self.keys.uploads)).await?;
+        let mut uploads = Vec::new();
+        for (key, upload) in noted {
+            let (key, upload): (RunKey, Upload) = (parse(key)?, decode(&upload)?);
+            let data = (self.keys.inputs(key), self.keys.stock(key));
+            let is_recent = Clock::system().now() < upload.started_ms + millis(UPLOAD_EXPIRY);
+            if is_recent || self.data.query::<u32>(cmd("EXISTS").arg(data)).await? > 0 {
+                uploads.push((key, upload));
+            } else {
+                self.discard(key).await?;
+            }
+        }
+        Ok(uploads)
+    }
+
+    async fn scan<K, V: DeserializeOwned>(
+        &self,
+        key: &str,
+        cursor: u64,
+        name: fn(&str) -> Result<K>,
+    ) -> Result<(u64, Vec<(K, V)>)> {
+        let (cursor, some): (_, Vec<(String, Vec<u8>)>) =
+            self.data.query(cmd("HSCAN").arg((key, cursor, "COUNT", 4 * CHUNK))).await?;
+        Ok((cursor, some.iter().map(|(field, value)| Ok((name(field)?, decode(value)?))).collect::<Result<_>>()?))
+    }
+
+    async fn read_all<T: DeserializeOwned>(&self, command: &Cmd) -> Result<Vec<T>> {
+        self.data.query::<Vec<Vec<u8>>>(command).await?.iter().map(|value| decode(value)).collect()
+    }
+
+    async fn read_fields<T: DeserializeOwned>(&self, key: String, fields: impl ToRedisArgs) -> Result<Vec<Option<T>>> {
+        let values: Vec<Option<Vec<u8>>> = self.data.query(cmd("HMGET").arg(key).arg(fields)).await?;
+        values.iter().map(|value| value.as_deref().map(decode).transpose()).collect()
+    }
+
+    async fn start_ringer(&self, channel: &str) -> Result<AbortOnDropHandle<()>> {
+        let (server, channel, bell) = (self.server.clone(), channel.to_owned(), self.bell.clone());
+        let mut subscription = server.subscribe(&channel).await?;
+        Ok(AbortOnDropHandle::new(tokio::spawn(async move {
+            loop {
+                let mut rings = subscription.into_on_message();
+                while let Some(ring) = rings.next().await {
+                    decode(ring.get_payload_bytes()).into_iter().for_each(|topic| bell.ring(topic));
+                }
+                subscription = until_answered(|| server.subscribe(&channel)).await;
+                bell.ring_all();
+            }
+        })))
+    }
+}
+
+fn data_timeout(lease: Duration) -> Duration {
+    lease.max(SHORTEST_DATA_TIMEOUT)
+}
+
+/// A replaced primary goes on taking writes until Sentinel demotes it, and all of them are then lost.
+async fn follow_failovers(server: Arc<Server>, links: [Arc<Link>; 2]) {
+    loop {
+        tokio::time::sleep(SENTINEL_POLL).await;
+        if let Ok(primary) = server.locate().await {
+            futures::future::join_all(links.iter().map(|link| link.follow(&primary))).await;
+        }
+    }
+}
+
+fn accepted(reply: &str) -> Result<Submitted> {
+    let refusal = match reply {
+        "ok" => return Ok(Submitted::Created),
+        "taken" => return Ok(Submitted::IdTaken),
+        "full" => "Redis is near its `maxmemory`, so it takes no new run; delete old runs or raise the limit",
+        "incomplete" => "Redis lost part of the input while it was being sent; nothing ran, so submit it again",
+        other => return Err(StoreError::Unreadable(format!("the reply {other:?}"))),
+    };
+    Err(StoreError::Refused(refusal.into()))
+}
+
+fn parse<T: FromStr>(text: impl AsRef<[u8]>) -> Result<T> {
+    let parsed = std::str::from_utf8(text.as_ref()).ok().and_then(|text| text.parse().ok());
+    parsed.ok_or_else(|| StoreError::Unreadable(format!("a malformed {}", std::any::type_name::<T>())))
+}
+
+fn parse_all<T: FromStr>(texts: Vec<String>) -> Result<Vec<T>> {
+    texts.into_iter().map(parse).collect()
+}
+
+fn texts(rows: &[Json]) -> Vec<&str> {
+    rows.iter().map(|row| row.get()).collect()
+}
+
+#[async_trait]
+impl Store for RedisStore {
+    async fn upload(&self, run: RunKey, first: usize, rows: &[Json]) -> Result<()> {
+        for (chunk, first) in rows.chunks(CHUNK).zip((first..).step_by(CHUNK)) {
+            let mut call = script::UPLOAD.on(&[&self.keys.inputs(run)]);
+            call.arg((first, millis(UPLOAD_EXPIRY), texts(chunk)));
+            accepted(&self.data.call::<String>(&call).await?)?;
+        }
+        Ok(())
+    }
+
+    async fn stock(&self, run: RunKey, results: &[(Digest, Json)]) -> Result<()> {
+        for chunk in results.chunks(CHUNK) {
+            let mut call = script::STOCK.on(&[&self.keys.stock(run)]);
+            call.arg((
+                millis(UPLOAD_EXPIRY),
+                Vec::from_iter(chunk.iter().map(|(key, json)| (key.to_string(), json.get()))),
+            ));
+            accepted(&self.data.call::<String>(&call).await?)?;
+        }
+        Ok(())
+    }
+
+    async fn stocked(&self, run: RunKey, keys: &[Digest]) -> Result<Vec<Option<Json>>> {
+        self.read_fields(self.keys.stock(run), Vec::from_iter(keys.iter().map(Digest::to_string))).await
+    }
+
+    async fn scan_stock(&self, run: RunKey, cursor: u64) -> Result<(u64, Vec<(Digest, Json)>)> {
+        self.scan(&self.keys.stock(run), cursor, |key| parse(key)).await
+    }
+
+    async fn discard(&self, run: RunKey) -> Result<()> {
+        let keys = &self.keys;
+        let mut call = script::DISCARD.on(&[&keys.bundle(run), &keys.inputs(run), &keys.stock(run), &keys.uploads]);
+        self.data.call(call.arg(run.to_string())).await
+    }
+
+    async fn submit(&self, spec: &Spec, controls: &Controls, bundle: &Json, last_rows: &[Json]) -> Result<Submitted> {
+        let (early, last) = last_rows.split_at(last_rows.len().saturating_sub(CHUNK));
+        self.upload(spec.key, spec.rows - last_rows.len(), early).await?;
+        let keys = &self.keys;
+        let data = [keys.run(&spec.id), keys.bundle(spec.key), keys.inputs(spec.key), keys.stock(spec.key)];
+        let mut call =
+            script::SUBMIT.on(&[&data[0], &data[1], &data[2], &data[3], &keys.runs, &keys.inbox, &keys.uploads]);
+        call.arg((spec.id.as_str(), spec.key.to_string(), controls.revision, encode(spec), encode(controls)));
+        call.arg((spec.listing(), bundle.get(), spec.rows - last.len(), texts(last)));
+        accepted(&self.data.call::<String>(&call).await?)
+    }
+
+    async fn steer(&self, run: &Run, controls: &Controls) -> Result<bool> {
+        let Spec { id, key, .. } = &run.spec;
+        let mut call = script::STEER.on(&[&self.keys.run(id), &self.keys.inbox]);
+        call.arg((id.as_str(), key.to_string(), run.controls.revision, controls.revision, encode(controls)));
+        self.data.call(&call).await
+    }
+
+    async fn erase(&self, run: &Run) -> Result<bool> {
+        let (keys, id, key) = (&self.keys, &run.spec.id, run.spec.key);
+        let record = keys.run(id);
+        let mut data = vec![keys.bundle(key), keys.inputs(key), keys.stock(key), keys.results(key), keys.events(key)];
+        data.extend(run.spec.pages().map(|page| keys.slots(key, page)));
+        let all = [&record, &keys.inbox, &keys.runs, &keys.active, &keys.ended].into_iter().chain(&data);
+        let mut call = script::ERASE.on(&all.collect::<Vec<_>>());
+        call.arg((
+            id.as_str(),
+            key.to_string(),
+            run.controls.revision,
+            run.spec.listing(),
+            &keys.run_bell,
+            encode(&Topic::Run(key)),
+        ));
+        self.data.call(&call).await
+    }
+
+    async fn run(&self, id: &RunId) -> Result<Option<Run>> {
+        let fields = ("spec", "controls", "status");
+        let [spec, controls, status]: [Option<Vec<u8>>; 3] =
+            self.data.query(cmd("HMGET").arg(self.keys.run(id)).arg(fields)).await?;
+        spec.zip(controls).map(|(spec, controls)| decode_run(&spec, &controls, status.as_deref())).transpose()
+    }
+
+    async fn listings(&self, before: Option<&str>, limit: usize) -> Result<Vec<String>> {
+        let highest = before.map_or("+".into(), |listing| format!("({listing}"));
+        self.data.query(cmd("ZRANGE").arg((&self.keys.runs, highest, "-", "BYLEX", "REV", "LIMIT", 0, limit))).await
+    }
+
+    async fn bundle(&self, run: RunKey) -> Result<Option<Bundle>> {
+        let bundle: Option<Vec<u8>> = self.data.query(cmd("GET").arg(self.keys.bundle(run))).await?;
+        bundle.as_deref().map(decode).transpose()
+    }
+
+    async fn inputs(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Json>> {
+        self.read_all(cmd("LRANGE").arg((self.keys.inputs(run), rows.start, rows.end - 1))).await
+    }
+
+    async fn results(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Option<RowResult>>> {
+        self.read_fields(self.keys.results(run), Vec::from_iter(rows)).await
+    }
+
+    async fn slots(&self, run: RunKey, page: Page) -> Result<Vec<(Path, Slot)>> {
+        let (key, mut cursor, mut slots) = (self.keys.slots(run, page), 0, Vec::new());
+        loop {
+            let some;
+            (cursor, some) = self.scan(&key, cursor, |path| Ok(path.into())).await?;
+            slots.extend(some);
+            if cursor == 0 {
+                return Ok(slots);
+            }
+        }
+    }
+
+    async fn events(&self, run: RunKey, first: usize) -> Result<Vec<Vec<u8>>> {
+        self.data.query(cmd("LRANGE").arg((self.keys.events(run), first, first + EVENT_CHUNKS_PER_READ - 1))).await
+    }
+
+    async fn listen(&self, topic: Topic) -> Result<Listener> {
+        let (ringer, channel) = match topic {
+            Topic::Run(_) => (&self.run_ringer, &self.keys.run_bell),
+            Topic::Stops => (&self.stop_ringer, &self.keys.stop_bell),
+        };
+        ringer.get_or_try_init(|| self.start_ringer(channel)).await?;
+        Ok(self.bell.listen(topic))
+    }
+
+    async fn heartbeat(&self, beat: &Heartbeat) -> Result<Pulse> {
+        let keys = &self.keys;
+        let mut call = script::HEARTBEAT.on(&[&keys.leases, &keys.offers, &keys.holders, &keys.to_stop, &keys.inbox]);
+        call.arg((Id(beat.worker.hex()), millis(beat.lease), beat.joining, encode(&beat.offers)));
+        Ok(match self.leases.call(&call).await? {
+            Some((running, to_stop)) => Pulse::Renewed { running: parse_all(running)?, to_stop: parse_all(to_stop)? },
+            None => Pulse::Lapsed,
+        })
+    }
+
+    async fn leave(&self, worker: WorkerId) -> Result<()> {
+        let keys = &self.keys;
+        self.leases.call(script::LEAVE.on(&[&keys.leases, &keys.offers, &keys.inbox]).arg(Id(worker.hex()))).await
+    }
+
+    async fn claim(&self, worker: WorkerId, tokens: &[Token], announce: bool) -> Result<Vec<bool>> {
+        let mut granted = Vec::with_capacity(tokens.len());
+        for chunk in tokens.chunks(CHUNK) {
+            let call = |process: &str| {
+                let Keys { holders, leases, inbox, server, .. } = &*self.keys;
+                let mut call = script::CLAIM.on(&[holders, leases, inbox, server]);
+                call.arg((
+                    Id(worker.hex()),
+                    announce,
+                    process,
+                    Vec::from_iter(chunk.iter().map(|token| Id(token.hex()))),
+                ));
+                call
+            };
+            let answers: Option<Vec<bool>> = self.data.call_knowing_process(call).await?;
+            granted.extend(answers.unwrap_or_else(|| vec![false; chunk.len()]));
+        }
+        Ok(granted)
+    }
+
+    async fn land(&self, worker: WorkerId, landings: &[Landing]) -> Result<()> {
+        let mut call = script::LAND.on(&[&self.keys.holders, &self.keys.inbox]);
+        self.data.call(call.arg(Id(worker.hex())).landings(&self.keys, landings)).await
+    }
+
+    async fn lead(&self, candidate: CandidateId, lease: Duration) -> Result<Option<Box<dyn Term>>> {
+        let name = format!("{candidate} {}", Epoch::random());
+        let mut call = script::LEAD.on(&[&self.keys.leader]);
+        let won: bool = self.leases.call(call.arg((candidate.to_string(), &name, millis(lease)))).await?;
+        let was_in_use = self.seen_in_use.swap(true, Ordering::Relaxed);
+        if !won {
+            return Ok(None);
+        }
+        Ok(Some(Box::new(RedisTerm::open(&self.server, &self.keys, name, lease, was_in_use).await?)))
+    }
+
+    async fn survey(&self) -> Result<Survey> {
+        let roster = term::read_roster(self.data.call(&term::roster_call(&self.keys)).await?)?;
+        let held = FxHashSet::from_iter(roster.holders.iter().map(|(token, _)| *token));
+        let cohorts: Vec<Cohort> = self.read_all(cmd("HVALS").arg(&self.keys.admissions)).await?;
+        let admissions = cohorts.into_iter().flatten().filter(|(token, _)| held.contains(token));
+        Ok(Survey { roster, admissions: admissions.map(|(_, admission)| admission).collect() })
+    }
+
+    async fn set_cap(&self, cap: Option<NonZeroU32>) -> Result<()> {
+        self.data.call(script::LIMIT.on(&[&self.keys.cap, &self.keys.inbox]).arg(cap)).await
+    }
+
+    async fn note_reply(&self, reply: &Reply, is_owed: bool) -> Result<()> {
+        self.data.query(cmd(if is_owed { "SADD" } else { "SREM" }).arg((&self.keys.replies, encode(reply)))).await
+    }
+
+    async fn owed_replies(&self) -> Result<Vec<Reply>> {
+        self.read_all(cmd("SMEMBERS").arg(&self.keys.replies)).await
+    }
+
+    async fn has_leader(&self) -> Result<bool> {
+        self.data.query(cmd("EXISTS").arg(&self.keys.leader)).await
+    }
+}

@@ -1,0 +1,241 @@
+//! A leader's term. It has its own connections, which never reconnect, so it ends with the Redis process it began on.
+
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use fanfold_common::encode;
+use fanfold_common::ids::{RunId, Token, WorkerId};
+use fanfold_common::records::{Commit, Cursor, Landing, Notice, Recovered, Roster, RunUpdate};
+use fanfold_common::time::{Millis, millis};
+use parking_lot::Mutex;
+use redis::{ToRedisArgs, cmd};
+use rustc_hash::FxHashSet;
+use tokio::sync::OnceCell;
+
+use super::cohorts::{Cohort, Cohorts};
+use super::inbox::{Entry, read_entry};
+use super::keys::Keys;
+use super::link::Connection;
+use super::script::{CHUNK, Call, Id};
+use super::server::Server;
+use super::{data_timeout, parse, parse_all, script};
+use crate::{Result, StoreError, Term, Topic, decode};
+
+const ENTRIES_PER_READ: usize = 512;
+const LONGEST_BLOCK: Duration = Duration::from_secs(2);
+
+pub struct RedisTerm {
+    server: Arc<Server>,
+    keys: Arc<Keys>,
+    name: String,
+    lease: Duration,
+    was_in_use: bool,
+    writes: Connection,
+    /// Opened by its first use, so that it belongs to the thread that renews.
+    renewals: OnceCell<Connection>,
+    inbox: Connection,
+    cohorts: Mutex<Cohorts>,
+}
+
+impl RedisTerm {
+    pub async fn open(
+        server: &Arc<Server>,
+        keys: &Arc<Keys>,
+        name: String,
+        lease: Duration,
+        was_in_use: bool,
+    ) -> Result<Self> {
+        let primary = server.locate().await?;
+        let open = |timeout| Connection::open(server, primary.clone(), timeout);
+        let (writes, inbox) = futures::try_join!(open(data_timeout(lease)), open(data_timeout(lease)))?;
+        let (server, keys, (renewals, cohorts)) = (server.clone(), keys.clone(), Default::default());
+        Ok(Self { server, keys, name, lease, was_in_use, writes, renewals, inbox, cohorts })
+    }
+
+    fn fenced(&self) -> Fenced {
+        let mut call = script::FENCED.on(&[&self.keys.leader]);
+        call.arg(&self.name);
+        Fenced { call, needed: String::new() }
+    }
+
+    fn add_admissions(&self, commands: &mut Fenced, Commit { admitted, closed, .. }: &Commit) {
+        let (keys, mut cohorts) = (&self.keys, self.cohorts.lock());
+        commands.add_each("HDEL", &keys.admissions, &cohorts.close(closed), |cohort| Id(cohort.hex()));
+        for members in admitted.chunks(CHUNK) {
+            let (cohort, _) = members[0];
+            cohorts.open(cohort, members);
+            commands.add(("HSET", &keys.admissions, Id(cohort.hex()), encode(&members)));
+        }
+        commands.add_each("HSET", &keys.holders, admitted, |(token, _)| (Id(token.hex()), ""));
+    }
+
+    /// The holders are read before the inbox, so a token that lands meanwhile is in both, and never in neither.
+    async fn open_tokens(&self) -> Result<FxHashSet<Token>> {
+        let held = parse_all(self.writes.query(cmd("HKEYS").arg(&self.keys.holders)).await?)?;
+        let entries: Vec<Entry> = self.writes.query(cmd("XRANGE").arg((&self.keys.inbox, "-", "+"))).await?;
+        let mut notices = Vec::new();
+        entries.iter().try_for_each(|(_, fields)| read_entry(fields, &mut notices))?;
+        let landed =
+            notices.iter().filter_map(|notice| if let Notice::Landed(token, _) = notice { Some(*token) } else { None });
+        Ok(landed.chain(held).collect())
+    }
+
+    fn add_run(&self, commands: &mut Fenced, run: &RunUpdate) {
+        let (keys, id) = (&self.keys, run.id.as_str());
+        commands.needed = keys.bundle(run.key);
+        for (address, slot) in &run.slots {
+            commands.add(("HSET", keys.slots(run.key, address.page), address.path.as_str(), encode(slot)));
+        }
+        commands.add_each("HSET", &keys.results(run.key), &run.results, |(row, result)| (*row, encode(result)));
+        let kept =
+            Vec::from_iter(run.stock.iter().filter_map(|(key, rest)| Some((key.to_string(), rest.as_ref()?.get()))));
+        let stock = keys.stock(run.key);
+        let emptied = Vec::from_iter(run.stock.iter().filter(|(_, rest)| rest.is_none()));
+        commands.add_each("HSET", &stock, &kept, Clone::clone);
+        commands.add_each("HDEL", &stock, &emptied, |(key, _)| key.to_string());
+        if run.clear_events {
+            commands.add(("UNLINK", keys.events(run.key)));
+        }
+        if !run.events.is_empty() {
+            commands.add(("RPUSH", keys.events(run.key), &run.events));
+        }
+        if let Some(status) = &run.status {
+            commands.add(("HSET", keys.run(&run.id), "status", encode(status)));
+            commands.add((if status.is_at_rest() { "SREM" } else { "SADD" }, &keys.active, id));
+            match status.ended_ms {
+                Some(ended_ms) => commands.add(("ZADD", &keys.ended, ended_ms, id)),
+                None => commands.add(("ZREM", &keys.ended, id)),
+            }
+        }
+        if run.rings {
+            commands.add(("PUBLISH", &keys.run_bell, encode(&Topic::Run(run.key))));
+        }
+    }
+}
+
+/// Commands that run only while the term is current.
+struct Fenced {
+    call: Call,
+    /// The key that must exist for the commands added next to run.
+    needed: String,
+}
+
+impl Fenced {
+    fn add(&mut self, command: impl ToRedisArgs) {
+        self.call.arg((&self.needed, command.num_of_args(), command));
+    }
+
+    fn add_each<T, A: ToRedisArgs>(&mut self, verb: &str, key: &str, things: &[T], args: impl Fn(&T) -> A) {
+        for chunk in things.chunks(CHUNK) {
+            let chunk: Vec<A> = chunk.iter().map(&args).collect();
+            self.call.arg((&self.needed, 2 + chunk.len() * chunk[0].num_of_args(), verb, key, chunk));
+        }
+    }
+}
+
+async fn call_fenced(connection: &Connection, call: &Call) -> Result<()> {
+    connection.call::<bool>(call).await?.then_some(()).ok_or(StoreError::Deposed)
+}
+
+type StoredRoster = (Vec<(String, String)>, Vec<(String, String)>, Option<u32>);
+
+pub fn roster_call(keys: &Keys) -> Call {
+    script::ROSTER.on(&[&keys.leases, &keys.offers, &keys.holders, &keys.cap])
+}
+
+pub fn read_roster((workers, holders, cap): StoredRoster) -> Result<Roster> {
+    let workers = workers.into_iter().map(|(worker, offers)| Ok((parse(worker)?, decode(offers.as_bytes())?)));
+    let holders = holders.into_iter().map(|(token, worker)| Ok((parse(token)?, worker.parse().ok())));
+    Ok(Roster {
+        workers: workers.collect::<Result<_>>()?,
+        holders: holders.collect::<Result<_>>()?,
+        cap: cap.and_then(NonZeroU32::new),
+    })
+}
+
+#[async_trait]
+impl Term for RedisTerm {
+    async fn renew(&self) -> Result<()> {
+        let mut commands = self.fenced();
+        commands.add(("PEXPIRE", &self.keys.leader, millis(self.lease)));
+        let open = || Connection::open(&self.server, self.writes.url.clone(), self.lease / 2);
+        call_fenced(self.renewals.get_or_try_init(open).await?, &commands.call).await
+    }
+
+    async fn resign(&self) -> Result<()> {
+        let mut commands = self.fenced();
+        commands.add(("DEL", &self.keys.leader));
+        call_fenced(&self.writes, &commands.call).await
+    }
+
+    async fn recover(&self) -> Result<Recovered> {
+        let keys = &self.keys;
+        let mut call = script::RECOVER.on(&[&keys.leader, &keys.server, &keys.admissions, &keys.active]);
+        let reply = self.writes.call::<Option<_>>(call.arg((&self.name, millis(self.lease), self.was_in_use))).await?;
+        let (cohorts, runs, quiet_ms): (Vec<Vec<u8>>, _, _) = reply.ok_or(StoreError::Deposed)?;
+        let (open, mut admissions) = (self.open_tokens().await?, Vec::new());
+        for stored in cohorts {
+            let mut members: Cohort = decode(&stored)?;
+            let Some(&(cohort, _)) = members.first() else { continue };
+            members.retain(|(token, _)| open.contains(token));
+            self.cohorts.lock().open(cohort, &members);
+            admissions.extend(members);
+        }
+        let holds: Option<Vec<u8>> = self.writes.query(cmd("GET").arg(&keys.holds)).await?;
+        let holds = holds.as_deref().map(decode).transpose()?.unwrap_or_default();
+        Ok(Recovered { holds, admissions, runs: parse_all(runs)?, quiet_for: Duration::from_millis(quiet_ms) })
+    }
+
+    async fn roster(&self) -> Result<Roster> {
+        if self.server.has_sentinels() && self.server.locate().await.is_ok_and(|primary| primary != self.writes.url) {
+            return Err(self.server.unavailable("Sentinel has promoted another primary"));
+        }
+        read_roster(self.writes.call(&roster_call(&self.keys)).await?)
+    }
+
+    async fn notices(&self, mut cursor: Cursor) -> Result<(Cursor, Vec<Notice>)> {
+        let mut read = cmd("XREAD");
+        read.arg(("COUNT", ENTRIES_PER_READ, "BLOCK", millis(LONGEST_BLOCK)));
+        read.arg(("STREAMS", &self.keys.inbox, format!("{}-{}", cursor.0, cursor.1)));
+        let mut notices = Vec::new();
+        while notices.is_empty() {
+            let streams: Option<Vec<(String, Vec<Entry>)>> = self.inbox.query(&read).await?;
+            for (id, fields) in streams.into_iter().flatten().flat_map(|(_, entries)| entries) {
+                let (time, sequence) = id.split_once('-').unwrap_or_default();
+                cursor = Cursor(parse(time)?, parse(sequence)?);
+                read_entry(&fields, &mut notices)?;
+            }
+        }
+        Ok((cursor, notices))
+    }
+
+    async fn revoke(&self, holder: Option<WorkerId>, landings: &[Landing]) -> Result<()> {
+        let keys = &self.keys;
+        let mut call = script::REVOKE.on(&[&keys.leader, &keys.holders, &keys.inbox, &keys.leases]);
+        call.arg((&self.name, holder.map(|worker| worker.to_string()).unwrap_or_default()));
+        call_fenced(&self.writes, call.landings(keys, landings)).await
+    }
+
+    async fn commit(&self, commit: &Commit) -> Result<()> {
+        let (keys, mut commands) = (&self.keys, self.fenced());
+        if let Some(Cursor(time, sequence)) = commit.applied {
+            commands.add(("XTRIM", &keys.inbox, "MINID", format!("{time}-{}", sequence + 1)));
+        }
+        self.add_admissions(&mut commands, commit);
+        commands.add_each("SREM", &keys.to_stop, &commit.stopped, |token| Id(token.hex()));
+        commands.add_each("SADD", &keys.to_stop, &commit.to_stop, |token| Id(token.hex()));
+        if !commit.to_stop.is_empty() {
+            commands.add(("PUBLISH", &keys.stop_bell, encode(&Topic::Stops)));
+        }
+        commit.holds.iter().for_each(|holds| commands.add(("SET", &keys.holds, encode(holds))));
+        commit.runs.iter().for_each(|run| self.add_run(&mut commands, run));
+        call_fenced(&self.writes, &commands.call).await
+    }
+
+    async fn ended_before(&self, before_ms: Millis) -> Result<Vec<RunId>> {
+        let range = (&self.keys.ended, 0, format!("({before_ms}"), "BYSCORE", "LIMIT", 0, CHUNK);
+        parse_all(self.writes.query(cmd("ZRANGE").arg(range)).await?)
+    }
+}

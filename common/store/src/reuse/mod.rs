@@ -1,0 +1,65 @@
+//! `--reuse`. An earlier run's answers are copied into the new run's *stock* when it is submitted, and the leader moves
+//! each from there into the slot of at most one item.
+//!
+//! The answers to one action form a *pool*. A row that the new input has too gets a pool of its own, so that it keeps
+//! its own answers even where other rows ask the same. All other answers are pooled for whichever item asks first.
+
+mod copy;
+mod private;
+mod take;
+
+use std::ops::Range;
+
+use fanfold_common::Json;
+use fanfold_common::ids::{Digest, Fingerprint, Path};
+use serde::{Deserialize, Serialize};
+
+pub use self::copy::{NewRows, copy_answers};
+pub use self::private::PrivateStock;
+pub use self::take::take_answers;
+use crate::decode;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+struct Pool {
+    /// The [reuse key](fanfold_common::slot::Attempt::reuse_key) of the action.
+    key: Digest,
+    row: Option<usize>,
+}
+
+impl Pool {
+    /// Where one of its parts is in the stock.
+    fn address(self, part: u32) -> Digest {
+        match (self.row, part) {
+            (None, 0) => self.key,
+            (row, _) => Digest::of(&fanfold_common::encode(&(self.key, row, part))),
+        }
+    }
+}
+
+/// One entry of the stock. A large pool is split, so that taking an answer rewrites little.
+#[derive(Serialize, Deserialize)]
+struct Part {
+    pool: Pool,
+    answers: Vec<Answer>,
+    /// Only in the first part: those that follow. Each replaces the first in turn.
+    later: Range<u32>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Answer {
+    /// The path of its item within the row.
+    place: Path,
+    fingerprint: Option<Fingerprint>,
+    result: Json,
+}
+
+impl Part {
+    fn read(format: u32, address: Digest, entry: Json) -> crate::Result<Self> {
+        if format > 1 {
+            return decode(entry.get().as_bytes());
+        }
+        // Format 1 stocked one bare result under each reuse key.
+        let answers = vec![Answer { place: Path::default(), fingerprint: None, result: entry }];
+        Ok(Self { pool: Pool { key: address, row: None }, answers, later: 0..0 })
+    }
+}

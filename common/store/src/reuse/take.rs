@@ -1,0 +1,72 @@
+//! Finds items' answers in a run's stock.
+
+use fanfold_common::ids::RunKey;
+use fanfold_common::records::{Taken, Wanted};
+use fanfold_common::to_json;
+use indexmap::IndexMap;
+
+use super::{Part, Pool};
+use crate::{Result, Store};
+
+/// A pool, and the items that have yet to get an answer from it.
+struct Search {
+    pool: Pool,
+    items: Vec<usize>,
+    /// The part to read next.
+    part: u32,
+    later: std::ops::Range<u32>,
+}
+
+pub async fn take_answers(store: &dyn Store, run: RunKey, format: u32, wanted: &[Wanted]) -> Result<Taken> {
+    let mut taken = Taken { results: vec![None; wanted.len()], stock: Vec::new() };
+    for is_own_pool in [true, false] {
+        let mut by_pool = IndexMap::<Pool, Vec<usize>>::new();
+        for (at, item) in wanted.iter().enumerate().filter(|(at, _)| taken.results[*at].is_none()) {
+            let row = item.path.split_row().0.filter(|_| is_own_pool);
+            if row.is_some() == is_own_pool {
+                by_pool.entry(Pool { key: item.key, row }).or_default().push(at);
+            }
+        }
+        let mut searches =
+            Vec::from_iter(by_pool.into_iter().map(|(pool, items)| Search { pool, items, part: 0, later: 0..0 }));
+        while !searches.is_empty() {
+            let addresses = Vec::from_iter(searches.iter().map(|search| search.pool.address(search.part)));
+            let entries = store.stocked(run, &addresses).await?;
+            for ((search, address), entry) in std::mem::take(&mut searches).into_iter().zip(addresses).zip(entries) {
+                let Some(entry) = entry else { continue };
+                searches.extend(search.take_from(Part::read(format, address, entry)?, wanted, &mut taken));
+            }
+        }
+    }
+    Ok(taken)
+}
+
+impl Search {
+    /// Returns itself if it must go on to the next part.
+    fn take_from(mut self, part: Part, wanted: &[Wanted], taken: &mut Taken) -> Option<Self> {
+        let (mut answers, fingerprints) = (part.answers, &wanted[self.items[0]].fingerprints);
+        answers.retain(|answer| answer.fingerprint.is_none_or(|known| fingerprints.contains(&known)));
+        // Each item first gets the answer from its own place, and only then do the others share out the rest.
+        for needs_own_place in [true, false] {
+            self.items.retain(|&item| {
+                let place = wanted[item].path.split_row().1;
+                let found = answers.iter().position(|answer| !needs_own_place || answer.place == place);
+                taken.results[item] = found.map(|at| answers.remove(at).result);
+                found.is_none()
+            });
+        }
+        match self.part {
+            0 => self.later = part.later,
+            part => taken.stock.push((self.pool.address(part), None)),
+        }
+        if !self.items.is_empty()
+            && let Some(part) = self.later.next()
+        {
+            return Some(Self { part, ..self });
+        }
+        let is_empty = answers.is_empty() && self.later.is_empty();
+        let rest = (!is_empty).then(|| to_json(&Part { pool: self.pool, answers, later: self.later }));
+        taken.stock.push((self.pool.address(0), rest));
+        None
+    }
+}

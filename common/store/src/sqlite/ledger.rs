@@ -1,0 +1,121 @@
+//! Leases, admissions and the inbox. In local mode the leader and the worker are threads of one process, so these end
+//! with it and need no table.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+use fanfold_common::ids::{CandidateId, Epoch, Token, WorkerId};
+use fanfold_common::records::{
+    Admission, Commit, Cursor, Heartbeat, Hold, Landing, Notice, Offer, Pulse, Reply, Roster,
+};
+use rustc_hash::FxHashMap;
+use tokio::time::Instant;
+
+use crate::{Result, StoreError};
+
+#[derive(Clone, Default)]
+pub struct Ledger {
+    leader: Option<(CandidateId, Epoch, Instant)>,
+    workers: BTreeMap<WorkerId, (Instant, Vec<Offer>)>,
+    pub admissions: FxHashMap<Token, Admission>,
+    holders: FxHashMap<Token, Option<WorkerId>>,
+    to_stop: BTreeSet<Token>,
+    pub holds: Vec<Hold>,
+    pub cap: Option<NonZeroU32>,
+    pub replies: BTreeSet<Reply>,
+    inbox: VecDeque<Notice>,
+    /// How many notices have left the inbox.
+    applied: u64,
+}
+
+impl Ledger {
+    pub fn leader(&self) -> Option<(CandidateId, Epoch)> {
+        self.leader.filter(|(.., until)| *until > Instant::now()).map(|(candidate, epoch, _)| (candidate, epoch))
+    }
+
+    pub fn set_leader(&mut self, candidate: CandidateId, epoch: Epoch, lease: Duration) {
+        self.leader = Some((candidate, epoch, Instant::now() + lease));
+    }
+
+    pub fn fence(&self, epoch: Epoch) -> Result<()> {
+        self.leader().filter(|(_, current)| *current == epoch).map(drop).ok_or(StoreError::Deposed)
+    }
+
+    pub fn is_live(&self, worker: WorkerId) -> bool {
+        self.workers.get(&worker).is_some_and(|(until, _)| *until > Instant::now())
+    }
+
+    pub fn heartbeat(&mut self, beat: &Heartbeat) -> Pulse {
+        if !beat.joining && !self.is_live(beat.worker) {
+            return Pulse::Lapsed;
+        }
+        let before = self.workers.insert(beat.worker, (Instant::now() + beat.lease, beat.offers.clone()));
+        if before.is_none_or(|(_, offers)| offers != beat.offers) {
+            self.post(Notice::WorkersChanged);
+        }
+        let held = self.holders.iter().filter(|(_, holder)| **holder == Some(beat.worker)).map(|(token, _)| *token);
+        let (to_stop, running) = held.partition(|token| self.to_stop.contains(token));
+        Pulse::Renewed { running, to_stop }
+    }
+
+    pub fn leave(&mut self, worker: WorkerId) {
+        self.workers.remove(&worker);
+        self.post(Notice::WorkersChanged);
+    }
+
+    pub fn claim(&mut self, worker: WorkerId, tokens: &[Token], announce: bool) -> Vec<bool> {
+        let live = self.is_live(worker);
+        let claim = |token: &Token| match self.holders.get_mut(token).filter(|_| live) {
+            Some(holder @ None) => {
+                *holder = Some(worker);
+                self.inbox.extend(announce.then_some(Notice::Claimed(worker, *token)));
+                true
+            }
+            Some(holder) => *holder == Some(worker),
+            None => false,
+        };
+        tokens.iter().map(claim).collect()
+    }
+
+    pub fn holds(&self, holder: Option<WorkerId>, token: Token) -> bool {
+        self.holders.get(&token) == Some(&holder)
+    }
+
+    pub fn land(&mut self, landing: &Landing) {
+        self.holders.remove(&landing.token);
+        self.post(Notice::Landed(landing.token, landing.fill.as_ref().map(|(_, slot)| slot.clone())));
+    }
+
+    pub fn roster(&mut self) -> Roster {
+        self.workers.retain(|_, (until, _)| *until > Instant::now());
+        Roster {
+            cap: self.cap,
+            workers: self.workers.iter().map(|(worker, (_, offers))| (*worker, offers.clone())).collect(),
+            holders: self.holders.iter().map(|(token, holder)| (*token, *holder)).collect(),
+        }
+    }
+
+    pub fn post(&mut self, notice: Notice) {
+        self.inbox.push_back(notice);
+    }
+
+    pub fn notices(&self, after: Cursor) -> (Cursor, Vec<Notice>) {
+        let read = (after.0.saturating_sub(self.applied) as usize).min(self.inbox.len());
+        (Cursor(self.applied + self.inbox.len() as u64, 0), self.inbox.range(read..).cloned().collect())
+    }
+
+    pub fn commit(&mut self, commit: &Commit) {
+        if let Some(Cursor(applied, _)) = commit.applied {
+            let count = (applied.saturating_sub(self.applied) as usize).min(self.inbox.len());
+            self.inbox.drain(..count);
+            self.applied += count as u64;
+        }
+        commit.closed.iter().for_each(|token| drop(self.admissions.remove(token)));
+        commit.stopped.iter().for_each(|token| _ = self.to_stop.remove(token));
+        self.admissions.extend(commit.admitted.iter().cloned());
+        self.holders.extend(commit.admitted.iter().map(|(token, _)| (*token, None)));
+        self.to_stop.extend(&commit.to_stop);
+        commit.holds.iter().for_each(|holds| self.holds.clone_from(holds));
+    }
+}

@@ -1,0 +1,112 @@
+//! A `for_each` or a `repeat`.
+
+use std::sync::Arc;
+
+use fanfold_common::failure::{Code, Failure};
+use fanfold_language::data;
+use fanfold_language::data::Value;
+use fanfold_language::field::Items;
+use fanfold_language::program::{Action, FanOut, OnError, Source, Step};
+
+use super::{NodeId, Parent, Planner, State, Task};
+use crate::ended::Ended;
+use crate::synthesizer::Slots;
+
+/// A prime above the limit on items, so that nested `repeat`s number their copies apart.
+const NESTED_COPIES: u32 = 1_000_003;
+
+pub struct Spread {
+    plan: Plan,
+    /// Those that have been started.
+    pub elements: Vec<NodeId>,
+    slots: Slots,
+}
+
+enum Plan {
+    List(Arc<str>, Items),
+    Copies(usize),
+}
+
+impl Plan {
+    fn of(fan_out: &FanOut, scope: &Value) -> Result<Self, Failure> {
+        let plan = match &fan_out.source {
+            Source::ForEach { list, name } => Self::List(name.clone(), list.get(scope)?),
+            Source::Repeat(count) => Self::Copies(count.get(scope)?),
+        };
+        match plan.len() {
+            0 if fan_out.on_empty == OnError::Fail => Err(Failure::new(
+                Code::EmptyPlan,
+                "there is nothing to fan out over; to allow that, add `on_empty: continue`",
+            )),
+            count if count > fan_out.max_items => {
+                let message = format!(
+                    "the plan has {count} items, and `max_items` is {}; raise that, or slice the list",
+                    fan_out.max_items
+                );
+                Err(Failure::new(Code::PlanTooLarge, message))
+            }
+            _ => Ok(plan),
+        }
+    }
+
+    fn len(&self) -> usize {
+        match self {
+            Self::List(_, items) => items.as_slice().len(),
+            Self::Copies(count) => *count,
+        }
+    }
+}
+
+impl Planner {
+    pub(super) fn start_fan_out(&mut self, id: NodeId, step: &Step, fan_out: &FanOut) {
+        let plan = match Plan::of(fan_out, &self.nodes[id].place.scope.value()) {
+            Ok(plan) if plan.len() == 0 => return self.end(id, Ended::with(data::list(Vec::new()))),
+            Ok(plan) => plan,
+            Err(failure) => return self.fail(id, failure),
+        };
+        let count = plan.len();
+        if self.may_add(id, count, if matches!(step.action, Action::Queued(_)) { count } else { 0 }) {
+            let mut slots = Slots::new(count, fan_out.tolerance);
+            if let Plan::List(_, items) = &plan {
+                slots.missing = items.missing();
+            }
+            let spread = Spread { plan, elements: Vec::new(), slots };
+            self.nodes[id].state = State::FanOut(Box::new(spread));
+            self.tasks.push_back(Task::Spread(id));
+        }
+    }
+
+    pub(super) fn spread(&mut self, id: NodeId) {
+        let Some(node) = self.nodes.get(id) else { return };
+        let (State::FanOut(spread), Some(step)) = (&node.state, node.step.clone()) else { return };
+        let (whole, index) = (&node.place, spread.elements.len());
+        let scope = match &spread.plan {
+            Plan::List(name, items) => {
+                whole.scope.with_element(Some(name.clone()), items.as_slice()[index].clone(), index)
+            }
+            Plan::Copies(_) => whole.scope.with_element(None, data::null(), index),
+        };
+        if index + 1 < spread.plan.len() {
+            self.tasks.push_front(Task::Spread(id));
+        }
+        let mut place = whole.child(index, whole.path.element(index), scope);
+        if let Plan::Copies(_) = spread.plan {
+            // It depends on no count, so raising `repeat` keeps the earlier copies reusable.
+            place.copy = place.copy.wrapping_mul(NESTED_COPIES).wrapping_add(index as u32);
+        }
+        let element = self.add(Parent::FanOut(id, index), Some(step.clone()), place);
+        if let State::FanOut(spread) = &mut self.nodes[id].state {
+            spread.elements.push(element);
+        }
+        self.act(element, &step);
+    }
+
+    pub(super) fn end_element(&mut self, id: NodeId, index: usize, ended: Ended) {
+        let node = &mut self.nodes[id];
+        if let State::FanOut(spread) = &mut node.state
+            && let Some(whole) = spread.slots.fill(index, ended, &node.place.path)
+        {
+            self.end(id, whole);
+        }
+    }
+}

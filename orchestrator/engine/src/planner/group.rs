@@ -1,0 +1,112 @@
+//! A group: its members start as their waits end, and it ends when all of them have.
+
+use std::sync::Arc;
+
+use fanfold_language::program::{Group, Wait};
+
+use super::step::check_upstream;
+use super::{NodeId, Parent, Planner, State, Task};
+use crate::ended::Ended;
+use crate::scope::Scope;
+use crate::synthesizer;
+use crate::synthesizer::Failures;
+
+pub struct Gathering {
+    group: Arc<Group>,
+    /// The scope inside the group.
+    scope: Scope,
+    pub steps: Vec<NodeId>,
+    /// For each member, the nodes that wait for it. They may be deep inside other members.
+    waiters: Vec<Vec<NodeId>>,
+    /// For each shared key, how many of its writers have not ended.
+    writing: Vec<usize>,
+    failures: Failures,
+}
+
+impl Planner {
+    pub(super) fn start_group(&mut self, id: NodeId, group: &Arc<Group>, outer: &Scope) {
+        if !self.may_add(id, group.steps.len(), 0) {
+            return;
+        }
+        let scope = outer.with_group(group.clone(), id);
+        let node = &mut self.nodes[id];
+        node.waiting_for = group.steps.len();
+        node.state = State::Group(Box::new(Gathering {
+            group: group.clone(),
+            scope: scope.clone(),
+            steps: Vec::new(),
+            waiters: vec![Vec::new(); group.names.len()],
+            writing: group.keys.iter().map(|key| key.writers.len()).collect(),
+            failures: Failures::new(group.tolerance, group.steps.len()),
+        }));
+        let whole = node.place.clone();
+        let paces = self.program.has_estimates.then(|| whole.pace.of_members(group, &scope.value()));
+        self.wait(id, &group.output_waits, &scope);
+        let steps = group.steps.iter().zip(&group.names).enumerate().map(|(member, (step, name))| {
+            let mut place = whole.child(member, whole.path.step(name), scope.clone());
+            place.pace = paces.as_ref().map_or(whole.pace, |paces| paces[member]);
+            self.add_step(Parent::Group(id, member), step, place)
+        });
+        let steps = steps.collect();
+        self.gathering(id).steps = steps;
+    }
+
+    pub(super) fn wait(&mut self, waiter: NodeId, waits: &[Wait], scope: &Scope) {
+        for wait in waits {
+            let holder = scope.holder(wait);
+            if holder.ended(wait.member).is_none() {
+                self.gathering(holder.node).waiters[wait.member].push(waiter);
+                self.nodes[waiter].waiting_for += 1;
+            }
+        }
+    }
+
+    pub(super) fn end_member(&mut self, id: NodeId, member: usize, ended: Ended) {
+        let path = self.nodes[id].place.path.clone();
+        let gathering = self.gathering(id);
+        if let Ended::Failed(failure) = &ended
+            && let Err(failure) = gathering.failures.add(failure, &path)
+        {
+            return self.finish(id, Ended::Failed(failure));
+        }
+        let Gathering { group, scope, waiters, writing, .. } = gathering;
+        scope.end_member(member, ended);
+        let mut woken = std::mem::take(&mut waiters[member]);
+        if let Some(shared) = group.steps[member].into {
+            let key = shared - group.steps.len();
+            writing[key] -= 1;
+            if writing[key] == 0 {
+                match synthesizer::reduce(group, &group.keys[key], scope, &path) {
+                    Ok(reduced) => scope.end_member(shared, reduced),
+                    Err(failure) => return self.finish(id, Ended::Failed(failure)),
+                }
+                woken.append(&mut waiters[shared]);
+            }
+        }
+        for waiter in woken.into_iter().chain([id]) {
+            let Some(node) = self.nodes.get_mut(waiter) else { continue };
+            node.waiting_for -= 1;
+            if node.waiting_for == 0 {
+                self.tasks.push_back(Task::Wake(waiter));
+            }
+        }
+    }
+
+    pub(super) fn conclude_group(&mut self, id: NodeId) {
+        let Gathering { group, scope, .. } = self.gathering(id);
+        match check_upstream(&group.output_waits, scope).and_then(|()| synthesizer::conclude(group, scope)) {
+            Ok(ended) => self.end(id, ended),
+            Err(failure) => {
+                let failure = failure.at(&self.nodes[id].place.path.step("output"));
+                self.finish(id, Ended::Failed(failure));
+            }
+        }
+    }
+
+    fn gathering(&mut self, id: NodeId) -> &mut Gathering {
+        match &mut self.nodes[id].state {
+            State::Group(gathering) => gathering,
+            _ => unreachable!("a group outlasts everything inside it"),
+        }
+    }
+}

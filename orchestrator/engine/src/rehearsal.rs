@@ -1,0 +1,103 @@
+//! Plans one row away from any leader, with results that the caller supplies. Rendered actions are not stored, so
+//! this is how `show` finds them again, and how `--dry-run` finds them beforehand.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use fanfold_common::action::QueueName;
+use fanfold_common::failure::{Failure, StepFailure};
+use fanfold_common::ids::Path;
+use fanfold_common::slot::Slot;
+use fanfold_common::time::Millis;
+use fanfold_language::Program;
+use fanfold_language::data::Value;
+use fanfold_language::model::Dropped;
+use fanfold_language::queued::Rendered;
+
+use super::planner::{Effect, Planner};
+use super::verdict::{Verdict, of_outcome};
+
+pub struct PlannedItem {
+    pub path: Path,
+    pub queue: QueueName,
+    pub rendered: Rendered,
+    pub estimate: Millis,
+    pub copy: u32,
+    /// The item, counted in the order planned, whose end made this one ready.
+    pub released_by: Option<usize>,
+}
+
+impl PlannedItem {
+    /// The failure in one of its slots, if no further attempt follows from it.
+    pub fn final_failure(&self, slot: &Slot) -> Option<Failure> {
+        match of_outcome(slot.outcome.clone(), slot.attempt, &self.rendered.retry) {
+            Verdict::Failed(failure) => Some(failure),
+            _ => None,
+        }
+    }
+}
+
+/// When an item ended, and how.
+pub type Answer = (Millis, Result<Value, Failure>);
+
+/// What came of a row, as far as it got.
+#[derive(Default)]
+pub struct Rehearsed {
+    /// None unless the row ended.
+    pub errors: Vec<StepFailure>,
+    pub has_fallen_back: bool,
+    /// What each plan lost.
+    pub dropped: Vec<(Path, Vec<Dropped>)>,
+}
+
+pub struct Rehearsal(Planner);
+
+impl Rehearsal {
+    pub fn new(program: Arc<Program>) -> Self {
+        Self(Planner::new(program))
+    }
+
+    /// Items are settled in the order of their answers' times, and one without an answer never is.
+    pub fn row(
+        &mut self,
+        row: usize,
+        path: Path,
+        input: Result<Value, Failure>,
+        mut answer: impl FnMut(PlannedItem) -> Option<Answer>,
+    ) -> Rehearsed {
+        let planner = &mut self.0;
+        planner.start_row(row, path, input);
+        let (mut planned, mut answers, mut released_by) = (0, BTreeMap::new(), None);
+        let mut rehearsed = Rehearsed::default();
+        loop {
+            match planner.effects.pop_front() {
+                Some(Effect::RowEnded(_, ended)) => return Rehearsed { errors: ended.errors().to_vec(), ..rehearsed },
+                Some(Effect::FellBack(_)) => rehearsed.has_fallen_back = true,
+                Some(Effect::Trimmed(path, dropped)) => rehearsed.dropped.push((path, dropped)),
+                Some(Effect::Dropped(..)) => {}
+                Some(Effect::Ready(id)) => {
+                    let Some(node) = planner.node(id) else { continue };
+                    match node.queue().and_then(|queue| Ok((queue, node.render()?))) {
+                        Ok((queue, rendered)) => {
+                            let (path, estimate) = (node.place.path.clone(), node.place.estimate());
+                            let item =
+                                PlannedItem { path, queue, rendered, estimate, copy: node.place.copy, released_by };
+                            answers.extend(answer(item).map(|(at, result)| ((at, planned), (id, result))));
+                            planned += 1;
+                        }
+                        Err(failure) => planner.fail_later(id, failure),
+                    }
+                }
+                None if planner.is_busy() => planner.advance(),
+                None => {
+                    let Some(((_, number), (id, result))) = answers.pop_first() else {
+                        planner.abandon_row(row);
+                        return rehearsed;
+                    };
+                    released_by = Some(number);
+                    planner.settle_item(id, result, None);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! What a landed or stored slot means for its item: a result, a failure or another attempt.
+
+use fanfold_common::action::{Demand, QueueName};
+use fanfold_common::event::EventKind;
+use fanfold_common::failure::{Code, Failure};
+use fanfold_common::records::Admission;
+use fanfold_common::run::Page;
+use fanfold_common::slot::{Attempt, Outcome, Slot, SlotAddress};
+use fanfold_common::tally::StepTally;
+use fanfold_common::time::Millis;
+use fanfold_language::data::Value;
+
+use super::LiveRun;
+use super::doubts::Failed;
+use super::forbidden::Waiting;
+use super::items::{Item, Phase};
+use crate::Desk;
+use crate::events::Source;
+use crate::node::NodeId;
+use crate::observation::{AttemptOutcome, EndedAttempt, Observation};
+use crate::verdict::{After, Verdict, judge};
+
+/// Where a slot comes from.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Origin {
+    Landing {
+        admitted_ms: Millis,
+    },
+    /// Its events were recorded, and its waits began, when it was filled.
+    Store,
+}
+
+impl LiveRun {
+    pub fn landed(&mut self, item: Option<NodeId>, admission: Admission, slot: Option<Slot>, desk: &mut Desk) {
+        let (address, origin) = (admission.slot, Origin::Landing { admitted_ms: admission.at_ms });
+        match (item.filter(|id| self.items.contains_key(*id)), slot) {
+            (Some(id), slot) => {
+                self.items[id].phase = Phase::Undecided;
+                self.admitted -= 1;
+                match slot {
+                    Some(slot) => self.consider(id, slot, origin, desk),
+                    None => self.line_up(id, desk.now, desk),
+                }
+                self.act_on_effects(desk);
+            }
+            // Its item may be planned later, in a page that was read before this landed.
+            (None, Some(slot)) if item.is_none() => {
+                drop(self.rows.page(address.page).map(|page| page.slots.insert(address.path, slot)))
+            }
+            (None, _) => {}
+        }
+    }
+
+    pub(super) fn consider(&mut self, id: NodeId, slot: Slot, origin: Origin, desk: &mut Desk) {
+        let (current, retry) = self.items[id].attempt.expect("an action is rendered before its slot is judged");
+        let admitted_ms = if let Origin::Landing { admitted_ms } = origin { Some(admitted_ms) } else { None };
+        let source = admitted_ms.map(|_| Source { attempt: slot.attempt.number, worker: slot.worker });
+        let ended_ms = if source.is_some() { desk.now } else { slot.ended_ms.min(desk.now) };
+        let took_ms = slot.worker.map(|_| slot.ended_ms.saturating_sub(slot.started_ms));
+        let setback = (slot.attempt.action == current.action && !matches!(slot.outcome, Outcome::Succeeded(_)))
+            .then(|| slot.clone());
+        let verdict = judge(slot, &current, &retry, self.node(id).item().0, &self.controls);
+        if let Verdict::Stale = verdict {
+            let outcome = setback.as_ref().map(|slot| &slot.outcome);
+            self.items[id].has_failed_before =
+                matches!(outcome, Some(Outcome::Failed(_) | Outcome::Retryable { .. } | Outcome::Forbidden(_)));
+        }
+        if let Some(setback) = setback.filter(|_| !matches!(verdict, Verdict::Failed(_))) {
+            self.keep_for_show(id, setback);
+        }
+        match verdict {
+            Verdict::Succeeded(value) => {
+                let queue = &self.items[id].queue;
+                if source.is_some() {
+                    desk.scheduler.supply(queue).forgive(desk.now);
+                }
+                if let QueueName::Provider(_) = queue {
+                    let order = self.node(id).place.order();
+                    self.forbidden.note_success(queue, order, admitted_ms);
+                }
+                self.settle(id, Ok(value), source, took_ms, desk);
+            }
+            Verdict::Failed(failure) => self.settle(id, Err(failure), source, took_ms, desk),
+            Verdict::Stale => self.start_afresh(id, desk),
+            Verdict::Stopped(attempt) => {
+                self.items[id].attempt = Some((attempt, retry));
+                self.line_up(id, desk.now, desk);
+            }
+            Verdict::Again { next, cause, after } => {
+                let path = self.node(id).place.path.clone();
+                self.items[id].attempt = Some((next, retry));
+                if cause.code == Code::InvalidOutput {
+                    let end = cause.message.floor_char_boundary(Demand::LONGEST_CORRECTION);
+                    self.items[id].correction = Some(cause.message[..end].into());
+                }
+                if let Some(source) = source {
+                    let outcome = if matches!(after, After::Throttle(_)) {
+                        AttemptOutcome::Throttled
+                    } else {
+                        AttemptOutcome::Retried
+                    };
+                    self.observe(id, outcome, source, Some(&cause), desk);
+                    self.planner.events.record(EventKind::Retrying, &path, source, None, Some(&cause));
+                }
+                let mut at = desk.now;
+                match after {
+                    After::Wait(range) => at = ended_ms + desk.random.u64(range),
+                    After::Throttle(wait) => desk.scheduler.supply(&self.items[id].queue).throttle(ended_ms, wait),
+                    After::Resume => self.pause(cause.at(&path).to_string()),
+                    After::Evidence => {
+                        let (Item { queue, has_failed_before, .. }, order) =
+                            (&self.items[id], self.node(id).place.order());
+                        let (queue, has_failed_before) = (queue.clone(), *has_failed_before);
+                        let waiting = Waiting { queue, order, since: desk.now, failure: cause, has_failed_before };
+                        return self.forbidden.add(id, waiting);
+                    }
+                }
+                self.line_up(id, at, desk);
+            }
+        }
+    }
+
+    /// The next attempt will replace the slot. Of 429s and stops, which cost no attempt, only the last is kept.
+    fn keep_for_show(&mut self, id: NodeId, slot: Slot) {
+        let (address, Attempt { generation, number, losses, .. }) = (self.address(id), slot.attempt);
+        let kind = if matches!(slot.outcome, Outcome::Throttled { .. } | Outcome::Stopped) { "+" } else { "" };
+        let path = address.path.of_attempt(format_args!("{generation}.{number}.{losses}{kind}"));
+        self.update.slots.push((SlotAddress { path, ..address }, slot));
+    }
+
+    pub(super) fn settle(
+        &mut self,
+        id: NodeId,
+        result: Result<Value, Failure>,
+        source: Option<Source>,
+        took_ms: Option<Millis>,
+        desk: &mut Desk,
+    ) {
+        if let Some(source) = source {
+            let outcome = match (&result, &self.node(id).item().0.fallback) {
+                (Ok(_), _) => AttemptOutcome::Succeeded,
+                (Err(_), Some(_)) => AttemptOutcome::FellBack,
+                (Err(_), None) => AttemptOutcome::Failed,
+            };
+            self.observe(id, outcome, source, result.as_ref().err(), desk);
+        }
+        self.count_ended(id, result.as_ref().err(), took_ms);
+        self.weigh_step(id, result.as_ref().err(), source.is_some());
+        self.forget_item(id, desk);
+        self.planner.settle_item(id, result, source);
+    }
+
+    fn observe(&self, id: NodeId, outcome: AttemptOutcome, source: Source, failure: Option<&Failure>, desk: &mut Desk) {
+        let node = self.node(id);
+        desk.observations.push(Observation::AttemptEnded(EndedAttempt {
+            run: self.spec.clone(),
+            queue: self.items.get(id).map(|item| item.queue.clone()),
+            step: node.item().0.label.clone(),
+            path: node.place.path.clone(),
+            number: source.attempt,
+            outcome,
+            code: failure.map(|failure| failure.code),
+        }));
+    }
+
+    pub(super) fn weigh_step(&mut self, id: NodeId, failure: Option<&Failure>, has_just_ended: bool) {
+        let Some((node, item)) = self.planner.node(id).zip(self.items.get(id)).filter(|_| self.spec.batch.is_some())
+        else {
+            return;
+        };
+        let (step, place) = (node.item().0, &node.place);
+        let key = (step.label.clone(), item.queue.clone());
+        let Some(failure) = failure else { return self.doubts.note_success(key) };
+        // An action that cannot be rendered has no slot to say that it has failed before.
+        let has_failed_before = item.has_failed_before || item.attempt.is_none() && self.controls.generation > 0;
+        let failed = Failed {
+            failure: failure.clone().at(&place.path),
+            row: place.row(),
+            is_new: has_just_ended && !has_failed_before,
+            falls_back: step.policy.falls_back,
+        };
+        self.doubts.note_failure(key, failed);
+    }
+
+    /// An item that no worker ran took no time.
+    pub(super) fn count_ended(&mut self, id: NodeId, failure: Option<&Failure>, took_ms: Option<Millis>) {
+        let Some(node) = self.planner.node(id) else { return };
+        let (Some(page), (step, _)) = (self.rows.page(Page::of(node.place.row())), node.item()) else { return };
+        let mut item =
+            StepTally { total_ms: took_ms.unwrap_or(0), longest_ms: took_ms.unwrap_or(0), ..StepTally::default() };
+        match failure {
+            None => (item.succeeded, item.reused) = (1, usize::from(took_ms.is_none())),
+            Some(_) if step.fallback.is_some() => item.fell_back = 1,
+            Some(failure) => {
+                item.failed = 1;
+                // A batch counts its rows' errors instead, which include those of inline steps.
+                if self.spec.batch.is_none() {
+                    page.tally.add_error(&failure.clone().at(&node.place.path));
+                }
+            }
+        }
+        page.tally.add_items(&step.label, item);
+    }
+}

@@ -1,0 +1,301 @@
+//! One run in the leader's memory: it feeds rows to the planner, and takes the planner's items through their attempts.
+
+mod admit;
+mod doubts;
+mod forbidden;
+mod items;
+mod landing;
+mod reuse;
+mod rows;
+mod spending;
+mod status;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use fanfold_common::failure::Failure;
+use fanfold_common::limits::{MIB, ROW_BYTES};
+use fanfold_common::money::Usage;
+use fanfold_common::records::RunUpdate;
+use fanfold_common::run::{Controls, Origin, Page, RowResult, Run, Spec, State, Status, Wish};
+use fanfold_common::time::Millis;
+use fanfold_common::{Json, to_json};
+use fanfold_language::data::Value;
+use fanfold_language::rows::RowReader;
+use fanfold_language::{Program, data};
+use slotmap::SecondaryMap;
+
+use self::doubts::Doubts;
+use self::forbidden::Forbidden;
+use self::items::{Alarm, Item};
+pub use self::rows::StoredPage;
+use self::rows::{FAILURE_STREAK, Rows};
+use super::Desk;
+use super::planner::{Effect, Planner};
+use super::scheduler::Terms;
+use crate::ended::Ended;
+use crate::node::NodeId;
+
+/// How many items a batch plans beyond what could run, so that rows which must wait do not hold back later ones.
+const ITEMS_AHEAD: usize = 4096;
+const INPUT_BYTES_AHEAD: usize = 32 * MIB;
+/// These bound the leader's memory, and what its successor must read, while rows rest between attempts or hang.
+const OPEN_ROWS_AHEAD: usize = 16_384;
+const MOST_OPEN_PAGES: usize = 1024;
+
+/// Why a run has stopped planning for now.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Planning {
+    Done,
+    OutOfTime,
+    Needs(Page),
+}
+
+pub struct LiveRun {
+    pub spec: Arc<Spec>,
+    pub controls: Controls,
+    program: Arc<Program>,
+    reader: RowReader,
+    rows: Rows,
+    planner: Planner,
+    items: SecondaryMap<NodeId, Item>,
+    /// Items that have yet to be looked for among the results to reuse.
+    seekers: VecDeque<NodeId>,
+    doubts: Doubts,
+    forbidden: Forbidden,
+    pub spent: Usage,
+    resting: usize,
+    admitted: usize,
+    alarms: BTreeSet<(Millis, Alarm, NodeId)>,
+    /// Whether it is still catching up with an earlier leader, who recorded the events of all that.
+    is_replaying: bool,
+    /// Whether the last turn ended in the middle of a row's planning.
+    was_cut_short: bool,
+    /// Whether a stored result has answered an item since the status was last written.
+    has_reused: bool,
+    state: State,
+    /// Why it paused or failed.
+    reason: Option<String>,
+    /// The status in the store, and when it was written there.
+    stored: (Status, Option<Millis>),
+    update: RunUpdate,
+}
+
+impl LiveRun {
+    pub fn new(Run { spec, controls, status }: Run, program: Arc<Program>, desk: &mut Desk) -> Self {
+        let reader = RowReader::of(program.clone(), &spec);
+        let rows = Rows::new(spec.rows, status.paging.clone());
+        let mut unaccounted = status.reserved;
+        unaccounted -= desk.scheduler.reserved_by(spec.key);
+        let mut run = Self {
+            update: RunUpdate {
+                clear_events: status.paging.next_row == 0 && status.generation > 0,
+                ..RunUpdate::of(&spec)
+            },
+            planner: Planner::new(program.clone()),
+            items: SecondaryMap::new(),
+            seekers: VecDeque::new(),
+            doubts: Doubts::new(status.paging.closed.clone()),
+            forbidden: Forbidden::default(),
+            spent: Usage { cost: status.spent.cost + unaccounted, ..status.spent },
+            resting: 0,
+            admitted: 0,
+            alarms: BTreeSet::new(),
+            is_replaying: rows.is_replaying(),
+            was_cut_short: false,
+            has_reused: false,
+            state: status.state,
+            reason: status.reason.clone().filter(|_| status.state != State::Running),
+            stored: (status, None),
+            controls: controls.clone(),
+            spec: Arc::new(spec),
+            program,
+            reader,
+            rows,
+        };
+        if run.state.has_ended() {
+            desk.admissions.stop_runs(|key| key == run.spec.key);
+        }
+        run.steer(controls, desk);
+        run
+    }
+
+    /// Takes new controls of the same generation.
+    pub fn steer(&mut self, controls: Controls, desk: &mut Desk) {
+        let party = if let Origin::Intake(queue) = &self.spec.origin {
+            Some((queue.clone(), self.spec.created_ms))
+        } else {
+            None
+        };
+        let terms = Terms {
+            party,
+            priority: controls.priority,
+            jobs: controls.jobs,
+            gates: self.program.gates.as_slice().into(),
+        };
+        desk.scheduler.set_terms(self.spec.key, terms);
+        self.controls = controls;
+        self.begin_turn(desk.now);
+        match self.controls.wish {
+            Wish::Run => {}
+            Wish::Pause => self.pause("someone asked it to pause".into()),
+            Wish::Cancel if self.state.has_ended() => {}
+            Wish::Cancel => {
+                for id in Vec::from_iter(self.items.keys()) {
+                    let path = self.planner.node(id).map(|node| node.place.path.clone()).unwrap_or_default();
+                    self.drop_item(id, &path, desk);
+                }
+                self.reason = None;
+                self.end(State::Cancelled, desk);
+            }
+        }
+    }
+
+    pub fn begin_turn(&mut self, now: Millis) {
+        self.planner.events.now = now;
+        self.planner.events.is_on = self.controls.events && !self.is_replaying;
+    }
+
+    pub fn is_planning(&self) -> bool {
+        self.planner.is_busy()
+    }
+
+    fn is_running(&self) -> bool {
+        self.state == State::Running
+    }
+
+    /// Failures come sooner than answers, so a run that looks hopeless first waits for what it has running.
+    fn may_admit(&self) -> bool {
+        self.is_running() && !self.doubts.forbid_more() && !self.forbidden.forbid_more()
+    }
+
+    /// Starts nothing more. What is running goes on, and may still finish the run.
+    pub fn pause(&mut self, reason: String) {
+        if self.is_running() {
+            (self.state, self.reason) = (State::Paused, Some(reason));
+        }
+    }
+
+    fn end(&mut self, state: State, desk: &mut Desk) {
+        self.state = state;
+        if desk.scheduler.held_by(self.spec.key) > 0 {
+            desk.admissions.stop_runs(|run| run == self.spec.key);
+        }
+    }
+
+    pub fn load(&mut self, page: Page, stored: StoredPage) {
+        self.rows.load(page, stored);
+    }
+
+    /// Plans until there is nothing to plan or `is_out_of_time`.
+    pub fn plan(&mut self, desk: &mut Desk, is_out_of_time: impl Fn() -> bool) -> Planning {
+        let planning = if self.state.has_ended() { Planning::Done } else { self.work(desk, is_out_of_time) };
+        self.was_cut_short = self.planner.is_busy();
+        self.is_replaying &= self.was_cut_short || self.rows.is_replaying();
+        self.begin_turn(desk.now);
+        let has_nothing_to_wait_for =
+            self.rows.have_all_ended() || self.doubts.forbid_more() && self.admitted == 0 && !self.is_replaying;
+        if !self.state.has_ended() && has_nothing_to_wait_for {
+            match self.doubts.reason_to_pause() {
+                Some(reason) => self.pause(reason),
+                None => self.conclude(desk),
+            }
+        }
+        // A task that is still to do may fail the step around a waiting item, or bring a more urgent one.
+        desk.scheduler.set_open(self.spec.key, self.may_admit() && !self.was_cut_short);
+        planning
+    }
+
+    fn work(&mut self, desk: &mut Desk, is_out_of_time: impl Fn() -> bool) -> Planning {
+        self.ring_alarms(desk);
+        loop {
+            if self.planner.is_busy() {
+                self.planner.advance();
+            } else if !self.wants_a_row(desk) {
+                if !self.judge_forbidden(desk) {
+                    return Planning::Done;
+                }
+            } else if self.was_cut_short {
+                // The turn ends between rows for once, so that the items planned so far can be admitted.
+                return Planning::OutOfTime;
+            } else {
+                self.is_replaying &= self.rows.is_replaying();
+                self.begin_turn(desk.now);
+                match self.rows.start() {
+                    Ok((row, input)) => self.start_row(row, &input),
+                    Err(page) => return page.map_or(Planning::Done, Planning::Needs),
+                }
+            }
+            self.act_on_effects(desk);
+            if is_out_of_time() {
+                return Planning::OutOfTime;
+            }
+        }
+    }
+
+    fn wants_a_row(&self, desk: &Desk) -> bool {
+        let cap = self.controls.jobs.map_or(usize::MAX, |jobs| jobs.get() as usize).min(desk.scheduler.cap());
+        // A deadline runs from when its item is planned, so such rows wait unplanned until they could run.
+        let looks_ahead = !self.program.has_deadlines && self.rows.input_bytes() < INPUT_BYTES_AHEAD;
+        let has_room = self.items.len() - self.resting - self.forbidden.len()
+            < cap + if looks_ahead { ITEMS_AHEAD } else { 0 }
+            && self.planner.open_rows() < cap + OPEN_ROWS_AHEAD
+            && self.rows.open_pages() <= cap / Page::ROWS + MOST_OPEN_PAGES;
+        self.rows.is_replaying() || (has_room && self.is_running() && self.rows.has_unstarted())
+    }
+
+    fn start_row(&mut self, row: usize, input: &Json) {
+        let (path, input) = self.reader.stored(row, input);
+        self.planner.start_row(row, path, input);
+    }
+
+    fn act_on_effects(&mut self, desk: &mut Desk) {
+        while let Some(effect) = self.planner.effects.pop_front() {
+            match effect {
+                Effect::Ready(id) => self.item_ready(id, desk),
+                Effect::Dropped(id, path) => self.drop_item(id, &path, desk),
+                Effect::RowEnded(row, ended) => self.end_row(row, &ended),
+                Effect::FellBack(row) => self.rows.note_fallback(row, self.spec.batch.is_some()),
+                Effect::Trimmed(..) => {}
+            }
+        }
+    }
+
+    fn end_row(&mut self, row: usize, ended: &Ended) {
+        let result = match ended {
+            Ended::Failed(_) => RowResult { value: None, errors: ended.errors().to_vec() },
+            _ => match written(&ended.value()) {
+                Ok(value) => RowResult { value: Some(value), errors: ended.errors().to_vec() },
+                Err(failure) => RowResult { value: None, errors: vec![failure.at(&"output".into())] },
+            },
+        };
+        if let Some(page) = self.rows.page(Page::of(row)).filter(|_| self.spec.batch.is_some()) {
+            result.errors.iter().for_each(|error| page.tally.add_error(error));
+        }
+        let is_a_streak = self.rows.end(row, &result);
+        match result.errors.first() {
+            Some(last) if is_a_streak => {
+                self.pause(format!("{FAILURE_STREAK} rows in a row have failed, such as {last}"))
+            }
+            Some(error) if self.spec.batch.is_none() && result.value.is_none() => self.reason = Some(error.to_string()),
+            _ => {}
+        }
+        self.update.results.push((row, result));
+    }
+
+    fn conclude(&mut self, desk: &mut Desk) {
+        let tally = self.rows.tally();
+        let state = match tally.rows() {
+            rows if tally.rows_succeeded == rows => State::Succeeded,
+            rows if tally.rows_failed == rows => State::Failed,
+            _ => State::Partial,
+        };
+        self.reason.take_if(|_| self.spec.batch.is_some() || state != State::Failed);
+        self.end(state, desk);
+    }
+}
+
+fn written(value: &Value) -> Result<Json, Failure> {
+    let json = (data::bytes(value) <= ROW_BYTES).then(|| to_json(value)).filter(|json| json.get().len() <= ROW_BYTES);
+    json.ok_or_else(|| data::too_large("the result", ROW_BYTES))
+}

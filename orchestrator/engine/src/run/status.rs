@@ -1,0 +1,146 @@
+//! What a run writes to the store at the end of a turn.
+
+use fanfold_common::action::QueueName;
+use fanfold_common::records::RunUpdate;
+use fanfold_common::run::{State, Status};
+use fanfold_common::tally::Tally;
+use fanfold_common::time::Millis;
+
+use super::LiveRun;
+use crate::Desk;
+use crate::observation::Observation;
+use crate::scheduler::Obstacle;
+
+/// Counts alone are written no more often than this, and a millisecond less often for each other run, so that writing
+/// them takes a bounded share of the store. A change of state is written at once.
+const STATUS_INTERVAL_MS: Millis = 25;
+const MILESTONE_INTERVAL_MS: Millis = 20_000;
+const MILESTONES_KEPT: usize = 6;
+const LONGEST_THROTTLE_MS: Millis = 15 * 60_000;
+
+impl LiveRun {
+    /// Adds what has changed to the commit. Returns when the run next needs a turn, if nothing else gives it one.
+    pub fn report(&mut self, other_runs: usize, desk: &mut Desk) -> Option<Millis> {
+        self.pause_if_hopeless(desk);
+        let (stored, written_ms) = &self.stored;
+        self.update.events = std::mem::take(&mut self.planner.events.lines);
+        // Events are stored with the position that they have reached, which tells a successor what not to repeat.
+        // Spending is stored as its admissions are closed, so that it is counted exactly once.
+        let is_urgent = !self.is_running()
+            || !self.update.events.is_empty()
+            || (self.spent, desk.scheduler.reserved_by(self.spec.key)) != (stored.spent, stored.reserved);
+        let wake = written_ms
+            .map(|at| at + STATUS_INTERVAL_MS + other_runs as Millis)
+            .filter(|due| !is_urgent && *due > desk.now);
+        if wake.is_none() {
+            let status = self.status(desk);
+            if status != *stored || is_urgent || written_ms.is_none() {
+                if status.state != stored.state {
+                    let (run, state) = (self.spec.clone(), status.state);
+                    desk.observations.push(Observation::RunStopped { run, state, at_ms: desk.now });
+                }
+                self.update.rings =
+                    !self.is_running() || !self.update.events.is_empty() || status.rows_in_order > stored.rows_in_order;
+                self.update.status = Some(status.clone());
+                (self.stored, self.has_reused) = ((status, Some(desk.now)), false);
+            }
+        }
+        if !self.update.is_empty() {
+            desk.commit.runs.push(std::mem::replace(&mut self.update, RunUpdate::of(&self.spec)));
+        }
+        let alarm = self.alarms.first().filter(|_| self.is_running()).map(|(at, ..)| *at);
+        wake.into_iter().chain(alarm).min()
+    }
+
+    /// Whether the store says that nothing more will happen, so that the leader can let go of it.
+    pub fn is_at_rest(&self) -> bool {
+        self.stored.0.is_at_rest()
+    }
+
+    fn obstacle(&self, desk: &Desk) -> Option<(Obstacle, QueueName)> {
+        let seeker = self
+            .seekers
+            .front()
+            .and_then(|id| self.items.get(*id))
+            .filter(|item| !desk.scheduler.is_offered(&item.queue));
+        let obstacle = seeker
+            .map(|item| (Obstacle::NoWorker, &item.queue))
+            .or_else(|| desk.scheduler.why_waiting(self.spec.key, desk.now));
+        obstacle.map(|(obstacle, queue)| (obstacle, queue.clone()))
+    }
+
+    fn pause_if_hopeless(&mut self, desk: &mut Desk) {
+        let Some((obstacle, queue)) = self.obstacle(desk).filter(|_| self.is_running()) else { return };
+        match obstacle {
+            Obstacle::NoWorker if desk.only_queues.as_ref().is_some_and(|offered| !offered.contains(&queue)) => {
+                self.pause(format!("{queue} is not in the configuration, or one of its secrets is not set"));
+            }
+            Obstacle::Budget if desk.scheduler.held_by(self.spec.key) == 0 => self.pause_for_budget(),
+            Obstacle::Throttled if desk.scheduler.supply(&queue).throttled_for(desk.now) >= LONGEST_THROTTLE_MS => {
+                self.pause(format!(
+                    "{queue} has answered nothing but 429 for {} minutes",
+                    LONGEST_THROTTLE_MS / 60_000
+                ));
+            }
+            _ => return,
+        }
+        desk.scheduler.set_open(self.spec.key, false);
+    }
+
+    fn status(&self, desk: &Desk) -> Status {
+        let stored = &self.stored.0;
+        let is_behind = self.is_replaying || stored.state.has_ended();
+        // A paused run comes to rest only once all that has landed has been worked into its rows.
+        let is_settling = self.state == State::Paused && (self.is_replaying || self.planner.is_busy());
+        let state = if is_settling { stored.state } else { self.state };
+        let counted = if is_behind { stored.items_waiting } else { self.items.len() - self.admitted };
+        let tally = self.rows.tally();
+        let unsure_row = self.doubts.first_unsure_row().filter(|_| !state.has_ended());
+        Status {
+            milestones: self.milestones(&tally, desk.now),
+            generation: self.controls.generation,
+            state,
+            reason: if self.is_running() { self.why_waiting(desk) } else { self.reason.clone() },
+            items_waiting: if state.has_ended() { 0 } else { counted },
+            items_running: desk.scheduler.held_by(self.spec.key).max(usize::from(is_settling)),
+            tally: if is_behind && !self.rows.have_all_ended() { stored.tally.clone() } else { tally },
+            spent: self.spent,
+            reserved: desk.scheduler.reserved_by(self.spec.key),
+            failing_steps: if is_behind || stored.is_at_rest() {
+                stored.failing_steps.clone()
+            } else {
+                self.doubts.failing_steps()
+            },
+            rows_in_order: self.rows.in_order().min(unsure_row.unwrap_or(usize::MAX)).max(stored.rows_in_order),
+            paging: self.rows.paging(),
+            ended_ms: stored.ended_ms.or(state.has_ended().then_some(desk.now)),
+            expires_ms: None,
+        }
+        .kept_for(desk.retention)
+    }
+
+    /// Starts afresh while results come from the store rather than from work, which would overstate the rate.
+    fn milestones(&self, tally: &Tally, now: Millis) -> Vec<(Millis, usize)> {
+        let mut milestones = self.stored.0.milestones.clone();
+        let done = if self.spec.batch.is_some() { tally.rows() } else { tally.items_succeeded + tally.items_failed };
+        if self.has_reused {
+            milestones.clear();
+        }
+        if milestones.last().is_none_or(|(at, done_then)| now >= at + MILESTONE_INTERVAL_MS && done > *done_then) {
+            milestones.push((now, done));
+            milestones.drain(..milestones.len().saturating_sub(MILESTONES_KEPT));
+        }
+        milestones
+    }
+
+    fn why_waiting(&self, desk: &Desk) -> Option<String> {
+        let in_line = self.items.len() > self.admitted + self.resting;
+        let obstacle = || self.obstacle(desk).map(|(obstacle, queue)| obstacle.explain(&queue));
+        (desk.halt.clone().filter(|_| in_line))
+            .or_else(|| {
+                (!self.may_admit()).then(|| "many items have failed, so it waits to see if one succeeds".into())
+            })
+            .or_else(obstacle)
+            .or_else(|| (self.resting > 0).then(|| "items are waiting to be retried".into()))
+    }
+}

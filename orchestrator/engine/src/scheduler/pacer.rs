@@ -1,0 +1,47 @@
+use std::num::NonZeroU64;
+
+use fanfold_common::time::Millis;
+
+type Nanos = u128;
+
+const MILLI: Nanos = 1_000_000;
+/// A timer fires a little late. This much of the lost time is made up, so that the rate is reached without bursts.
+const CATCH_UP: Nanos = 5 * MILLI;
+/// What is given back is saved up to this much, and so bounds a burst.
+const MOST_SAVED: Nanos = 1000 * MILLI;
+
+/// Spreads a limit for each minute evenly: whatever is taken must be waited out before more is.
+#[derive(Default)]
+pub struct Pacer {
+    next: Nanos,
+    saved: Nanos,
+}
+
+fn time_for(amount: u64, per_minute: NonZeroU64) -> Nanos {
+    (Nanos::from(amount) * 60_000 * MILLI).div_ceil(per_minute.get().into())
+}
+
+impl Pacer {
+    pub fn opening_at(at: Millis) -> Self {
+        Self { next: Nanos::from(at) * MILLI, saved: 0 }
+    }
+
+    pub fn opens_at(&self) -> Millis {
+        self.next.div_ceil(MILLI) as Millis
+    }
+
+    pub fn take(&mut self, amount: u64, per_minute: NonZeroU64, now: Millis) {
+        let time = time_for(amount, per_minute);
+        let from_savings = time.min(self.saved);
+        self.saved -= from_savings;
+        self.next = self.next.max((Nanos::from(now) * MILLI).saturating_sub(CATCH_UP)) + time - from_savings;
+    }
+
+    /// Time that has been waited out already is saved, or a generous `max_tokens` would waste most of the limit.
+    pub fn give_back(&mut self, amount: u64, per_minute: NonZeroU64, now: Millis) {
+        let time = time_for(amount, per_minute);
+        let not_yet_waited = self.next.saturating_sub(Nanos::from(now) * MILLI).min(time);
+        self.next -= not_yet_waited;
+        self.saved = (self.saved + time - not_yet_waited).min(MOST_SAVED.max(time));
+    }
+}

@@ -1,0 +1,175 @@
+use std::sync::Arc;
+
+use fanfold_common::action::QueueName;
+use fanfold_common::ids::Fingerprint;
+use fanfold_common::records::{Hold, Limits, Offer};
+use fanfold_common::time::Millis;
+
+use super::Obstacle;
+use super::pacer::Pacer;
+
+/// A 429 costs no attempt, so `Retry-After: 0` would otherwise make a busy loop.
+const SHORTEST_HOLD_MS: Millis = 100;
+const FIRST_HOLD_MS: Millis = 1000;
+const LONGEST_GUESSED_HOLD_MS: Millis = 60_000;
+const LONGEST_HOLD_MS: Millis = 3_600_000;
+
+/// What the whole fleet can take from one queue.
+#[derive(Default)]
+pub struct Supply {
+    pub(super) waiting: usize,
+    pub(super) held: usize,
+    last_start: Millis,
+    /// The sum of the live workers' slots.
+    room: usize,
+    pub limits: Limits,
+    /// The model or the handler's version. If workers differ it is one that no result has, so nothing is reused.
+    pub version: Option<Arc<str>>,
+    /// Those of the live workers, which may each have a server of their own.
+    pub fingerprints: Arc<[Fingerprint]>,
+    /// The most tokens that one answer was billed beyond its `max_tokens`, as some models' thinking is. Absent until
+    /// the first answer.
+    pub overrun: Option<u64>,
+    requests: Pacer,
+    tokens: Pacer,
+    throttle: Option<Throttle>,
+}
+
+struct Throttle {
+    until: Millis,
+    /// The last hold that was guessed, for want of a usable `Retry-After`.
+    guess: Millis,
+    /// The first 429 since the last success.
+    since: Option<Millis>,
+}
+
+impl Supply {
+    pub(super) fn withdraw_offers(&mut self) {
+        (self.room, self.limits, self.version, self.fingerprints) = Default::default();
+    }
+
+    pub(super) fn add(&mut self, offer: &Offer) {
+        self.version =
+            if self.room > 0 && self.version != offer.version { Some("\0".into()) } else { offer.version.clone() };
+        if let Some(new) = offer.fingerprint.filter(|new| offer.slots > 0 && !self.fingerprints.contains(new)) {
+            self.fingerprints = self.fingerprints.iter().copied().chain([new]).collect();
+        }
+        self.room += offer.slots as usize;
+        self.limits = self.limits.strictest(offer.limits);
+    }
+
+    pub fn is_offered(&self) -> bool {
+        self.room > 0
+    }
+
+    /// How many more could start now, if there were workers enough.
+    pub(super) fn startable(&self, now: Millis) -> usize {
+        let is_throttled = self.throttle.as_ref().is_some_and(|throttle| now < throttle.until);
+        let unpaced =
+            self.limits.concurrency.map_or(usize::MAX, |most| (most.get() as usize).saturating_sub(self.held));
+        // A paced queue needs room for its next item, and no more.
+        if is_throttled || now < self.opens_at() {
+            unpaced.min(usize::from(!is_throttled || self.held == 0))
+        } else {
+            unpaced
+        }
+    }
+
+    pub(super) fn is_in_use(&self) -> bool {
+        self.room + self.waiting + self.held > 0 || self.throttle.is_some() || self.limits != Limits::default()
+    }
+
+    pub(super) fn obstacle(&self, now: Millis) -> Option<Obstacle> {
+        if self.room == 0 {
+            return Some(Obstacle::NoWorker);
+        }
+        if self.throttle.as_ref().is_some_and(|throttle| now < throttle.until) {
+            return Some(Obstacle::Throttled);
+        }
+        let Limits { concurrency, rpm, tpm, .. } = self.limits;
+        (concurrency.filter(|most| self.held >= most.get() as usize).map(Obstacle::QueueConcurrency))
+            .or(tpm.filter(|_| now < self.tokens.opens_at()).map(Obstacle::Tpm))
+            .or(rpm.filter(|_| now < self.requests.opens_at()).map(Obstacle::Rpm))
+            .or((self.held >= self.room).then_some(Obstacle::WorkersFull))
+    }
+
+    pub(super) fn opens_at(&self) -> Millis {
+        let paced = self.requests.opens_at().max(self.tokens.opens_at());
+        self.throttle.as_ref().map_or(paced, |throttle| throttle.until.max(paced))
+    }
+
+    pub(super) fn hold(&mut self, tokens: u64, now: Millis) {
+        self.held += 1;
+        self.last_start = now;
+        self.limits.rpm.into_iter().for_each(|rpm| self.requests.take(1, rpm.into(), now));
+        self.limits.tpm.into_iter().for_each(|tpm| self.tokens.take(tokens, tpm, now));
+    }
+
+    /// Replaces the tokens that were reserved for a call with those that it used.
+    pub fn settle(&mut self, reserved: u64, used: u64, now: Millis) {
+        match self.limits.tpm {
+            Some(tpm) if used > reserved => self.tokens.take((used - reserved).min(tpm.get()), tpm, now),
+            Some(tpm) => self.tokens.give_back(reserved - used, tpm, now),
+            None => {}
+        }
+    }
+
+    /// When its latest item was admitted, if any is still running.
+    pub fn last_start_if_busy(&self) -> Option<Millis> {
+        (self.held > 0).then_some(self.last_start)
+    }
+
+    pub fn note_overrun(&mut self, tokens: u64) {
+        self.overrun = self.overrun.max(Some(tokens));
+    }
+
+    /// Absent if it would be over before another leader could take over.
+    pub(super) fn lasting_hold(&self, queue: &QueueName, now: Millis) -> Option<Hold> {
+        (self.opens_at() > now + SHORTEST_HOLD_MS).then(|| Hold {
+            queue: queue.clone(),
+            throttled_until: self.throttle.as_ref().map_or(0, |throttle| throttle.until),
+            requests_until: self.requests.opens_at(),
+            tokens_until: self.tokens.opens_at(),
+        })
+    }
+
+    pub fn keep_to(&mut self, hold: &Hold) {
+        self.throttle = Some(Throttle { until: hold.throttled_until, guess: 0, since: None });
+        (self.requests, self.tokens) = (Pacer::opening_at(hold.requests_until), Pacer::opening_at(hold.tokens_until));
+    }
+
+    pub(super) fn release(&mut self) {
+        self.held -= 1;
+    }
+
+    /// Holds the queue back after a 429 that came at `at`.
+    pub fn throttle(&mut self, at: Millis, retry_after: Option<Millis>) {
+        let throttle = self.throttle.get_or_insert(Throttle { until: 0, guess: 0, since: None });
+        // A queue that has been idle since its last hold starts with a clean record.
+        if at > throttle.until + LONGEST_GUESSED_HOLD_MS {
+            (throttle.guess, throttle.since) = (0, None);
+        }
+        throttle.since.get_or_insert(at);
+        let wait = retry_after.filter(|wait| *wait <= LONGEST_HOLD_MS).unwrap_or_else(|| {
+            // The other calls that were in flight are refused too, and must not double it again.
+            if at >= throttle.until || throttle.guess == 0 {
+                throttle.guess = (throttle.guess * 2).clamp(FIRST_HOLD_MS, LONGEST_GUESSED_HOLD_MS);
+            }
+            throttle.guess
+        });
+        throttle.until = throttle.until.max(at + wait.max(SHORTEST_HOLD_MS));
+    }
+
+    /// How long the queue has met nothing but 429s.
+    pub fn throttled_for(&self, now: Millis) -> Millis {
+        self.throttle.as_ref().and_then(|throttle| throttle.since).map_or(0, |since| now.saturating_sub(since))
+    }
+
+    /// After a success, or a `resume`. A hold that has begun still runs its course.
+    pub fn forgive(&mut self, now: Millis) {
+        self.throttle.take_if(|throttle| throttle.until <= now);
+        if let Some(throttle) = &mut self.throttle {
+            (throttle.guess, throttle.since) = (0, None);
+        }
+    }
+}

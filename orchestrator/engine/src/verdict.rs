@@ -1,0 +1,85 @@
+//! What a filled slot means for its item. A landing and a slot read back after a takeover are judged alike.
+
+use std::ops::RangeInclusive;
+
+use fanfold_common::failure::{Code, Failure};
+use fanfold_common::run::Controls;
+use fanfold_common::slot::{Attempt, Outcome, Slot};
+use fanfold_common::time::{Millis, millis};
+use fanfold_language::data;
+use fanfold_language::data::Value;
+use fanfold_language::policy::Retry;
+use fanfold_language::program::Step;
+
+/// An item that has lost this many workers runs apart from others like it.
+pub const SUSPECT_LOSSES: u32 = 2;
+const FATAL_LOSSES: u32 = 4;
+const LONGEST_RETRY_AFTER_MS: Millis = 3_600_000;
+
+pub enum Verdict {
+    Succeeded(Value),
+    Failed(Failure),
+    Again {
+        next: Attempt,
+        cause: Failure,
+        after: After,
+    },
+    /// It was stopped, so it runs as this attempt if it is still wanted.
+    Stopped(Attempt),
+    /// The slot answers another action, or holds a failure that `resume` has set aside.
+    Stale,
+}
+
+pub enum After {
+    /// The item waits for a time that is drawn from this range.
+    Wait(RangeInclusive<Millis>),
+    /// The whole queue waits, for this long if the service said.
+    Throttle(Option<Millis>),
+    Resume,
+    /// It waits until other items show whose fault a 403 is.
+    Evidence,
+}
+
+/// `current` is the attempt that the item would make next.
+pub fn judge(slot: Slot, current: &Attempt, retry: &Retry, step: &Step, controls: &Controls) -> Verdict {
+    let made = slot.attempt;
+    if made.action != current.action {
+        return Verdict::Stale;
+    }
+    let keeps_fallback = step.policy.falls_back && made.generation >= controls.redo_fallbacks_before_in(&step.label);
+    match of_outcome(slot.outcome, made, retry) {
+        verdict if made.generation == controls.generation => verdict,
+        verdict @ Verdict::Succeeded(_) => verdict,
+        verdict @ Verdict::Failed(_) if keeps_fallback => verdict,
+        _ => Verdict::Stale,
+    }
+}
+
+pub fn of_outcome(outcome: Outcome, made: Attempt, retry: &Retry) -> Verdict {
+    match outcome {
+        // JSON can be well formed and still unusable, as with half of a surrogate pair.
+        Outcome::Succeeded(json) => data::parse_stored(json.get()).map_or_else(Verdict::Failed, Verdict::Succeeded),
+        Outcome::Retryable { failure, retry_after_ms } if made.number < retry.attempts => {
+            let longest = millis(retry.longest_wait(made.number));
+            let asked = retry_after_ms.unwrap_or(0).min(LONGEST_RETRY_AFTER_MS);
+            let after = After::Wait(longest.div_ceil(2).max(asked)..=longest.max(asked));
+            Verdict::Again { next: Attempt { number: made.number + 1, ..made }, cause: failure, after }
+        }
+        Outcome::Failed(failure) | Outcome::Retryable { failure, .. } => Verdict::Failed(failure),
+        Outcome::Throttled { failure, retry_after_ms } => {
+            Verdict::Again { next: made, cause: failure, after: After::Throttle(retry_after_ms) }
+        }
+        Outcome::Blocked(failure) => Verdict::Again { next: made, cause: failure, after: After::Resume },
+        Outcome::Forbidden(failure) => Verdict::Again { next: made, cause: failure, after: After::Evidence },
+        Outcome::Stopped => Verdict::Stopped(made),
+        Outcome::Lost if made.losses + 1 < FATAL_LOSSES => {
+            let cause = Failure::new(Code::WorkerLost, "its worker stopped answering");
+            Verdict::Again { next: Attempt { losses: made.losses + 1, ..made }, cause, after: After::Wait(0..=0) }
+        }
+        Outcome::Lost => {
+            let message =
+                format!("{FATAL_LOSSES} workers died while running it; check its use of memory and the workers' logs");
+            Verdict::Failed(Failure::new(Code::WorkerLost, message))
+        }
+    }
+}

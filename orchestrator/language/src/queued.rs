@@ -1,0 +1,123 @@
+//! The actions that run on a worker, and how each is rendered into a message.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fanfold_common::action::{Action, Call, Demand, Exec, Http, Method, Parse, QueueName, Sleep};
+use fanfold_common::failure::{Code, Failure};
+use fanfold_common::ids::Digest;
+use fanfold_common::limits::ITEM_BYTES;
+use fanfold_common::{Json, to_json};
+
+use super::data;
+use super::data::Value;
+use super::field::{Command, Field, Pairs};
+use super::model::ModelCall;
+use super::policy::{Policy, Retry};
+use super::template::Expr;
+
+const CALL_TIMEOUT: Duration = Duration::from_secs(600);
+
+#[derive(Debug)]
+pub enum Queued {
+    Model(Box<ModelCall>),
+    Http(Box<HttpCall>),
+    Call { handler: Field<Arc<str>>, with: Expr },
+    Exec { command: Field<Command>, stdin: Option<Expr>, parse: Field<Parse> },
+    Sleep { duration: Field<Duration>, then: Expr },
+}
+
+#[derive(Debug)]
+pub struct HttpCall {
+    pub service: Field<Arc<str>>,
+    pub method: Field<Method>,
+    pub path: Field<String>,
+    pub query: Field<Pairs>,
+    pub headers: Field<Pairs>,
+    pub json: Option<Expr>,
+    pub accept: Field<Vec<u16>>,
+}
+
+pub struct Rendered {
+    pub action: Json,
+    pub timeout: Option<Duration>,
+    pub retry: Retry,
+    /// Only of a call to a model.
+    pub demand: Option<Demand>,
+}
+
+impl Rendered {
+    pub fn digest(&self) -> Digest {
+        Digest::of(self.action.get().as_bytes())
+    }
+}
+
+impl Queued {
+    pub fn queue(&self, scope: &Value) -> Result<QueueName, Failure> {
+        Ok(match self {
+            Self::Model(call) => QueueName::Provider(call.provider.get(scope)?),
+            Self::Call { handler, .. } => QueueName::Handler(handler.get(scope)?),
+            Self::Http(call) => QueueName::Service(call.service.get(scope)?),
+            Self::Exec { .. } => QueueName::Exec,
+            Self::Sleep { .. } => QueueName::Sleep,
+        })
+    }
+
+    pub fn render(&self, scope: &Value, policy: &Policy) -> Result<Rendered, Failure> {
+        // Sizes are estimates until a value is written out, so this only spares writing one that is far too large.
+        let payload = |expr: &Expr| data::within(expr.render(scope)?, 2 * ITEM_BYTES).map_err(|_| oversized());
+        let action = match self {
+            Self::Model(call) => Action::Llm(call.render(scope)?),
+            Self::Call { handler, with } => {
+                Action::Call(Call { handler: handler.get(scope)?, with: to_json(&payload(with)?) })
+            }
+            Self::Http(call) => Action::Http(Http {
+                service: call.service.get(scope)?,
+                method: call.method.get(scope)?,
+                path: within_base_url(call.path.get(scope)?)?,
+                query: call.query.get(scope)?.0,
+                headers: call.headers.get(scope)?.0,
+                json: call.json.as_ref().map(payload).transpose()?.as_ref().map(to_json),
+                accept: call.accept.get(scope)?,
+            }),
+            Self::Exec { command, stdin, parse } => Action::Exec(Exec {
+                command: command.get(scope)?.0,
+                stdin: stdin.as_ref().map(payload).transpose()?.map(|value| data::text(&value).into()),
+                parse: parse.get(scope)?,
+            }),
+            Self::Sleep { duration, then } => Action::Sleep(Sleep {
+                micros: duration.get(scope)?.as_micros().try_into().unwrap_or(u64::MAX),
+                then: to_json(&payload(then)?),
+            }),
+        };
+        let (timeout, attempts) = match &action {
+            Action::Http(http) => (Some(CALL_TIMEOUT), if http.method == Method::Get { 3 } else { 1 }),
+            Action::Llm(_) => (Some(CALL_TIMEOUT), 3),
+            Action::Call(_) | Action::Exec(_) | Action::Sleep(_) => (None, 1),
+        };
+        let demand = if let Action::Llm(llm) = &action { Some(llm.demand()) } else { None };
+        let action = Some(to_json(&action)).filter(|json| json.get().len() <= ITEM_BYTES).ok_or_else(oversized)?;
+        Ok(Rendered {
+            demand,
+            action,
+            timeout: policy.timeout.or(timeout),
+            retry: policy.retry.unwrap_or(Retry::times(attempts)),
+        })
+    }
+}
+
+fn oversized() -> Failure {
+    data::too_large("the rendered action", ITEM_BYTES)
+}
+
+/// Percent-encoding keeps data inside its segment, but a segment of dots alone would still move up the tree.
+fn within_base_url(path: String) -> Result<String, Failure> {
+    let mut segments = path.split(['?', '#']).next().unwrap_or_default().split(['/', '\\']);
+    if segments.any(|segment| matches!(&*segment.to_ascii_lowercase().replace("%2e", "."), "." | "..")) {
+        return Err(Failure::new(
+            Code::InvalidAction,
+            "`path` has a `.` or `..` segment, which could leave the service's base URL",
+        ));
+    }
+    Ok(path)
+}

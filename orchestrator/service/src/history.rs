@@ -1,0 +1,69 @@
+//! What happened to each item of a stored run.
+
+use std::sync::Arc;
+
+use fanfold_common::Json;
+use fanfold_common::ids::Path;
+use fanfold_common::run::{Page, Spec};
+use fanfold_common::slot::{Outcome, Slot};
+use fanfold_engine::{PlannedItem, Rehearsal, Rehearsed};
+use fanfold_language::rows::RowReader;
+use fanfold_language::{Program, data};
+use fanfold_store::StoreError;
+use rustc_hash::FxHashMap;
+
+use crate::Client;
+use crate::client::ClientError;
+
+pub struct History {
+    client: Client,
+    spec: Spec,
+    program: Arc<Program>,
+}
+
+pub struct RowHistory {
+    pub row: usize,
+    /// As stored: in a batch, with its line.
+    pub input: Json,
+    /// In the order planned, each with its attempts, oldest first.
+    pub items: Vec<(PlannedItem, Vec<Slot>)>,
+    pub outcome: Rehearsed,
+}
+
+impl History {
+    pub async fn of(client: &Client, spec: &Spec) -> Result<Self, ClientError> {
+        let program = Program::from_bundle(&client.bundle(spec).await?, spec.format)
+            .map_err(|problems| StoreError::Unreadable(problems.summary()))?;
+        Ok(Self { client: client.clone(), spec: spec.clone(), program: program.into() })
+    }
+
+    /// Plans the rows of a page again over their slots.
+    pub async fn page(&self, page: Page) -> Result<impl Iterator<Item = RowHistory> + use<>, ClientError> {
+        let (spec, program) = (self.spec.clone(), self.program.clone());
+        let (inputs, mut slots) = self.client.page(&spec, page).await?;
+        let mut attempts = FxHashMap::<Path, Vec<Slot>>::default();
+        // An item's own slot has its last word. Times cannot tell that: two may be equal, or from different clocks.
+        slots.sort_by_cached_key(|(path, Slot { attempt, ended_ms, .. })| {
+            (path.clone().of_item() == *path, attempt.generation, attempt.number, *ended_ms)
+        });
+        slots.into_iter().for_each(|(path, slot)| attempts.entry(path.of_item()).or_default().push(slot));
+        let (mut rehearsal, reader) = (Rehearsal::new(program.clone()), RowReader::of(program, &spec));
+        Ok(page.rows(spec.rows).zip(inputs).map(move |(row, input)| {
+            let (path, accepted) = reader.stored(row, &input);
+            let mut items = Vec::new();
+            let outcome = rehearsal.row(row, path, accepted, |item| {
+                let mut made = attempts.remove(&item.path).unwrap_or_default();
+                let action = item.rendered.digest();
+                made.retain(|slot| slot.attempt.action == action);
+                made.dedup_by_key(|slot| (slot.attempt, slot.ended_ms, std::mem::discriminant(&slot.outcome)));
+                let answer = made.last().and_then(|slot| match &slot.outcome {
+                    Outcome::Succeeded(json) => Some((slot.ended_ms, data::parse_stored(json.get()))),
+                    _ => Some((slot.ended_ms, Err(item.final_failure(slot)?))),
+                });
+                items.push((item, made));
+                answer
+            });
+            RowHistory { row, input, items, outcome }
+        }))
+    }
+}

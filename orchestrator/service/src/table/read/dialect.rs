@@ -1,0 +1,183 @@
+//! How a CSV or TSV file is written, and the filter that its bytes pass on their way to the `csv` crate.
+//!
+//! That crate accepts any quoting, so one stray quote would silently swallow the rows after it. The filter finds such
+//! quotes, notes the line on which each record starts, and rewrites the two things that the crate cannot read: spaces
+//! before a quoted cell, and quotes that are escaped with a backslash.
+
+use std::collections::VecDeque;
+use std::io::{self, BufRead, Read};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Dialect {
+    pub delimiter: u8,
+    pub quotes: Quotes,
+    pub spaces: Spaces,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "snake_case")]
+pub enum Quotes {
+    /// A quote in a quoted cell is written twice
+    Double,
+    /// A quote in a quoted cell follows a backslash
+    Backslash,
+    /// No cell is quoted, and a quote is like any other character
+    None,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "snake_case")]
+pub enum Spaces {
+    /// They are part of the cell
+    Keep,
+    /// They only set the columns apart
+    Skip,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum At {
+    RecordStart,
+    FieldStart,
+    Unquoted,
+    Quoted,
+    /// After a backslash in a quoted field.
+    Escape,
+    /// After a quote in a quoted field: either its end, or the first of a pair.
+    Quote,
+    /// In the spaces after a quoted field.
+    Closed,
+}
+
+pub struct RecordStart {
+    pub line: u64,
+    /// Why its quotes are wrong, though it is clear where it ends.
+    pub problem: Option<String>,
+}
+
+pub struct Filter<R> {
+    inner: R,
+    state: State,
+    /// How much of `state.passed` has been read.
+    taken: usize,
+}
+
+struct State {
+    dialect: Dialect,
+    at: At,
+    line: u64,
+    follows_return: bool,
+    quote_opened: u64,
+    passed: Vec<u8>,
+    records: VecDeque<RecordStart>,
+    /// Why the rest cannot be told apart into rows. It is raised only once the records before it have been read.
+    mistake: Option<String>,
+}
+
+impl<R> Filter<R> {
+    pub fn new(inner: R, dialect: Dialect) -> Self {
+        let state = State {
+            dialect,
+            at: At::RecordStart,
+            line: 1,
+            follows_return: false,
+            quote_opened: 0,
+            passed: Vec::new(),
+            records: VecDeque::new(),
+            mistake: None,
+        };
+        Self { inner, state, taken: 0 }
+    }
+
+    pub fn next_record(&mut self) -> Option<RecordStart> {
+        self.state.records.pop_front()
+    }
+
+    /// How many line ends it has seen.
+    pub fn lines(&self) -> u64 {
+        self.state.line - 1
+    }
+}
+
+impl State {
+    /// Returns false at a mistake.
+    fn feed(&mut self, byte: u8) -> bool {
+        let (Dialect { delimiter, quotes, spaces }, ends_line) = (self.dialect, matches!(byte, b'\r' | b'\n'));
+        if self.at == At::RecordStart && !ends_line {
+            self.records.push_back(RecordStart { line: self.line, problem: None });
+        }
+        let is_skipped = byte == b' ' && spaces == Spaces::Skip;
+        self.at = match (self.at, byte) {
+            (At::Quoted, b'"') => At::Quote,
+            (At::Quoted, b'\\') if quotes == Quotes::Backslash => return self.drop_byte(At::Escape),
+            (At::Escape, _) => {
+                self.passed.extend(match byte {
+                    b'"' => Some(b'"'),
+                    b'\\' => None,
+                    _ => Some(b'\\'),
+                });
+                At::Quoted
+            }
+            (At::Quoted, _) | (At::Quote, b'"') => At::Quoted,
+            _ if ends_line => At::RecordStart,
+            (At::FieldStart, _) if is_skipped => return self.drop_byte(At::FieldStart),
+            _ if byte == delimiter => At::FieldStart,
+            (At::Quote | At::Closed, _) if is_skipped => return self.drop_byte(At::Closed),
+            (At::Quote | At::Closed, _) => {
+                let problem = self.describe("closes in the middle of a cell");
+                match self.records.back_mut().filter(|record| record.line == self.line) {
+                    Some(record) => record.problem = Some(problem),
+                    None => self.mistake = Some(problem),
+                }
+                // Without the space that was dropped, the crate would take a second quote for the rest of a pair.
+                self.passed.extend((self.at == At::Closed).then_some(b' '));
+                At::Unquoted
+            }
+            (At::RecordStart | At::FieldStart, b'"') if quotes != Quotes::None => {
+                self.quote_opened = self.line;
+                At::Quoted
+            }
+            _ => At::Unquoted,
+        };
+        self.line += u64::from(ends_line && !(byte == b'\n' && self.follows_return));
+        self.follows_return = byte == b'\r';
+        self.passed.push(byte);
+        self.mistake.is_none()
+    }
+
+    fn drop_byte(&mut self, next: At) -> bool {
+        (self.at, self.follows_return) = (next, false);
+        true
+    }
+
+    fn describe(&self, fault: &str) -> String {
+        format!(
+            "line {} opens a quote that {fault}; put the whole cell in quotes and double each quote inside it, or add \
+             --quotes backslash if the file writes \\\" or --quotes none if it quotes no cell",
+            self.quote_opened
+        )
+    }
+}
+
+impl<R: BufRead> Read for Filter<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let state = &mut self.state;
+        while self.taken == state.passed.len() {
+            if let Some(mistake) = &state.mistake {
+                return Err(io::Error::new(io::ErrorKind::InvalidData, mistake.clone()));
+            }
+            state.passed.clear();
+            self.taken = 0;
+            let bytes = self.inner.fill_buf()?;
+            let length = bytes.len();
+            match (length, state.at) {
+                (0, At::Quoted | At::Escape) => state.mistake = Some(state.describe("never closes")),
+                (0, _) => return Ok(0),
+                _ => drop(bytes.iter().all(|byte| state.feed(*byte))),
+            }
+            self.inner.consume(length);
+        }
+        let length = (&state.passed[self.taken..]).read(buffer)?;
+        self.taken += length;
+        Ok(length)
+    }
+}
