@@ -114,3 +114,24 @@ impl AddAssign for Usage {
         self.cost += other.cost;
     }
 }
+
+/// What a provider's answers in one run were billed beyond their `max_tokens`, as some models' thinking is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Overruns {
+    pub answers: u64,
+    pub most_tokens: u64,
+}
+
+impl Overruns {
+    /// The largest thinking budget of a Gemini model.
+    const LONGEST_THINKING: u64 = 32_768;
+
+    pub fn add_answer(&mut self, tokens_beyond: u64) {
+        *self = Self { answers: self.answers + 1, most_tokens: self.most_tokens.max(tokens_beyond) };
+    }
+
+    /// The tokens to allow for an answer that thinks more than any before it. After n answers, about one in n + 1 does.
+    pub fn margin(self) -> u64 {
+        Self::LONGEST_THINKING / (self.answers + 1)
+    }
+}

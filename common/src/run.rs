@@ -14,7 +14,8 @@ use serde::{Deserialize, Serialize};
 use crate::Json;
 use crate::failure::StepFailure;
 use crate::ids::{Digest, RunId, RunKey};
-use crate::money::{Money, Usage};
+use crate::action::QueueName;
+use crate::money::{Overruns, Money, Usage};
 use crate::records::Offer;
 use crate::tally::Tally;
 use crate::time::{Millis, millis};
@@ -243,6 +244,9 @@ pub struct Status {
     pub spent: Usage,
     /// The worst cost of the calls that are running. If their admissions are lost with a local process, it is spent.
     pub reserved: Money,
+    /// By provider, over all generations.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub overruns: BTreeMap<QueueName, Overruns>,
     /// The steps of a batch that have had many items fail and none succeed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub failing_steps: Vec<Arc<str>>,
@@ -288,9 +292,13 @@ impl Run {
     /// A status from before the latest `resume` says nothing but what has been spent.
     pub fn new(spec: Spec, controls: Controls, status: Option<Status>) -> Self {
         let generation = controls.generation;
-        let (spent, reserved) = status.as_ref().map(|status| (status.spent, status.reserved)).unwrap_or_default();
-        let status = status.filter(|status| status.generation == generation);
-        Self { spec, controls, status: status.unwrap_or(Status { generation, spent, reserved, ..Status::default() }) }
+        let status = match status.unwrap_or_default() {
+            status if status.generation == generation => status,
+            Status { spent, reserved, overruns, .. } => {
+                Status { generation, spent, reserved, overruns, ..Status::default() }
+            }
+        };
+        Self { spec, controls, status }
     }
 
     /// Whether the leader has carried out a wish to pause or cancel.

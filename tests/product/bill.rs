@@ -17,8 +17,18 @@ in_both_modes! {
         let usage = json!({"prompt_tokens": 5, "completion_tokens": 10, "total_tokens": 505});
         let reply = Reply::json(json!({"choices": [{"finish_reason": "stop", "message": {"content": "ok"}}], "usage": usage}));
         site.witness.answer(move |_| reply.clone());
-        site.batch(ASK_ROW, &names(60), "--budget 35").expect(3, &["$30.00 of its budget"]);
+        site.batch(ASK_ROW, &names(60), "--id r --budget 35").expect(3, &["$30.00 of its budget"]);
+        site.cli("resume r").expect(3, &["$30.00 of its budget"]);
         assert_eq!(site.witness.count(), 3);
+    }
+
+    fn a_cheap_first_answer_does_not_let_a_wave_of_dear_ones_past_the_budget(site) {
+        with_model(site, "");
+        site.witness.answer(|call| {
+            let usage = json!({"prompt_tokens": 5, "total_tokens": if call.number == 0 { 55 } else { 1005 }});
+            Reply::json(json!({"choices": [{"finish_reason": "stop", "message": {"content": "ok"}}], "usage": usage}))
+        });
+        site.batch(ASK_ROW, &names(60), "--budget 50").expect(3, &["$41.00 of its budget"]);
     }
 }
 

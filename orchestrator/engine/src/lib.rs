@@ -197,7 +197,11 @@ impl Engine {
                     return None;
                 }
                 // What has landed in this turn is not in the stored status yet.
-                Some(run) if run.spec.key == key => (run.status.spent, run.status.reserved) = (live.spent, Money::ZERO),
+                Some(run) if run.spec.key == key => {
+                    run.status.spent = live.spent;
+                    run.status.reserved = Money::ZERO;
+                    run.status.overruns = live.overruns.clone();
+                }
                 _ => self.desk.admissions.stop_runs(|run| run == key),
             }
             self.let_go(key);
@@ -252,16 +256,13 @@ impl Engine {
         let used = slot.as_ref().map(|slot| slot.usage.map_or(reserved, |tokens| tokens.at(price))).unwrap_or_default();
         if ticket.admission.reserved.is_some() {
             supply.settle(reserved.tokens(), used.tokens(), self.desk.now);
-            if slot.as_ref().is_some_and(Slot::has_answer) {
-                supply.note_overrun(used.output_tokens.saturating_sub(reserved.output_tokens));
-            }
             self.desk.observations.push(Observation::Used(ticket.admission.queue.clone(), used));
         }
         self.desk.scheduler.release(key, &ticket.lane(), reserved);
         self.touch(key);
         match self.runs.get_mut(&key) {
             Some(run) => {
-                run.spent += used;
+                run.charge(&ticket.admission, used, slot.as_ref().is_some_and(Slot::has_answer));
                 run.landed(ticket.item, ticket.admission, slot, &mut self.desk);
             }
             None => self.desk.scheduler.forget(key),

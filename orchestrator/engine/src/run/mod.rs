@@ -10,12 +10,13 @@ mod rows;
 mod spending;
 mod status;
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use fanfold_common::failure::Failure;
 use fanfold_common::limits::{MIB, ROW_BYTES};
-use fanfold_common::money::Usage;
+use fanfold_common::action::QueueName;
+use fanfold_common::money::{Overruns, Usage};
 use fanfold_common::records::RunUpdate;
 use fanfold_common::run::{Controls, Origin, Page, RowResult, Run, Spec, State, Status, Wish};
 use fanfold_common::time::Millis;
@@ -64,6 +65,9 @@ pub struct LiveRun {
     doubts: Doubts,
     forbidden: Forbidden,
     pub spent: Usage,
+    pub overruns: BTreeMap<QueueName, Overruns>,
+    /// When it last admitted a call under its budget.
+    last_call_ms: Millis,
     resting: usize,
     admitted: usize,
     alarms: BTreeSet<(Millis, Alarm, NodeId)>,
@@ -98,6 +102,8 @@ impl LiveRun {
             doubts: Doubts::new(status.paging.closed.clone()),
             forbidden: Forbidden::default(),
             spent: Usage { cost: status.spent.cost + unaccounted, ..status.spent },
+            overruns: status.overruns.clone(),
+            last_call_ms: desk.now,
             resting: 0,
             admitted: 0,
             alarms: BTreeSet::new(),

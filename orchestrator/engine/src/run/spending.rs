@@ -3,6 +3,7 @@
 use fanfold_common::action::{Demand, QueueName};
 use fanfold_common::failure::{Code, Failure};
 use fanfold_common::money::{Money, Usage};
+use fanfold_common::records::Admission;
 use fanfold_common::time::Millis;
 
 use super::LiveRun;
@@ -15,19 +16,18 @@ pub enum Refusal {
     NotNow,
 }
 
-/// Until a provider has answered once, nobody knows whether it keeps to `max_tokens`. Under a budget, its calls overlap
-/// only if they start this far apart.
-const FIRST_CALLS_APART_MS: Millis = 2000;
+/// So that a first call which hangs does not hold up a run, a second starts after this long, and each further one after
+/// twice as long as the last.
+const FIRST_ANSWER_WAIT_MS: Millis = 2000;
 
 impl LiveRun {
     /// The worst that a call could use, if the provider's limit and the run's budget allow it.
     pub(super) fn reserve(&mut self, queue: &QueueName, demand: Demand, desk: &mut Desk) -> Result<Usage, Refusal> {
-        let supply = desk.scheduler.supply(queue);
-        let (limits, overrun) = (supply.limits, supply.overrun);
-        let is_too_soon = overrun.is_none()
-            && supply.last_start_if_busy().is_some_and(|started| desk.now < started + FIRST_CALLS_APART_MS);
+        let limits = desk.scheduler.supply(queue).limits;
+        let overruns = self.overruns.get(queue).copied().unwrap_or_default();
+        let cost_of_output = |tokens| Usage::at(limits.price, 0, tokens).cost;
         let mut worst = demand.reservation(limits.price);
-        worst.cost += Usage::at(limits.price, 0, overrun.unwrap_or(0)).cost;
+        worst.cost += cost_of_output(overruns.most_tokens);
         if let Some(tpm) = limits.tpm.filter(|tpm| worst.tokens() > tpm.get()) {
             let message =
                 format!("with `max_tokens` it needs about {} tokens, and {queue} has a `tpm` of {tpm}", worst.tokens());
@@ -35,16 +35,31 @@ impl LiveRun {
         }
         let Some(budget) = self.controls.budget else { return Ok(worst) };
         let reserved = desk.scheduler.reserved_by(self.spec.key);
+        let committed = self.spent.cost + reserved + worst.cost;
+        // Calls overlap only if the budget would also bear their thinking more than any has so far.
+        let running = if reserved > Money::ZERO { desk.scheduler.held_by(self.spec.key) as u64 } else { 0 };
+        let has_margin = running == 0 || committed + cost_of_output(overruns.margin() * (running + 1)) <= budget;
+        let wait_ms = FIRST_ANSWER_WAIT_MS << running.saturating_sub(1).min(16);
+        let is_first_answer_late = overruns.answers == 0 && desk.now >= self.last_call_ms + wait_ms;
         if limits.price.is_none() {
             self.pause(format!("it has a budget, but {queue} has no `price`; add one to the fleet's configuration"));
-        } else if self.spent.cost + reserved + worst.cost > budget {
+        } else if committed > budget {
             desk.scheduler.bar(self.spec.key, queue, Obstacle::Budget);
-        } else if is_too_soon && reserved > Money::ZERO {
-            desk.scheduler.bar(self.spec.key, queue, Obstacle::FirstAnswer);
+        } else if !has_margin && !is_first_answer_late {
+            desk.scheduler.bar(self.spec.key, queue, Obstacle::BudgetMargin);
         } else {
+            self.last_call_ms = desk.now;
             return Ok(worst);
         }
         Err(Refusal::NotNow)
+    }
+
+    pub fn charge(&mut self, admission: &Admission, used: Usage, has_answer: bool) {
+        self.spent += used;
+        if let Some(reserved) = admission.reserved.filter(|_| has_answer) {
+            let overruns = self.overruns.entry(admission.queue.clone()).or_default();
+            overruns.add_answer(used.output_tokens.saturating_sub(reserved.output_tokens));
+        }
     }
 
     pub(super) fn pause_for_budget(&mut self) {

@@ -105,6 +105,7 @@ impl LiveRun {
             items_running: desk.scheduler.held_by(self.spec.key).max(usize::from(is_settling)),
             tally: if is_behind && !self.rows.have_all_ended() { stored.tally.clone() } else { tally },
             spent: self.spent,
+            overruns: self.overruns.clone(),
             reserved: desk.scheduler.reserved_by(self.spec.key),
             failing_steps: if is_behind || stored.is_at_rest() {
                 stored.failing_steps.clone()

@@ -19,7 +19,6 @@ const LONGEST_HOLD_MS: Millis = 3_600_000;
 pub struct Supply {
     pub(super) waiting: usize,
     pub(super) held: usize,
-    last_start: Millis,
     /// The sum of the live workers' slots.
     room: usize,
     pub limits: Limits,
@@ -27,9 +26,6 @@ pub struct Supply {
     pub version: Option<Arc<str>>,
     /// Those of the live workers, which may each have a server of their own.
     pub fingerprints: Arc<[Fingerprint]>,
-    /// The most tokens that one answer was billed beyond its `max_tokens`, as some models' thinking is. Absent until
-    /// the first answer.
-    pub overrun: Option<u64>,
     requests: Pacer,
     tokens: Pacer,
     throttle: Option<Throttle>,
@@ -100,7 +96,6 @@ impl Supply {
 
     pub(super) fn hold(&mut self, tokens: u64, now: Millis) {
         self.held += 1;
-        self.last_start = now;
         self.limits.rpm.into_iter().for_each(|rpm| self.requests.take(1, rpm.into(), now));
         self.limits.tpm.into_iter().for_each(|tpm| self.tokens.take(tokens, tpm, now));
     }
@@ -112,15 +107,6 @@ impl Supply {
             Some(tpm) => self.tokens.give_back(reserved - used, tpm, now),
             None => {}
         }
-    }
-
-    /// When its latest item was admitted, if any is still running.
-    pub fn last_start_if_busy(&self) -> Option<Millis> {
-        (self.held > 0).then_some(self.last_start)
-    }
-
-    pub fn note_overrun(&mut self, tokens: u64) {
-        self.overrun = self.overrun.max(Some(tokens));
     }
 
     /// Absent if it would be over before another leader could take over.
