@@ -12,10 +12,10 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 use crate::Json;
+use crate::action::QueueName;
 use crate::failure::StepFailure;
 use crate::ids::{Digest, RunId, RunKey};
-use crate::action::QueueName;
-use crate::money::{Overruns, Money, Usage};
+use crate::money::{Money, Overruns, Usage};
 use crate::records::Offer;
 use crate::tally::Tally;
 use crate::time::{Millis, millis};

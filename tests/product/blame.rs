@@ -121,3 +121,31 @@ fn show_keeps_the_error_of_a_deadline_that_stops_an_attempt_and_what_follows_it(
     let shown = site.cli("show r").out;
     assert_eq!((shown.matches("error: deadline").count(), shown.matches("sleep.then: late").count()), (30, 30));
 }
+
+#[test]
+fn results_from_before_do_not_show_that_the_account_still_works() {
+    let mut site = Site::local();
+    with_model(&mut site, "");
+    site.witness.answer(|call| says(prompt(call)));
+    let earlier = Vec::from_iter(names(300).into_iter().enumerate().filter(|(at, _)| at % 3 != 0).map(|(_, row)| row));
+    site.batch(FALLS_BACK, &earlier, "--id old").expect(0, &[]);
+    for (reply, reason) in [(firewall(), "403"), (refuses(400, "new_wording", ""), "none has succeeded")] {
+        site.witness.answer(move |_| reply.clone());
+        site.batch(FALLS_BACK, &names(300), "--reuse old").expect(3, &[reason]);
+    }
+    site.witness.answer(|call| if row_of(call) < 25 { says("ok") } else { firewall() });
+    site.batch(FALLS_BACK, &names(40), "--id r").expect(3, &["403"]);
+    site.cli("resume r").expect(3, &["403", "--partial"]);
+    assert_eq!(site.status("r")["fell_back"], 0);
+}
+
+#[test]
+fn a_success_in_one_case_of_a_route_does_not_clear_another() {
+    let mut site = Site::local();
+    with_model(&mut site, "");
+    site.witness.answer(|call| if row_of(call) == 0 { says("ok") } else { refuses(400, "", "") });
+    let case = "{fallback: unknown, llm: {prompt: '{{ input.line }}'}}";
+    let by = "{{ input.line }}";
+    let workflow = format!("steps: {{a: {{route: {{by: '{by}', cases: {{i0: {case}}}, default: {case}}}}}}}");
+    site.batch(&workflow, &names(200), "").expect(3, &["none has succeeded"]);
+}

@@ -75,6 +75,8 @@ pub struct SharedKey {
 pub struct Step {
     /// Its path, without indices.
     pub label: Arc<str>,
+    /// No other step of the program has the same.
+    pub number: usize,
     /// What the step's own templates and `needs` name. Steps nested in it wait for themselves.
     pub waits: Vec<Wait>,
     pub when: Option<Field<bool>>,

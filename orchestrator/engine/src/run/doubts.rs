@@ -10,15 +10,20 @@ use rustc_hash::FxHashMap;
 
 const FAILURES_WITHOUT_SUCCESS: usize = 50;
 
-/// A step's path without indices, and its queue: the cases of a `route` share a path.
-type Step = (Arc<str>, QueueName);
+/// The cases of a `route` share a label, and a step may choose its queue for each item. Each is judged apart.
+#[derive(PartialEq, Eq, Hash)]
+pub struct StepKey {
+    pub label: Arc<str>,
+    pub number: usize,
+    pub queue: QueueName,
+}
 
 #[derive(Default)]
 pub struct Doubts {
     /// What an earlier leader counted, in the pages that are not read again.
     inherited: Tally,
     /// Absent for a step that has had a success.
-    steps: FxHashMap<Step, Option<Doubt>>,
+    steps: FxHashMap<StepKey, Option<Doubt>>,
 }
 
 struct Doubt {
@@ -41,16 +46,17 @@ impl Doubts {
         Self { inherited, ..Self::default() }
     }
 
-    pub fn note_success(&mut self, step: Step) {
+    pub fn note_success(&mut self, step: StepKey) {
         self.steps.insert(step, None);
     }
 
-    pub fn note_failure(&mut self, step: Step, Failed { failure, row, is_new, falls_back }: Failed) {
-        let earlier = self.inherited.steps.get(&step.0).copied().unwrap_or_default();
+    pub fn note_failure(&mut self, step: StepKey, Failed { failure, row, is_new, falls_back }: Failed) {
+        let earlier = self.inherited.steps.get(&step.label).copied().unwrap_or_default();
         let first = || {
             let failures = earlier.failed + earlier.fell_back;
             let doubt = Doubt { failures, new_failures: 0, first_fallback_row: None, example: failure };
-            (earlier.succeeded == 0).then_some(doubt)
+            let successes = earlier.succeeded - if falls_back { earlier.reused } else { 0 };
+            (successes == 0).then_some(doubt)
         };
         let Some(doubt) = self.steps.entry(step).or_insert_with(first) else { return };
         doubt.failures += 1;
@@ -61,7 +67,7 @@ impl Doubts {
     }
 
     fn all(&self) -> impl Iterator<Item = (&Arc<str>, &Doubt)> {
-        self.steps.iter().filter_map(|((path, _), doubt)| Some((path, doubt.as_ref()?)))
+        self.steps.iter().filter_map(|(step, doubt)| Some((&step.label, doubt.as_ref()?)))
     }
 
     /// Whether nothing more should start, unless an item that is running succeeds.

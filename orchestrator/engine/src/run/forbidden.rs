@@ -27,12 +27,23 @@ pub struct Waiting {
     pub since: Millis,
     pub failure: Failure,
     pub has_failed_before: bool,
+    pub falls_back: bool,
+}
+
+impl Waiting {
+    /// Whether less proof will do to fail it: the user has resumed once, and no fallback would hide the failure.
+    fn is_plain_repeat(&self) -> bool {
+        self.has_failed_before && !self.falls_back
+    }
 }
 
 /// Of one provider, in this run.
+#[derive(Default)]
 struct Successes {
     last_admitted: Millis,
-    last_in_plan: Order,
+    last_in_plan: Option<Order>,
+    /// Leaves out stored and reused results, which say nothing of the account as it is now.
+    last_called_in_plan: Option<Order>,
 }
 
 enum Finding {
@@ -56,28 +67,27 @@ impl Forbidden {
 
     /// A success that was read from the store has no time of admission.
     pub fn note_success(&mut self, queue: &QueueName, order: Order, admitted: Option<Millis>) {
-        let first = || Successes { last_admitted: 0, last_in_plan: order.clone() };
-        let successes = self.successes.entry(queue.clone()).or_insert_with(first);
-        successes.last_admitted = successes.last_admitted.max(admitted.unwrap_or(0));
-        if order > successes.last_in_plan {
-            successes.last_in_plan = order;
+        let successes = self.successes.entry(queue.clone()).or_default();
+        if let Some(admitted) = admitted {
+            successes.last_admitted = successes.last_admitted.max(admitted);
+            successes.last_called_in_plan = successes.last_called_in_plan.take().max(Some(order.clone()));
         }
+        successes.last_in_plan = successes.last_in_plan.take().max(Some(order));
     }
 
     /// Those that no success follows in plan order, as is so of all once an account is shut.
-    fn not_overtaken(&self) -> impl Iterator<Item = &Waiting> {
-        let is_last = |item: &&Waiting| self.successes.get(&item.queue).is_none_or(|it| it.last_in_plan < item.order);
-        self.waiting.values().filter(is_last)
+    fn unexplained(&self) -> impl Iterator<Item = &Waiting> {
+        self.waiting.values().filter(|item| {
+            let Some(successes) = self.successes.get(&item.queue) else { return true };
+            let last = if item.is_plain_repeat() { &successes.last_in_plan } else { &successes.last_called_in_plan };
+            last.as_ref() < Some(&item.order)
+        })
     }
 
-    /// Those that had a 403 before a `resume` are left out, so that each `resume` gets further.
-    fn unexplained(&self) -> usize {
-        self.not_overtaken().filter(|item| !item.has_failed_before).count()
-    }
-
-    /// Whether nothing more should start, unless an item that is running succeeds.
+    /// Whether nothing more should start, unless an item that is running succeeds. Items that had a 403 before a
+    /// `resume` are left out, so that each `resume` gets further.
     pub fn forbid_more(&self) -> bool {
-        self.unexplained() >= MOST_UNEXPLAINED
+        self.unexplained().filter(|item| !item.has_failed_before).count() >= MOST_UNEXPLAINED
     }
 
     fn finding(&self, is_any_running: bool, is_all_that_is_left: bool) -> Finding {
@@ -93,7 +103,8 @@ impl Forbidden {
             return Finding::Undecided;
         }
         // No call is left to prove it. An account is seldom shut just before a run's last call.
-        let are_few = self.unexplained() <= 1 && self.not_overtaken().count() < MOST_UNEXPLAINED;
+        let are_few = self.unexplained().filter(|item| !item.is_plain_repeat()).count() <= 1
+            && self.unexplained().count() < MOST_UNEXPLAINED;
         match are_few && self.waiting.values().all(|item| self.successes.contains_key(&item.queue)) {
             true => Finding::ItemsAtFault(self.waiting.keys().copied().collect()),
             false => Finding::AccountAtFault(*first),
@@ -111,14 +122,18 @@ impl LiveRun {
             Finding::Undecided => false,
             Finding::AccountAtFault(id) => {
                 let failure = self.forbidden.waiting[&id].failure.clone().at(&self.node(id).place.path);
-                self.pause(format!("{failure}; check the provider's key and account"));
+                self.pause(format!(
+                    "{failure}; check the provider's key and account, or if it refuses only these items, take the \
+                     others with `fanfold result --partial`"
+                ));
                 false
             }
             Finding::ItemsAtFault(ids) => {
                 for id in ids {
                     // An earlier failure here may have stopped the step around this item.
                     let Some(Waiting { failure, .. }) = self.forbidden.waiting.get(&id) else { continue };
-                    let message = format!("{}; other items succeed, so it is this one's fault", failure.message);
+                    let message =
+                        format!("{}; other items succeeded, so it is taken for this one's fault", failure.message);
                     self.fail_in_slot(id, Failure::new(failure.code, message), desk);
                     self.act_on_effects(desk);
                 }

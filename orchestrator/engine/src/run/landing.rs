@@ -11,9 +11,9 @@ use fanfold_common::time::Millis;
 use fanfold_language::data::Value;
 
 use super::LiveRun;
-use super::doubts::Failed;
+use super::doubts::{Failed, StepKey};
 use super::forbidden::Waiting;
-use super::items::{Item, Phase};
+use super::items::Phase;
 use crate::Desk;
 use crate::events::Source;
 use crate::node::NodeId;
@@ -108,10 +108,15 @@ impl LiveRun {
                     After::Throttle(wait) => desk.scheduler.supply(&self.items[id].queue).throttle(ended_ms, wait),
                     After::Resume => self.pause(cause.at(&path).to_string()),
                     After::Evidence => {
-                        let (Item { queue, has_failed_before, .. }, order) =
-                            (&self.items[id], self.node(id).place.order());
-                        let (queue, has_failed_before) = (queue.clone(), *has_failed_before);
-                        let waiting = Waiting { queue, order, since: desk.now, failure: cause, has_failed_before };
+                        let (item, node) = (&self.items[id], self.node(id));
+                        let waiting = Waiting {
+                            queue: item.queue.clone(),
+                            order: node.place.order(),
+                            since: desk.now,
+                            failure: cause,
+                            has_failed_before: item.has_failed_before,
+                            falls_back: node.item().0.policy.falls_back,
+                        };
                         return self.forbidden.add(id, waiting);
                     }
                 }
@@ -145,7 +150,11 @@ impl LiveRun {
             self.observe(id, outcome, source, result.as_ref().err(), desk);
         }
         self.count_ended(id, result.as_ref().err(), took_ms);
-        self.weigh_step(id, result.as_ref().err(), source.is_some());
+        // A reused result says nothing of the account as it is now, and a fallback would hide that it is shut.
+        let is_reused = result.is_ok() && took_ms.is_none();
+        if !(is_reused && self.node(id).item().0.policy.falls_back) {
+            self.weigh_step(id, result.as_ref().err(), source.is_some());
+        }
         self.forget_item(id, desk);
         self.planner.settle_item(id, result, source);
     }
@@ -169,7 +178,7 @@ impl LiveRun {
             return;
         };
         let (step, place) = (node.item().0, &node.place);
-        let key = (step.label.clone(), item.queue.clone());
+        let key = StepKey { label: step.label.clone(), number: step.number, queue: item.queue.clone() };
         let Some(failure) = failure else { return self.doubts.note_success(key) };
         // An action that cannot be rendered has no slot to say that it has failed before.
         let has_failed_before = item.has_failed_before || item.attempt.is_none() && self.controls.generation > 0;

@@ -13,9 +13,9 @@ mod status;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
+use fanfold_common::action::QueueName;
 use fanfold_common::failure::Failure;
 use fanfold_common::limits::{MIB, ROW_BYTES};
-use fanfold_common::action::QueueName;
 use fanfold_common::money::{Overruns, Usage};
 use fanfold_common::records::RunUpdate;
 use fanfold_common::run::{Controls, Origin, Page, RowResult, Run, Spec, State, Status, Wish};

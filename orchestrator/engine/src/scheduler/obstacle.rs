@@ -29,7 +29,9 @@ impl Obstacle {
                 queue.section().unwrap_or_default()
             ),
             (Self::Budget, _) => "the calls that are running have reserved the rest of the budget".into(),
-            (Self::BudgetMargin, _) => format!("few calls to {queue} run at once, in case their thinking passes the budget"),
+            (Self::BudgetMargin, _) => {
+                format!("few calls to {queue} run at once, in case their thinking passes the budget")
+            }
             (Self::Tpm(tpm), _) => format!("{queue} is paced to its `tpm` of {tpm}"),
             (Self::Throttled, _) => format!("{queue} answered 429, so its calls are held back"),
             (Self::Cap(cap), _) => format!("all {cap} slots of the cap are in use"),

@@ -36,6 +36,7 @@ impl Compiler<'_> {
         outer: &Policy,
     ) -> Option<Arc<Step>> {
         self.steps += 1;
+        let number = self.steps;
         if self.steps > WORKFLOW_STEPS {
             if self.steps == WORKFLOW_STEPS + 1 {
                 let message = format!(
@@ -47,7 +48,7 @@ impl Compiler<'_> {
         }
         self.refuse_misplaced(form);
         let (step, waits) = self.with_waits(|compiler| compiler.step_without_waits(name, form, outer));
-        step.map(|step| Arc::new(Step { waits, into, ..step }))
+        step.map(|step| Arc::new(Step { number, waits, into, ..step }))
     }
 
     fn step_without_waits(&mut self, name: &At<Arc<str>>, form: &StepForm, outer: &Policy) -> Option<Step> {
@@ -82,6 +83,7 @@ impl Compiler<'_> {
         self.names.levels.pop_if(|_| fans_out);
         Some(Step {
             label: self.label.as_str().into(),
+            number: 0,
             waits: Vec::new(),
             when,
             fan_out,
