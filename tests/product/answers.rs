@@ -45,7 +45,13 @@ fn a_whole_answer_is_taken_and_bought_once() {
 fn an_answer_that_is_not_whole_is_never_a_result() {
     let mut site = Site::local();
     with_model(&mut site, "");
+    let (half, error) = (json!({"content": "half an ans"}), json!({"code": 502, "message": "Upstream died"}));
+    let using = |usage: Value| Reply::json(json!({"choices": [{"message": half}], "usage": usage}));
     for (reply, code) in [
+        (Reply::json(json!({"error": error, "choices": [{"message": half}]})), "502"),
+        (Reply::json(json!({"choices": [{"message": half, "error": error}]})), "502"),
+        (using(json!({"prompt_tokens": 5, "completion_tokens": 51})), "cut_off"),
+        (using(json!({"prompt_tokens": 5, "completion_tokens": 3, "total_tokens": 55})), "cut_off"),
         (completion(json!({"content": "go"}), "repetition"), "cut_off"),
         (completion(json!({"content": "as long as its cap"}), ""), "cut_off"),
         (says("<think>and so"), "cut_off"),

@@ -58,10 +58,11 @@ impl Reply {
     }
 }
 
-/// A short picture or PDF can happen to be valid UTF-8.
+/// A short picture or binary message can happen to be valid UTF-8.
 fn is_media(kind: &Mime) -> bool {
     let is_media = [mime::IMAGE, mime::AUDIO, mime::VIDEO, mime::FONT].contains(&kind.type_());
-    is_media && kind.suffix().is_none() || kind.subtype() == mime::PDF
+    let is_named = |format: &str| kind.subtype().as_str().ends_with(format);
+    (is_media || ["pdf", "protobuf", "msgpack", "cbor", "grpc"].into_iter().any(is_named)) && kind.suffix().is_none()
 }
 
 /// Milliseconds, seconds or a date. Nothing if it is unreadable or in the past.

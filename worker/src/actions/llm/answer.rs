@@ -21,10 +21,10 @@ const FILTERED_ENDS: [&str; 3] = ["content_filter", "refusal", "safety"];
 pub fn tokens(body: &Value) -> Option<Tokens> {
     let usage = &body["usage"];
     let count = |field: &Value| field.as_f64().filter(|count| *count >= 0.0).map(|count| count as u64);
-    let input_tokens = count(&usage["prompt_tokens"]).filter(|count| *count > 0)?;
+    let input_tokens = count(&usage["prompt_tokens"]).or(count(&usage["input_tokens"])).filter(|count| *count > 0)?;
     // Gemini and Grok bill thinking as output, but leave it out of `completion_tokens`.
     let beyond_prompt = count(&usage["total_tokens"]).map(|total| total.saturating_sub(input_tokens));
-    let completion = count(&usage["completion_tokens"]).map(|completion| {
+    let completion = count(&usage["completion_tokens"]).or(count(&usage["output_tokens"])).map(|completion| {
         let thinking = count(&usage["completion_tokens_details"]["reasoning_tokens"]).unwrap_or(0);
         if thinking > completion { completion.saturating_add(thinking) } else { completion }
     });
@@ -47,7 +47,8 @@ pub fn judge(body: &Value, llm: &Llm, schema: Option<&AnswerSchema>, secrets: &S
         ));
     }
     // With no finish reason, the count is the only sign that the answer ran into its cap.
-    let fills_the_cap = body["usage"]["completion_tokens"].as_u64() == Some(max_tokens.into());
+    let fills_the_cap = body["usage"]["completion_tokens"].as_u64() >= Some(max_tokens.into())
+        || tokens(body).is_some_and(|tokens| tokens.output_tokens == u64::from(max_tokens));
     if ends_with(&CAPPED_ENDS) || reason.is_none() && fills_the_cap {
         let cause = format!("the answer was cut off at `max_tokens` {max_tokens}; raise that, or ask for less");
         return again(Code::CutOff, cause);
@@ -98,6 +99,7 @@ mod tests {
             (json!({"prompt_tokens": 20, "completion_tokens": 10, "completion_tokens_details": thinking}), Some(710)),
             (json!({"prompt_tokens": 20, "completion_tokens": 710, "completion_tokens_details": thinking}), Some(710)),
             (json!({"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0}), None),
+            (json!({"input_tokens": 20, "output_tokens": 1000}), Some(1000)),
             (json!({"prompt_tokens": 20}), None),
             (json!(null), None),
         ] {

@@ -68,7 +68,11 @@ impl<'r> ProviderError<'r> {
         if !reply.status.is_success() {
             return Some(Self { reply, error: error.filter(|error| error.is_object()).unwrap_or(body) });
         }
-        error.filter(|_| body["choices"][0].is_null()).map(|error| Self { reply, error })
+        // It may have sent the start of an answer too.
+        let choice = &body["choices"][0];
+        let error = error.or(choice.get("error")).filter(|error| is_filled(error));
+        let is_finished = choice["finish_reason"].as_str().is_some_and(|reason| !["", "error"].contains(&reason));
+        error.filter(|_| !is_finished).map(|error| Self { reply, error })
     }
 
     pub fn judge(&self, provider: &Provider, secrets: &Secrets) -> Performed {
@@ -135,4 +139,9 @@ impl<'r> ProviderError<'r> {
         let mut labels = labels.into_iter().chain(reasons).filter_map(Value::as_str);
         labels.any(|label| known.iter().any(|known| label.eq_ignore_ascii_case(known)))
     }
+}
+
+/// Some servers send an empty `error` with every answer.
+fn is_filled(error: &Value) -> bool {
+    error.as_object().is_some_and(|fields| !fields.is_empty()) || error.as_str().is_some_and(|text| !text.is_empty())
 }

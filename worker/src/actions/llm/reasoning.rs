@@ -7,24 +7,27 @@ const TAGS: [(&str, &str); 4] =
 
 /// What follows the reasoning, if there is any. Nothing if the reasoning never ends.
 pub fn answer_in<'c>(content: &'c str, llm: &Llm) -> Option<&'c str> {
-    let is_asked_about = |tag: &str| llm.prompt.contains(tag) || llm.system.iter().any(|system| system.contains(tag));
+    // A prompt that has a tag may be asking for text that holds it. With a schema, only the JSON is wanted.
+    let is_asked_for = |tag: &str| {
+        llm.schema.is_none() && (llm.prompt.contains(tag) || llm.system.iter().any(|system| system.contains(tag)))
+    };
     for (opening, closing) in TAGS {
-        let split = content.split_once(closing);
+        if is_asked_for(opening) || is_asked_for(closing) {
+            continue;
+        }
         if content.trim_start().starts_with(opening) {
-            return match split {
-                Some((_, answer)) if !answer.trim().is_empty() => Some(answer.trim_start()),
-                // A prompt that has the tag may be asking for text that is in it.
-                _ if is_asked_about(opening) => Some(content),
-                _ => split.map(|_| ""),
-            };
+            let mut rest = content.trim_start();
+            while rest.starts_with(opening) {
+                rest = rest.split_once(closing)?.1.trim_start();
+            }
+            return Some(rest);
         }
         // Some chat templates put the opening tag in the prompt, so that only the closing one comes back.
-        if let Some((before, answer)) = split.filter(|(before, _)| !before.contains(opening)) {
-            let is_alone_on_its_line =
-                (before.is_empty() || before.ends_with('\n')) && answer.starts_with(['\n', '\r']);
-            if is_alone_on_its_line || !is_asked_about(closing) && !is_mention(before, answer) {
-                return Some(answer.trim_start());
-            }
+        if let Some((before, answer)) = content.split_once(closing)
+            && !before.contains(opening)
+            && !is_mention(before, answer)
+        {
+            return Some(answer.trim_start());
         }
     }
     Some(content)
@@ -55,7 +58,14 @@ mod tests {
         for content in ["Wrap it in <think> and </think>\ntags", "It ends at `</think>`.", "The tag </think> ends it"] {
             assert_eq!(answer_in(content, &asked("Explain.")), Some(content));
         }
-        assert_eq!(answer_in("a</think>b", &asked("Repeat a</think>b")), Some("a</think>b"));
+        for (prompt, content) in [
+            ("Repeat a</think>b", "a</think>b"),
+            ("Translate: eins\n</think>\nzwei", "one\n</think>\ntwo"),
+            ("List ideas in <thought> tags.", "<thought>a</thought>\n<thought>b</thought>"),
+        ] {
+            assert_eq!(answer_in(content, &asked(prompt)), Some(content));
+        }
+        assert_eq!(answer_in("<think>a</think><think>b</think>spam", &asked("Label it.")), Some("spam"));
         assert_eq!(answer_in("<think>and so", &asked("Label it.")), None);
         assert_eq!(answer_in("<think>hm</think>\n", &asked("Label it.")), Some(""));
     }
