@@ -34,7 +34,8 @@ fn every_way_of_saving_a_table_reads_like_the_clean_one() {
         ("t.csv", "Text,\nid,text\n007,\"café, s'il\"\n8,b\n".as_bytes()),
         ("t.csv --encoding latin1", b"id,text\n007,\"caf\xe9, s'il\"\n8,b\n"),
         ("t.csv", "id, text\n007, \"café, s'il\"\n8,  b\n".as_bytes()),
-        ("t.csv --spaces skip", "id,text\n007, \"café, s'il\" \n8, b\n".as_bytes()),
+        ("t.csv", "id,text\n007, \"café, s'il\" \n8, b\n".as_bytes()),
+        ("t.csv --spaces skip", "id,text\n007, \"café, s'il\"\n8,b\n".as_bytes()),
         ("t.csv", "id,text,_error\n007,\"café, s'il\",\n8,b,\n".as_bytes()),
         ("t.tsv", "id\ttext\n007\tcafé, s'il\n8\tb\n".as_bytes()),
         ("t.jsonl", "{\"id\":\"007\",\"text\":\"café, s'il\"}\r\n\r\n{\"id\":\"8\",\"text\":\"b\"}".as_bytes()),
@@ -82,7 +83,7 @@ fn a_bad_or_ambiguous_table_is_refused_by_line_or_column() {
         ("t.jsonl", b"{\"text\": 1}\n[2]\n", &["line 2", "a list"]),
         ("t.tsv", b"id\ttext\n1\t\"Best\n2\tfine\n3\t12\"\n", &["line 2", "one row or several"]),
         ("t.csv", b"id,text\n1,\"say \\\"hi\\\"\"\n", &["line 2", "--quotes backslash"]),
-        ("t.csv", b"id,text\n1, \"a, b\"\n", &["line 2", "--spaces skip"]),
+        ("t.csv", b"id,text,more\n1, \"a, b\"\n2,c,d\n", &["line 2", "--spaces skip"]),
         ("t.tsv", b"id\ttext\n1\t\"a\" b\n2\t\"c \"\"d\"\"\"\n", &["line 2", "--quotes none"]),
         ("t.csv.gz", b"\x1f\x8b\x08\x00", &["gunzip"]),
         ("t.csv", b"\x1f\x8b\x08\x00", &["gunzip"]),
@@ -297,4 +298,19 @@ fn a_cell_that_no_sheet_can_hold_is_refused_before_any_call() {
     site.each(workflow, "t.csv -o out.xlsx", table(32_768)).expect(2, &["`text` on line 3", ".csv"]);
     assert_eq!(site.witness.count(), 0);
     site.each(workflow, "t.csv -o out.xlsx", table(32_767)).expect(0, &[]);
+}
+
+#[test]
+fn a_quote_is_read_by_what_the_rest_of_the_file_shows() {
+    let mut site = Site::local();
+    for (file, table, texts) in [
+        ("t.csv", "id, text\n1, \"a,b,c,d\"\n", ["a,b,c,d"].as_slice()),
+        ("t.csv", "id,text,note\n1, \"Smith, John\"\n", &["Smith, John"]),
+        ("t.csv", "id,text\n1,\" \"\"hi\"\"\"\n2, b\n", &[" \"hi\"", " b"]),
+        ("t.csv --spaces keep", "id,text\n1, \"hi\"\n", &[" \"hi\""]),
+        ("t.tsv", "id\ttext\n1\t5\" disk\n2\t\"Hello\"\n", &["5\" disk", "\"Hello\""]),
+    ] {
+        let rows = site.each(SHOUT, file, table).rows(0);
+        assert_eq!(Vec::from_iter(rows.iter().map(|row| row["text"].as_str().unwrap())), texts, "{table}");
+    }
 }

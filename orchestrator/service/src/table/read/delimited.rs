@@ -11,7 +11,7 @@ use fanfold_language::cell::Readings;
 use fanfold_language::input::same_column;
 
 use super::content::Content;
-use super::dialect::{Dialect, Filter, Quotes, Spaces};
+use super::dialect::{Dialect, Filter, Quotes, RecordStart, Spaces};
 use super::grid::{Fit, Record};
 use super::{Layout, NOT_UTF8, Sink, Source, Wanted, grid};
 use crate::table::Format;
@@ -46,13 +46,12 @@ fn records(text: impl BufRead, dialect: Dialect) -> impl Iterator<Item = Result<
             let last = Record::new(reader.get_ref().lines(), StringRecord::new());
             return Ok((!std::mem::replace(&mut has_ended, true)).then_some(last));
         }
-        let (line, problem) =
-            reader.get_mut().next_record().map(|start| (start.line, start.problem)).unwrap_or_default();
+        let RecordStart { line, problem, marks } = reader.get_mut().next_record().unwrap_or_default();
         Ok(Some(match StringRecord::from_byte_record(bytes.clone()) {
-            Ok(cells) => Record { line, cells, problem },
+            Ok(cells) => Record { line, cells, problem, marks },
             Err(error) => {
                 let cells = StringRecord::from_byte_record_lossy(error.into_byte_record());
-                Record { line, cells, problem: Some(format!("line {line} {NOT_UTF8}")) }
+                Record { line, cells, problem: Some(format!("line {line} {NOT_UTF8}")), marks }
             }
         }))
     };
@@ -72,10 +71,12 @@ pub fn dialect(source: &Source, content: &Content, wanted: &Wanted) -> Result<Di
     let (sample, quotes) = (content.sample()?, source.quotes.unwrap_or(Quotes::Double));
     let first = |dialect| Vec::from_iter(records(&*sample, dialect).map_while(Result::ok).take(grid::SAMPLE_RECORDS));
     let with = |delimiter| {
-        let dialect = Dialect { delimiter, quotes, spaces: Spaces::Keep };
-        let is_spaced = || delimiter != b'\t' && grid::is_spaced(&first(dialect), wanted);
-        let spaces = source.spaces.unwrap_or_else(|| if is_spaced() { Spaces::Skip } else { Spaces::Keep });
-        Dialect { spaces, ..dialect }
+        let skipping = Dialect { delimiter, quotes, spaces: Some(Spaces::Skip) };
+        let shown = || match delimiter {
+            b'\t' => Some(Spaces::Keep),
+            _ => grid::is_spaced(&first(skipping), wanted).then_some(Spaces::Skip),
+        };
+        Dialect { spaces: source.spaces.or_else(shown), ..skipping }
     };
     let fit = |delimiter| Fit::of(&first(with(delimiter)), wanted);
     let dialect = with(source.delimiter.map_or_else(|| choose_delimiter(fit, source.format), Ok)?);
@@ -107,13 +108,14 @@ fn choose_delimiter(fit: impl Fn(u8) -> Fit, format: Format) -> Result<u8> {
     }
 }
 
-/// Whether some quote of a TSV file cannot be quoting: it is malformed, or swallows a tab that its row needs.
+/// Whether some quote of a TSV file cannot be quoting: it is malformed, is inside a bare cell, or swallows a tab.
 fn has_stray_quotes(content: &Content, dialect: Dialect) -> Result<bool> {
     let mut widest = 0;
     Ok(records(content.preview()?, dialect).any(|record| match record {
-        Ok(Record { cells, problem, .. }) => {
+        Ok(Record { cells, problem, marks, .. }) => {
             widest = widest.max(cells.len());
-            problem.is_some() || cells.len() < widest && cells.as_slice().contains('\t')
+            let swallows_a_tab = cells.len() < widest && cells.as_slice().contains('\t');
+            problem.is_some() || swallows_a_tab || marks.has_quote_in_unquoted_cell
         }
         // A preview that is only the start of a pipe may end inside a quoted cell.
         Err(_) => content.has_whole_preview(),

@@ -11,7 +11,8 @@ use std::io::{self, BufRead, Read};
 pub struct Dialect {
     pub delimiter: u8,
     pub quotes: Quotes,
-    pub spaces: Spaces,
+    /// If absent, spaces are kept, and a quote that follows one is a problem of its record.
+    pub spaces: Option<Spaces>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, strum::EnumString, strum::VariantNames)]
@@ -38,6 +39,8 @@ pub enum Spaces {
 enum At {
     RecordStart,
     FieldStart,
+    /// In the spaces after a separator.
+    Spaces,
     Unquoted,
     Quoted,
     /// After a backslash in a quoted field.
@@ -48,10 +51,22 @@ enum At {
     Closed,
 }
 
+#[derive(Default)]
 pub struct RecordStart {
     pub line: u64,
     /// Why its quotes are wrong, though it is clear where it ends.
     pub problem: Option<String>,
+    pub marks: Marks,
+}
+
+/// What one record shows of its file's dialect. Empty cells, and the first, are not counted.
+#[derive(Clone, Copy, Default)]
+pub struct Marks {
+    pub spaced_cells: usize,
+    pub unspaced_cells: usize,
+    pub has_quote_after_space: bool,
+    /// A program that quotes cells would have quoted this one.
+    pub has_quote_in_unquoted_cell: bool,
 }
 
 pub struct Filter<R> {
@@ -103,9 +118,13 @@ impl State {
     fn feed(&mut self, byte: u8) -> bool {
         let (Dialect { delimiter, quotes, spaces }, ends_line) = (self.dialect, matches!(byte, b'\r' | b'\n'));
         if self.at == At::RecordStart && !ends_line {
-            self.records.push_back(RecordStart { line: self.line, problem: None });
+            self.records.push_back(RecordStart { line: self.line, problem: None, marks: Marks::default() });
         }
-        let is_skipped = byte == b' ' && spaces == Spaces::Skip;
+        if !ends_line && byte != delimiter {
+            self.note_marks(byte);
+        }
+        let skips_spaces = spaces == Some(Spaces::Skip);
+        let is_skipped = byte == b' ' && skips_spaces;
         self.at = match (self.at, byte) {
             (At::Quoted, b'"') => At::Quote,
             (At::Quoted, b'\\') if quotes == Quotes::Backslash => return self.drop_byte(At::Escape),
@@ -119,8 +138,10 @@ impl State {
             }
             (At::Quoted, _) | (At::Quote, b'"') => At::Quoted,
             _ if ends_line => At::RecordStart,
-            (At::FieldStart, _) if is_skipped => return self.drop_byte(At::FieldStart),
+            (At::FieldStart | At::Spaces, _) if is_skipped => return self.drop_byte(At::Spaces),
             _ if byte == delimiter => At::FieldStart,
+            (At::FieldStart | At::Spaces, b' ') => At::Spaces,
+            (At::Spaces, b'"') if !skips_spaces => At::Unquoted,
             (At::Quote | At::Closed, _) if is_skipped => return self.drop_byte(At::Closed),
             (At::Quote | At::Closed, _) => {
                 let problem = self.describe("closes in the middle of a cell");
@@ -132,7 +153,7 @@ impl State {
                 self.passed.extend((self.at == At::Closed).then_some(b' '));
                 At::Unquoted
             }
-            (At::RecordStart | At::FieldStart, b'"') if quotes != Quotes::None => {
+            (At::RecordStart | At::FieldStart | At::Spaces, b'"') if quotes != Quotes::None => {
                 self.quote_opened = self.line;
                 At::Quoted
             }
@@ -142,6 +163,25 @@ impl State {
         self.follows_return = byte == b'\r';
         self.passed.push(byte);
         self.mistake.is_none()
+    }
+
+    fn note_marks(&mut self, byte: u8) {
+        if !matches!((self.at, byte), (At::FieldStart, _) | (At::Spaces | At::Unquoted, b'"')) {
+            return;
+        }
+        let Some(RecordStart { line, problem, marks }) = self.records.back_mut() else { return };
+        match self.at {
+            At::FieldStart if byte == b' ' => marks.spaced_cells += 1,
+            At::FieldStart => marks.unspaced_cells += 1,
+            At::Spaces => marks.has_quote_after_space = true,
+            _ => marks.has_quote_in_unquoted_cell = true,
+        }
+        if self.at == At::Spaces && self.dialect.spaces.is_none() && self.dialect.quotes != Quotes::None {
+            problem.get_or_insert(format!(
+                "line {line} has a space before a quote; add --spaces skip if that quote opens a cell, or --spaces keep \
+                 if both are part of one"
+            ));
+        }
     }
 
     fn drop_byte(&mut self, next: At) -> bool {

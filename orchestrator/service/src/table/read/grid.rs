@@ -11,6 +11,7 @@ use fanfold_common::to_json;
 use fanfold_language::input::same_column;
 use serde::Serialize;
 
+use super::dialect::Marks;
 use super::{Layout, Sink, Wanted};
 
 pub const SAMPLE_RECORDS: usize = 50;
@@ -21,11 +22,12 @@ pub struct Record {
     pub cells: StringRecord,
     /// Why it could not be read as it was meant.
     pub problem: Option<String>,
+    pub marks: Marks,
 }
 
 impl Record {
     pub fn new(line: u64, cells: StringRecord) -> Self {
-        Self { line, cells, problem: None }
+        Self { line, cells, problem: None, marks: Marks::default() }
     }
 
     fn filled(&self) -> usize {
@@ -97,15 +99,16 @@ fn find_header(records: &[&Record], wanted: &Wanted) -> usize {
     candidates().find(|at| records[*at].width() == widest && (*at == 0 || is_title(*at))).unwrap_or(0)
 }
 
-/// Whether a space follows each separator of the header, and most of those below it.
+/// Whether a space follows each separator of the header and most below it, or all below it where some cell is quoted.
 pub fn is_spaced(sample: &[Record], wanted: &Wanted) -> bool {
     let records = Vec::from_iter(sample.iter().filter(|record| !record.is_blank()));
     let Some((header, rows)) = records[find_header(&records, wanted)..].split_first() else { return false };
-    let spacing = |record: &&Record| {
-        Vec::from_iter(record.cells.iter().skip(1).filter(|cell| !cell.is_empty()).map(|cell| cell.starts_with(' ')))
-    };
-    let (above, below) = (spacing(header), Vec::from_iter(rows.iter().flat_map(spacing)));
-    !above.is_empty() && !above.contains(&false) && 2 * below.iter().filter(|is| **is).count() >= below.len()
+    let spaced: usize = rows.iter().map(|row| row.marks.spaced_cells).sum();
+    let unspaced: usize = rows.iter().map(|row| row.marks.unspaced_cells).sum();
+    match header.marks {
+        Marks { spaced_cells: 1.., unspaced_cells: 0, .. } => spaced >= unspaced,
+        _ => unspaced == 0 && rows.iter().any(|row| row.marks.has_quote_after_space),
+    }
 }
 
 /// How well some records read as a table. The greater is the better.
@@ -192,10 +195,7 @@ fn misfit(record: &Record, columns: &[String], header_line: u64, wanted: &Wanted
     let remedy = match omitted.iter().find(|column| wanted.reads_all || wanted.has(column)) {
         Some(column) => format!("the workflow reads `{column}`, so give it that cell, even an empty one"),
         None if record.width() <= columns.len() => return None,
-        None if record.cells.iter().any(|cell| cell.starts_with(" \"")) => {
-            "if a space comes before its quotes, add --spaces skip".into()
-        }
-        None if record.cells.as_slice().contains("\\\"") || record.cells.iter().any(|cell| cell.ends_with('\\')) => {
+        None if ['"', '\\'].iter().all(|mark| record.cells.as_slice().contains(*mark)) => {
             "if a backslash escapes its quotes, add --quotes backslash".into()
         }
         None => {

@@ -78,7 +78,7 @@ pub fn note_row(facts: &mut FileFacts, Row(line, row, _): &Row) {
     for (name, value) in fields(row, INPUT_COLUMN) {
         let text = Cell::of(Some(value)).into_text();
         facts.has_errors |= name == ERROR_COLUMN && !text.is_empty();
-        if may_be_oversize && text.chars().count() > xlsx::LONGEST_CELL {
+        if may_be_oversize && text.encode_utf16().count() > xlsx::LONGEST_CELL {
             facts.oversize_cell = Some((*line, name.into_owned()));
         }
     }
