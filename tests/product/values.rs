@@ -23,6 +23,9 @@ fn a_cell_that_spells_a_boolean_is_refused_until_it_is_declared() {
     site.each(&format!("input: {{send: {{type: boolean}}}}\n{sending}"), "t.csv --bad-rows fail", table).expect(4, &[]);
     assert_eq!(site.witness.count(), 1);
     site.each(&format!("input: {{send: {{type: string}}}}\n{sending}"), "t.csv", table).expect(0, &[]);
+    let saved_as_json = r#"{"send": "False"}"#;
+    site.each(sending, "t.jsonl", saved_as_json).expect(2, &["type: boolean"]);
+    site.each(&format!("input: {{send: {{type: boolean}}}}\n{sending}"), "t.jsonl", saved_as_json).expect(0, &[]);
     site.each(sending, "t.jsonl", r#"{"send": "no"}"#).expect(0, &[]);
     assert_eq!(site.witness.count(), 7);
 }
@@ -48,6 +51,7 @@ fn no_template_takes_a_cell_for_a_boolean_or_a_number() {
         "{{ row.send | default(1, true) }}",
         "{{ row.send != false }}",
         "{{ row.send is false }}",
+        "{{ false in input | map(attribute='send') | list }}",
     ] {
         render(template).expect(1, &["template", "all text counts as true"]);
     }
@@ -58,10 +62,17 @@ fn no_template_takes_a_cell_for_a_boolean_or_a_number() {
         "{{ row.n < row.m }}",
         "{{ row.n == 9 }}",
         "{{ row.n in [8, 9] }}",
+        "{{ 9 in input | map(attribute='n') | list }}",
         "{{ input | selectattr('n', 'gt', 5) | list }}",
     ] {
         render(template).expect(1, &["template", "text is compared with a number"]);
     }
+    for template in ["{{ row.n * 2 }}", "{{ row.n + row['m'] }}", "{{ row.m is even }}"] {
+        render(template).expect(1, &["template", "is used as a number"]);
+    }
+    let ordered = "{{ [row.n, 50] | max }} {{ [row.m, row.n] | min }} {{ row.send + row.n }} \
+                   {{ [{'k': row.n}, {'k': row.m}] | sort(attribute='k', reverse=true) | join(',', 'k') }}";
+    assert_eq!(render(ordered).value(0)["a"], "50 9 no9 10,9");
     let sound = "{{ row.send == 'no' }} {{ 5 < row.n | int }} {{ row.n in ['9'] }} {{ 1 if row.n }} {{ row.send | e }}";
     assert_eq!(render(sound).value(0)["a"], "true true true 1 no");
 }
@@ -95,6 +106,7 @@ in_both_modes! {
         }
         let request = String::from_utf8(site.witness.calls()[0].bytes.to_vec()).unwrap();
         assert_eq!(request.matches(ID).count(), 2, "{request}");
+        site.each(&workflow, "t.csv --set set=1", "id\n8.94E+19").expect(2, &["lost digits"]);
         let longer = ID.repeat(3);
         assert_eq!(site.each(&rendering("#{{ input }}"), "t.jsonl", &longer).column(0), [format!("#{longer}")]);
     }

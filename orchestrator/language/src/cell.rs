@@ -46,6 +46,11 @@ pub fn marked_text(value: &Value) -> Option<&str> {
     value.as_str().filter(|_| value.is_safe())
 }
 
+/// The number that a marked cell spells.
+pub fn number(value: &Value) -> Option<f64> {
+    marked_text(value).and_then(float)
+}
+
 /// Refuses to take a cell for true or false by whether it is empty, when it spells one of the two.
 pub fn check_test(value: &Value) -> Result<(), String> {
     match marked_text(value).filter(|text| boolean(text).is_some()) {

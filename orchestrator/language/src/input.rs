@@ -116,7 +116,10 @@ impl DeclaredField {
             )));
         }
         let float = || f64::try_from(value.clone()).ok().filter(|_| value.is_number() && !value.is_integer());
-        let whole = float().filter(|float| self.wants_integers && float.fract() == 0.0 && float.abs() < LARGEST_EXACT);
+        let whole = float().filter(|float| self.wants_integers && float.fract() == 0.0);
+        if whole.is_some_and(|whole| whole.abs() >= LARGEST_EXACT) {
+            return Err(invalid(format!("the input's `{name}` may have lost digits as a float; write all of them")));
+        }
         Ok(Some(match (whole, cell::marked_text(value)) {
             (Some(whole), _) => (whole as i64).into(),
             (_, Some(text)) if !self.is_open => text.into(),

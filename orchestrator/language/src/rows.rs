@@ -86,7 +86,13 @@ impl RowReader {
 
     /// A cell takes its declared type. Nothing is returned if the field should take its default.
     fn field(&self, name: &Arc<str>, column: &str, value: &Value) -> Result<Option<Value>, Failure> {
-        let Some((batch, text)) = self.batch.as_ref().filter(|batch| batch.cells).zip(value.as_str()) else {
+        // A cell that has passed through JSON, as in an earlier run's output, may still be meant as a boolean.
+        let is_cell = |batch: &Batch, text: &str| {
+            let is_boolean = ["true", "false"].iter().any(|word| text.eq_ignore_ascii_case(word));
+            batch.cells || is_boolean && self.program.rules == Rules::Current
+        };
+        let Some((batch, text)) = self.batch.as_ref().zip(value.as_str()).filter(|(batch, text)| is_cell(batch, text))
+        else {
             return Ok(Some(value.clone()));
         };
         let typed = match self.program.workflow.input.as_ref().and_then(|declared| declared.0.get(name)) {

@@ -79,7 +79,7 @@ fn compare(state: &State, a: &Value, operator: &str, b: &Value) -> Result<bool, 
         "==" | "!=" => check_equality(a, b).map(|()| (a == b) == (operator == "==")),
         "in" | "not in" => {
             let is_found = is_in(state, a, b)?;
-            if !is_found && b.kind() == ValueKind::Seq && cell::marked_text(a).is_some() {
+            if !is_found && b.kind() == ValueKind::Seq && (a.as_str().is_none() || a.is_safe()) {
                 b.try_iter()?.try_for_each(|element| check_equality(a, &element))?;
             }
             Ok(is_found == (operator == "in"))
@@ -107,8 +107,7 @@ fn check_equality(a: &Value, b: &Value) -> Result<(), Error> {
 fn check_order(a: &Value, b: &Value) -> Result<(), Error> {
     let is_mixed = a.as_str().is_some() && b.is_number() || a.is_number() && b.as_str().is_some();
     // As text, "9" comes after "10".
-    let number = |value| cell::marked_text(value).and_then(cell::float);
-    let is_misordered = number(a).zip(number(b)).is_some_and(|(x, y)| x.total_cmp(&y) != a.cmp(b));
+    let is_misordered = cell::number(a).zip(cell::number(b)).is_some_and(|(x, y)| x.total_cmp(&y) != a.cmp(b));
     if is_mixed || is_misordered { Err(text_for_number()) } else { Ok(()) }
 }
 

@@ -53,6 +53,7 @@ fn build(quoting: Quoting) -> Environment<'static> {
     });
     super::filters::add_all(&mut environment, quoting);
     super::conditions::add_all(&mut environment);
+    super::numbers::add_all(&mut environment);
     environment
 }
 

@@ -4,6 +4,7 @@ mod analysis;
 mod conditions;
 mod environment;
 mod filters;
+mod numbers;
 mod read;
 mod walk;
 

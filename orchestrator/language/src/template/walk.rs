@@ -207,7 +207,7 @@ impl<'t> Walk<'t> {
     }
 
     /// A filter binds to the last term before it, so this finds each term that the value can come from.
-    fn pass_through(&mut self, value: &Expr<'t>, filter: &'static str) {
+    fn pass_through(&mut self, value: &Expr<'t>, filter: &str) {
         match value {
             Expr::IfExpr(choice) => [&choice.true_expr]
                 .into_iter()
@@ -277,8 +277,16 @@ impl<'t> Walk<'t> {
                 }
                 BinOpKind::Mul => {
                     self.insert(binary.span().start_offset, "(");
-                    self.expressions([&binary.left, &binary.right]);
+                    for factor in [&binary.left, &binary.right] {
+                        self.expression(factor);
+                        self.pass_through(factor, "|_factor");
+                    }
                     self.insert(binary.span().end_offset, ")|_weighed");
+                }
+                BinOpKind::Add if let Some(left) = path_of(&binary.left) => {
+                    self.operands([&binary.left, &binary.right]);
+                    let fields = serde_json::Value::from(&left[1..]);
+                    self.pass_through(&binary.right, &format!("|_added_to({}|_dig(*{fields}))", left[0]));
                 }
                 BinOpKind::Eq
                 | BinOpKind::Ne
