@@ -83,3 +83,13 @@ fn a_run_in_an_unknown_format_is_paused_and_left_alone() {
     site.staff();
     site.cli("result r").expect(3, &["format 99", "upgrade"]);
 }
+
+/// Each of its steps would now be refused: it orders text against numbers, and votes without a reviewer that failed.
+#[test]
+fn a_run_of_format_1_keeps_the_results_of_its_comparisons_and_votes() {
+    let mut site = local_site_with("format-1", &["conditions.sqlite"]);
+    let before = site.cli("result conditions").rows(4);
+    assert_eq!(before[0]["after"], json!([1, false]));
+    assert!(site.cli("show conditions 0").out.contains("sleep.then: [1,false]"));
+    assert_eq!(site.cli("resume conditions").rows(4), before);
+}

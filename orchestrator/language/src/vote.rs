@@ -5,14 +5,16 @@ use std::sync::Arc;
 use fanfold_common::failure::{Code, Failure};
 use minijinja::value::ValueKind;
 
-use super::data::{self, Value};
+use super::data::{self, Missing, Value};
 use super::field::{Field, Items, number, typed};
+use super::rules::Rules;
 
 #[derive(Debug)]
 pub struct Vote {
     pub ballots: Field<Items>,
     pub threshold: Field<Threshold>,
     pub distinct: Option<Field<Arc<str>>>,
+    pub rules: Rules,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -38,7 +40,7 @@ impl Vote {
     pub fn count(&self, scope: &Value) -> Result<Value, Failure> {
         let ballots = self.ballots.get(scope)?;
         let distinct = Field::optional(&self.distinct, scope)?;
-        let failed = ballots.missing();
+        let failed = if self.rules == Rules::Current { ballots.missing() } else { Missing::default() };
         let (total, mut flags, mut clear, mut missing) = (ballots.as_slice().len() + failed.count, 0, 0, failed.count);
         let (mut findings, mut reasons) = (HashSet::new(), Vec::new());
         for (position, ballot) in ballots.as_slice().iter().enumerate() {
@@ -66,7 +68,7 @@ impl Vote {
         if total == 0 {
             return Err(Failure::new(Code::VoteUndecided, "there are no ballots"));
         }
-        if needed > total && !failed.is_uncounted {
+        if needed > total && !failed.is_uncounted && self.rules == Rules::Current {
             let message = format!("`threshold` is {needed}, which {total} ballots can never reach; lower it");
             return Err(Failure::new(Code::InvalidAction, message));
         }

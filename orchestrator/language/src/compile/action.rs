@@ -74,7 +74,7 @@ impl Compiler<'_> {
         } else if let Some(vote) = form.vote.get() {
             let (ballots, distinct) = (self.expression_field(&vote.ballots), self.field(&vote.distinct));
             let threshold = self.field(&vote.threshold).unwrap_or(Field::Fixed(Threshold::Majority));
-            Some(Action::Vote(Vote { ballots: ballots?, threshold, distinct }))
+            Some(Action::Vote(Vote { ballots: ballots?, threshold, distinct, rules: self.rules }))
         } else if let Some(route) = form.route.get() {
             self.nested(name.span.clone(), |compiler| compiler.route(route, policy))
         } else if let Some(workflow) = form.workflow.get() {

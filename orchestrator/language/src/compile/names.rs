@@ -206,7 +206,7 @@ impl Compiler<'_> {
         let template = match self.templates.get(&key) {
             Some(template) => template.clone(),
             None => {
-                let compiled = Template::compile(text, quoting)
+                let compiled = Template::compile(text, quoting, self.rules)
                     .map_err(|(cause, remedy)| self.invalid(span.clone(), cause, remedy));
                 self.templates.entry(key).or_insert(compiled.ok()?.into()).clone()
             }

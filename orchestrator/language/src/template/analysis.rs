@@ -7,6 +7,7 @@ use minijinja::machinery::{Span, Token, parse, tokenize};
 use super::environment;
 use super::read::Read;
 use super::walk::{Walk, range, sources_of};
+use crate::rules::Rules;
 
 /// Parsing, compiling and dropping all recurse, so these keep a template from overflowing the stack.
 const OPERATORS_PER_TAG: usize = 500;
@@ -32,12 +33,12 @@ pub fn syntax_error(error: Error) -> Mistake {
     )
 }
 
-pub fn analyse(text: &str, may_be_expression: bool) -> Result<Analysis, Mistake> {
+pub fn analyse(text: &str, may_be_expression: bool, rules: Rules) -> Result<Analysis, Mistake> {
     let tokens: Vec<_> =
         tokenize(text, false, environment::syntax()).collect::<Result<_, _>>().map_err(syntax_error)?;
     check_complexity(&tokens)?;
     let tree = parse(text, "", environment::syntax()).map_err(syntax_error)?;
-    let Walk { reads, tests, mut edits, mistake, .. } = Walk::over(&tree, &tokens);
+    let Walk { reads, tests, mut edits, mistake, .. } = Walk::over(&tree, &tokens, rules);
     mistake.map_or(Ok(()), Err)?;
 
     let only_expression = match &tree {

@@ -10,6 +10,7 @@ use minijinja::{Environment, Error, State, filters};
 use super::environment::{defined, invalid};
 use crate::cell;
 use crate::data::Value;
+use crate::rules::Rules;
 
 /// Each operator, with the names of the tests that mean the same.
 const COMPARISONS: [(&str, &[&str]); 7] = [
@@ -24,9 +25,9 @@ const COMPARISONS: [(&str, &[&str]); 7] = [
 
 type TestName<'a> = Option<Cow<'a, str>>;
 
-pub fn add_all(environment: &mut Environment<'static>) {
+pub fn add_all(environment: &mut Environment<'static>, rules: Rules) {
     environment.add_function("_compare", chain);
-    for (operator, names) in COMPARISONS {
+    for (operator, names) in COMPARISONS.into_iter().filter(|_| rules == Rules::Current) {
         for name in names {
             environment.add_test(*name, move |state: &State, a: &Value, b: &Value| compare(state, a, operator, b));
         }
@@ -119,6 +120,7 @@ fn text_for_number() -> Error {
 mod tests {
     use super::super::{Quoting, Template};
     use crate::data;
+    use crate::rules::Rules;
 
     #[test]
     fn a_rewritten_condition_means_what_it_does_to_plain_minijinja() {
@@ -144,8 +146,12 @@ mod tests {
             "m.k.n | default(7, true)",
             "a is gt 0 and not b is in l",
         ] {
-            let ours =
-                Template::compile(&format!("{{{{{expression}}}}}").replace("{{-", "{{ -"), Quoting::None).unwrap();
+            let ours = Template::compile(
+                &format!("{{{{{expression}}}}}").replace("{{-", "{{ -"),
+                Quoting::None,
+                Rules::Current,
+            )
+            .unwrap();
             let plain = expression.replace("m.k.z.y", "m.k.z");
             let plain = minijinja::Environment::new().compile_expression_owned(plain).unwrap().eval(scope.clone());
             assert_eq!(ours.render(&scope).unwrap(), plain.unwrap(), "{expression}");

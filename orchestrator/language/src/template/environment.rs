@@ -1,7 +1,7 @@
 //! The template engine's settings, and how it prints and pays for values.
 
 use std::borrow::Cow;
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 
 use fanfold_common::action::percent_encode;
 use fanfold_common::failure::Code;
@@ -10,6 +10,7 @@ use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, UndefinedBehav
 
 use crate::data;
 use crate::data::Value;
+use crate::rules::Rules;
 
 /// A unit of fuel pays for one instruction or for this many bytes.
 const BYTES_PER_FUEL: usize = 64;
@@ -23,20 +24,20 @@ pub enum Quoting {
     Percent,
 }
 
-pub fn get(quoting: Quoting) -> &'static Environment<'static> {
-    static PLAIN: LazyLock<Environment> = LazyLock::new(|| build(Quoting::None));
-    static PERCENT: LazyLock<Environment> = LazyLock::new(|| build(Quoting::Percent));
-    match quoting {
-        Quoting::None => &PLAIN,
-        Quoting::Percent => &PERCENT,
-    }
+pub fn get(quoting: Quoting, rules: Rules) -> &'static Environment<'static> {
+    static BUILT: [[OnceLock<Environment>; 2]; 2] = [const { [const { OnceLock::new() }; 2] }; 2];
+    BUILT[quoting as usize][rules as usize].get_or_init(|| build(quoting, rules))
+}
+
+pub fn plain() -> &'static Environment<'static> {
+    get(Quoting::None, Rules::Current)
 }
 
 pub fn syntax() -> SyntaxConfig {
     SyntaxConfig::builder().keep_trailing_newline(true).build().expect("the default delimiters are valid")
 }
 
-fn build(quoting: Quoting) -> Environment<'static> {
+fn build(quoting: Quoting, rules: Rules) -> Environment<'static> {
     let mut environment = Environment::new();
     environment.set_syntax(syntax());
     environment.set_undefined_behavior(UndefinedBehavior::Strict);
@@ -52,7 +53,7 @@ fn build(quoting: Quoting) -> Environment<'static> {
         }?)
     });
     super::filters::add_all(&mut environment, quoting);
-    super::conditions::add_all(&mut environment);
+    super::conditions::add_all(&mut environment, rules);
     super::numbers::add_all(&mut environment);
     environment
 }
@@ -70,7 +71,7 @@ pub fn defined(value: Value) -> Result<Value, Error> {
     if !value.is_undefined() {
         return Ok(value);
     }
-    get(Quoting::None).empty_state().format(value).map(|_| data::null())
+    plain().empty_state().format(value).map(|_| data::null())
 }
 
 /// Pays for going through all of a value.

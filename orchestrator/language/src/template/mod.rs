@@ -21,6 +21,7 @@ use self::environment::{BASE_FUEL, MOST_FUEL};
 pub use self::read::{Guard, Read};
 use super::data::{self, Missing, Value};
 use super::problem::suggest;
+use super::rules::Rules;
 
 /// A value of a workflow file, in which any string may be a template.
 #[derive(Clone, Debug)]
@@ -61,6 +62,7 @@ pub struct Template {
     pub sources: Vec<Vec<String>>,
     /// As rewritten by the analysis.
     source: String,
+    rules: Rules,
     compiled: Compiled,
 }
 
@@ -80,10 +82,10 @@ impl Template {
     }
 
     /// Errors are a cause and a remedy.
-    pub fn compile(text: &str, quoting: Quoting) -> Result<Self, (String, String)> {
+    pub fn compile(text: &str, quoting: Quoting, rules: Rules) -> Result<Self, (String, String)> {
         let analysis::Analysis { source, is_expression, reads, tests, sources } =
-            analysis::analyse(text, quoting == Quoting::None)?;
-        let environment = environment::get(quoting);
+            analysis::analyse(text, quoting == Quoting::None, rules)?;
+        let environment = environment::get(quoting, rules);
         let compiled = if is_expression {
             environment
                 .compile_expression_owned(source.clone())
@@ -92,7 +94,7 @@ impl Template {
             let mut environment = environment.clone();
             environment.add_template_owned(NAME, source.clone()).map(|()| Compiled::Text(environment.into()))
         };
-        Ok(Self { reads, tests, sources, source, compiled: compiled.map_err(analysis::syntax_error)? })
+        Ok(Self { reads, tests, sources, source, rules, compiled: compiled.map_err(analysis::syntax_error)? })
     }
 
     pub fn is_expression(&self) -> bool {
@@ -100,7 +102,7 @@ impl Template {
     }
 
     pub fn is_function(name: &str) -> bool {
-        environment::get(Quoting::None).globals().any(|(global, _)| global == name)
+        environment::plain().globals().any(|(global, _)| global == name)
     }
 
     /// A template's bounds on work and output grow with the data that it reads, so that merging a large fan-out
@@ -141,7 +143,7 @@ impl Template {
 
     fn evaluate_with_fuel(&self, scope: &Value, fuel: u64) -> Result<Value, Error> {
         let mut environment = match &self.compiled {
-            Compiled::Expression(_) => environment::get(Quoting::None).clone(),
+            Compiled::Expression(_) => environment::get(Quoting::None, self.rules).clone(),
             Compiled::Text(environment) => (**environment).clone(),
         };
         environment.set_fuel(Some(fuel));

@@ -9,10 +9,10 @@ use minijinja::machinery::ast::{BinOpKind, CallArg, Expr, Filter, Macro, Stmt, U
 use minijinja::machinery::{Span, Token};
 use minijinja::tests;
 
-use super::Template;
 use super::analysis::Mistake;
-use super::environment::{self, Quoting};
 use super::read::{Guard, Read};
+use super::{Template, environment};
+use crate::rules::Rules;
 
 const TEXT_FILTERS: [&str; 14] = [
     "upper",
@@ -35,6 +35,7 @@ const SURFACE_FILTERS: [&str; 6] = ["length", "count", "first", "last", "attr", 
 
 pub struct Walk<'t> {
     tokens: &'t [(Token<'t>, Span)],
+    rules: Rules,
     locals: Vec<&'t str>,
     pub reads: Vec<Read>,
     /// The paths whose values are taken for true or false.
@@ -44,9 +45,16 @@ pub struct Walk<'t> {
 }
 
 impl<'t> Walk<'t> {
-    pub fn over(tree: &Stmt<'t>, tokens: &'t [(Token<'t>, Span)]) -> Self {
-        let mut walk =
-            Self { tokens, locals: Vec::new(), reads: Vec::new(), tests: Vec::new(), edits: Vec::new(), mistake: None };
+    pub fn over(tree: &Stmt<'t>, tokens: &'t [(Token<'t>, Span)], rules: Rules) -> Self {
+        let mut walk = Self {
+            tokens,
+            rules,
+            locals: Vec::new(),
+            reads: Vec::new(),
+            tests: Vec::new(),
+            edits: Vec::new(),
+            mistake: None,
+        };
         walk.statement(tree);
         walk
     }
@@ -189,6 +197,15 @@ impl<'t> Walk<'t> {
 
     /// Turns `a < b` into `_compare(a, "<", b)`, because an operator cannot be given another meaning.
     fn comparison(&mut self, whole: Span, operands: &[&Expr<'t>]) {
+        let is_written_number = |operand: &&Expr| match operand {
+            Expr::Const(constant) => constant.value.is_number(),
+            other => matches!(other, Expr::UnaryOp(_)),
+        };
+        if self.rules == Rules::Format1 && !operands[1..].iter().any(is_written_number) {
+            self.operands(operands[..operands.len() - 1].iter().copied());
+            self.expression(operands[operands.len() - 1]);
+            return self.pass_through(operands[operands.len() - 1], "|_searched");
+        }
         let tokens = self.tokens;
         let from = |offset| &tokens[tokens.partition_point(|(_, span)| span.start_offset < offset)..];
         // The parser starts a comparison's span at the token before it.
@@ -366,7 +383,7 @@ impl<'t> Walk<'t> {
     }
 
     fn expect_known(&mut self, kind: &str, name: &str, exists: fn(&minijinja::State, &str) -> bool) {
-        if !exists(&environment::get(Quoting::None).empty_state(), name) {
+        if !exists(&environment::plain().empty_state(), name) {
             self.mistake = Some((format!("there is no {kind} `{name}`"), "docs/workflows.md lists the filters".into()));
         }
     }

@@ -5,7 +5,7 @@ use fanfold_common::ids::{Digest, RunId, RunKey};
 use fanfold_common::limits::{MIB, ROW_BYTES};
 use fanfold_common::money::Money;
 use fanfold_common::records::{Offer, Submitted};
-use fanfold_common::run::{Batch, Bundle, Controls, FileFacts, Origin, Row, Run, Spec, TextInput};
+use fanfold_common::run::{Batch, Bundle, Controls, DecimalMark, FileFacts, Origin, Row, Run, Spec, TextInput};
 use fanfold_common::{FORMAT, Json, encode, to_json};
 use fanfold_runtime::clock::Clock;
 use fanfold_store::reuse::{NewRows, copy_answers};
@@ -130,7 +130,11 @@ impl Submission {
     pub async fn seal(mut self, batch: Option<Batch>, options: Options) -> Result<Run> {
         self.stock().await?;
         let Options { id, name, sources, jobs, priority, events, budget, origin, text_input, offers } = options;
-        let as_content = batch.clone().map(|batch| Batch { file: FileFacts::default(), ..batch });
+        let as_content = batch.clone().map(|mut batch| {
+            // Only a comma changes how the rows are read.
+            batch.decimal_marks.retain(|_, mark| matches!(mark, DecimalMark::Comma | DecimalMark::CommaOrPoint));
+            Batch { file: FileFacts::default(), ..batch }
+        });
         let spec = Spec {
             format: FORMAT,
             id: id.unwrap_or_else(RunId::random),
