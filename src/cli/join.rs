@@ -1,9 +1,9 @@
-//! A `run` whose `--id` belongs to a run with the same workflow and input.
+//! Going on with a stored run, whose results may come from something other than what would be called now.
 
 use anyhow::{Result, bail};
 use fanfold_common::action::QueueName;
 use fanfold_common::records::Offer;
-use fanfold_common::run::Run;
+use fanfold_common::run::{Run, Spec};
 use fanfold_common::slot::{Outcome, Slot};
 use fanfold_language::Program;
 use fanfold_service::history::History;
@@ -35,8 +35,8 @@ pub async fn join(session: &Session, run: &Run, program: &Program) -> Result<()>
             let was = version.map(|version| format!(" (it was `{version}`)")).unwrap_or_default();
             bail!(
                 "the id `{id}` belongs to a run with another model, version or address for {queue}{was}; choose \
-                 another id, or keep that run's results with {}",
-                session.command("resume", None)
+                 another id, or read that run's results with {}",
+                session.command("result", None)
             );
         }
     }
@@ -45,6 +45,19 @@ pub async fn join(session: &Session, run: &Run, program: &Program) -> Result<()>
         time(run.spec.created_ms)
     ));
     Ok(())
+}
+
+/// A new model may be the very repair that a run was paused for, so `resume` takes it, and says so.
+pub fn note_changed_sources(session: &Session, spec: &Spec) {
+    for then in &spec.offers {
+        if session.config.offer(&then.queue).is_some_and(|now| !now.is_source_of(&then.version, then.fingerprint)) {
+            note(format!(
+                "the run was submitted with another model, version or address for {}; its results so far are kept, \
+                 so run it under a new id if all must come from the same",
+                then.queue
+            ));
+        }
+    }
 }
 
 /// For each queue that the run has an answer from, the first.

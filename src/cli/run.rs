@@ -193,6 +193,7 @@ pub async fn resume(ResumeArgs { id, fallbacks, output, running }: ResumeArgs, c
         events: events.is_some(),
     };
     let run = session.client.resume(&id, &resume).await?;
+    super::join::note_changed_sources(&session, &spec);
     if running.detach {
         print(id)
     } else {

@@ -111,3 +111,25 @@ fn an_edited_handler_reuses_nothing_unless_its_version_says_that_it_may() {
         assert_eq!(site.run(workflow, "--reuse old", Value::Null).value(0)["a"], expected);
     }
 }
+
+#[test]
+fn a_handlers_setting_is_matched_even_if_its_name_is_like_a_credentials() {
+    let mut site = Site::local();
+    site.write("h.sh", "read -r line; echo \"{\\\"id\\\": 1, \\\"output\\\": $MAX_TOKENS$SORT_KEY}\"; read -r line");
+    let mut call = |tokens: u8, key: u8, options: &str| {
+        let env = format!("{{MAX_TOKENS = '{tokens}', SORT_KEY = '{key}'}}");
+        site.settings.1 = format!("[handlers.h]\ncommand = ['sh', 'h.sh']\nenv = {env}");
+        site.run("steps: {a: {call: {handler: h}}}", options, Value::Null).value(0)["a"].clone()
+    };
+    assert_eq!([call(1, 1, "--id old"), call(2, 1, "--reuse old"), call(1, 2, "--reuse old")], [11, 21, 12]);
+}
+
+#[test]
+fn a_resume_under_another_model_says_so() {
+    let mut site = Site::local();
+    with_model(&mut site, "");
+    site.witness.answer(|_| says("ok"));
+    site.batch(ASK_ROW, &["x", "y"], "--id r --budget 1").expect(3, &[]);
+    let resumed = site.with_env("FANFOLD_PROVIDERS__DEFAULT__MODEL", "newer".into(), |site| site.cli("resume r --budget 2"));
+    resumed.expect(0, &["another model", "are kept"]);
+}
