@@ -130,6 +130,7 @@ fn a_resume_under_another_model_says_so() {
     with_model(&mut site, "");
     site.witness.answer(|_| says("ok"));
     site.batch(ASK_ROW, &["x", "y"], "--id r --budget 1").expect(3, &[]);
-    let resumed = site.with_env("FANFOLD_PROVIDERS__DEFAULT__MODEL", "newer".into(), |site| site.cli("resume r --budget 2"));
+    let resumed =
+        site.with_env("FANFOLD_PROVIDERS__DEFAULT__MODEL", "newer".into(), |site| site.cli("resume r --budget 2"));
     resumed.expect(0, &["another model", "are kept"]);
 }

@@ -160,3 +160,13 @@ fn reviewers_that_failed_are_missing_ballots_however_the_ballots_travel() {
     assert_eq!(vote(&skipped, "all", "all").value(0)["v"]["flagged"], true);
     vote(&skipped, "all", "2").expect(4, &["`threshold` is 2, which 1 ballots can never reach"]);
 }
+
+#[test]
+fn a_reviewer_that_failed_is_missing_from_a_merged_object_too() {
+    let workflow = "on_error: continue\nreducers: {all: merge}\nsteps:
+      a: {into: all, value: {a: true}}
+      b: {into: all, value: {b: false}}
+      c: {into: all, exec: {command: ['false']}}
+      v: {vote: {ballots: \"{{ all | items | map('last') | list }}\", threshold: 2}}";
+    Site::local().run(workflow, "", Value::Null).expect(4, &["vote_undecided"]);
+}

@@ -136,15 +136,15 @@ pub fn reduce(group: &Group, key: &SharedKey, scope: &Scope, path: &Path) -> Res
 
 /// The elements that a writer's failures have left out of a gathered list.
 fn missing_from(writer: &Step, ended: &Ended, reducer: Reducer) -> Missing {
-    let gives_lists = reducer == Reducer::Concat;
-    let contributions = |count: usize| Missing { count, is_uncounted: gives_lists && count > 0 };
+    let gives_many = matches!(reducer, Reducer::Concat | Reducer::Merge);
+    let contributions = |count: usize| Missing { count, is_uncounted: gives_many && count > 0 };
     match (ended, &writer.fan_out) {
         (Ended::Skipped, _) => Missing::default(),
         (Ended::Failed(_), None) => contributions(1),
         (Ended::Failed(_), Some(fan_out)) => {
             fan_out.written_count().map_or(Missing { count: 1, is_uncounted: true }, contributions)
         }
-        (Ended::Succeeded(success), None) if gives_lists => data::missing(&success.value),
+        (Ended::Succeeded(success), None) if gives_many => data::missing(&success.value),
         (Ended::Succeeded(_), None) => Missing::default(),
         (Ended::Succeeded(success), Some(_)) => contributions(success.failed) + data::missing(&success.value),
     }

@@ -55,7 +55,7 @@ struct List {
     missing: Missing,
 }
 
-/// The elements that a list would also have, had the steps that were to give them not failed. A vote counts them.
+/// The elements that a list or object would also have, had the steps that were to give them not failed. A vote counts them.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Missing {
     pub count: usize,
@@ -75,6 +75,7 @@ impl std::ops::Add for Missing {
 struct Map {
     fields: Fields,
     extent: Extent,
+    missing: Missing,
 }
 
 impl Object for List {
@@ -121,11 +122,15 @@ pub fn list(items: Vec<Value>) -> Value {
 }
 
 pub fn missing(value: &Value) -> Missing {
-    value.downcast_object_ref::<List>().map(|list| list.missing).unwrap_or_default()
+    let of_map = || value.downcast_object_ref::<Map>().map(|map| map.missing);
+    value.downcast_object_ref::<List>().map(|list| list.missing).or_else(of_map).unwrap_or_default()
 }
 
-/// Anything but a list is left as it is.
+/// Anything but a list or an object is left as it is.
 pub fn with_missing(value: Value, missing: Missing) -> Value {
+    if let Some(map) = value.downcast_object_ref::<Map>().filter(|map| map.missing != missing) {
+        return Value::from_object(Map { fields: map.fields.clone(), extent: map.extent, missing });
+    }
     match value.downcast_object_ref::<List>().filter(|list| list.missing != missing) {
         Some(list) => Value::from_object(List { items: list.items.clone(), extent: list.extent, missing }),
         None => value,
@@ -134,7 +139,7 @@ pub fn with_missing(value: Value, missing: Missing) -> Value {
 
 pub fn object(fields: Fields) -> Value {
     let extent = Extent::around(fields.iter().map(|(key, value)| (key.len() + 3, value)));
-    Value::from_object(Map { fields, extent })
+    Value::from_object(Map { fields, extent, missing: Missing::default() })
 }
 
 pub fn record<const N: usize>(fields: [(&str, Value); N]) -> Value {
