@@ -12,7 +12,6 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 use crate::Json;
-use crate::action::QueueName;
 use crate::failure::StepFailure;
 use crate::ids::{Digest, RunId, RunKey};
 use crate::money::{Money, Overruns, Usage};
@@ -246,7 +245,7 @@ pub struct Status {
     pub reserved: Money,
     /// By provider, over all generations.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub overruns: BTreeMap<QueueName, Overruns>,
+    pub overruns: BTreeMap<Arc<str>, Overruns>,
     /// The steps of a batch that have had many items fail and none succeed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub failing_steps: Vec<Arc<str>>,

@@ -13,7 +13,6 @@ mod status;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use fanfold_common::action::QueueName;
 use fanfold_common::failure::Failure;
 use fanfold_common::limits::{MIB, ROW_BYTES};
 use fanfold_common::money::{Overruns, Usage};
@@ -65,7 +64,7 @@ pub struct LiveRun {
     doubts: Doubts,
     forbidden: Forbidden,
     pub spent: Usage,
-    pub overruns: BTreeMap<QueueName, Overruns>,
+    pub overruns: BTreeMap<Arc<str>, Overruns>,
     /// When it last admitted a call under its budget.
     last_call_ms: Millis,
     resting: usize,

@@ -2,7 +2,7 @@
 
 use fanfold_common::action::{Demand, QueueName};
 use fanfold_common::failure::{Code, Failure};
-use fanfold_common::money::{Money, Usage};
+use fanfold_common::money::{Money, Overruns, Usage};
 use fanfold_common::records::Admission;
 use fanfold_common::time::Millis;
 
@@ -24,7 +24,10 @@ impl LiveRun {
     /// The worst that a call could use, if the provider's limit and the run's budget allow it.
     pub(super) fn reserve(&mut self, queue: &QueueName, demand: Demand, desk: &mut Desk) -> Result<Usage, Refusal> {
         let limits = desk.scheduler.supply(queue).limits;
-        let overruns = self.overruns.get(queue).copied().unwrap_or_default();
+        let overruns = match queue {
+            QueueName::Provider(provider) => self.overruns.get(provider).copied().unwrap_or_default(),
+            _ => Overruns::default(),
+        };
         let cost_of_output = |tokens| Usage::at(limits.price, 0, tokens).cost;
         let mut worst = demand.reservation(limits.price);
         worst.cost += cost_of_output(overruns.most_tokens);
@@ -56,8 +59,8 @@ impl LiveRun {
 
     pub fn charge(&mut self, admission: &Admission, used: Usage, has_answer: bool) {
         self.spent += used;
-        if let Some(reserved) = admission.reserved.filter(|_| has_answer) {
-            let overruns = self.overruns.entry(admission.queue.clone()).or_default();
+        if has_answer && let (QueueName::Provider(provider), Some(reserved)) = (&admission.queue, admission.reserved) {
+            let overruns = self.overruns.entry(provider.clone()).or_default();
             overruns.add_answer(used.output_tokens.saturating_sub(reserved.output_tokens));
         }
     }
