@@ -238,6 +238,9 @@ pub struct Status {
     pub reason: Option<String>,
     pub items_waiting: usize,
     pub items_running: usize,
+    /// Whether the run has been paused, and the leader is still working results into its rows.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_pausing: bool,
     pub tally: Tally,
     /// Over all generations.
     pub spent: Usage,
@@ -267,7 +270,7 @@ impl Status {
 
     /// Whether the leader has let go of the run.
     pub fn is_at_rest(&self) -> bool {
-        self.state != State::Running && self.items_running == 0
+        self.state != State::Running && self.items_running == 0 && !self.is_pausing
     }
 }
 

@@ -221,15 +221,11 @@ impl Engine {
 
     /// Pauses a run that this version cannot run, and leaves its data as it is.
     pub fn refuse(&mut self, Run { spec, controls, status }: Run, reason: String) {
+        let status = Status { items_running: 0, is_pausing: false, ..status };
         let status = match controls.wish {
-            Wish::Cancel => {
-                let status =
-                    Status { state: State::Cancelled, ended_ms: Some(self.desk.now), items_running: 0, ..status };
-                status.kept_for(self.desk.retention)
-            }
-            Wish::Run | Wish::Pause => {
-                Status { state: State::Paused, reason: Some(reason), items_running: 0, ..status }
-            }
+            Wish::Cancel => Status { state: State::Cancelled, ended_ms: Some(self.desk.now), ..status }
+                .kept_for(self.desk.retention),
+            Wish::Run | Wish::Pause => Status { state: State::Paused, reason: Some(reason), ..status },
         };
         self.let_go(spec.key);
         self.desk.commit.runs.push(RunUpdate { status: Some(status), ..RunUpdate::of(&spec) });

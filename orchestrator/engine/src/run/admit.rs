@@ -11,7 +11,7 @@ use fanfold_common::time::millis;
 use fanfold_language::queued::Rendered;
 
 use super::LiveRun;
-use super::items::{Item, Phase};
+use super::lifecycle::{Event, ItemState, Position};
 use super::spending::Refusal;
 use crate::events::Source;
 use crate::node::NodeId;
@@ -21,8 +21,9 @@ use crate::{Desk, EncodedMessage};
 impl LiveRun {
     /// Admits an item that the scheduler has chosen.
     pub fn admit(&mut self, id: NodeId, desk: &mut Desk) {
-        let Phase::Waiting(lane, order, since) = std::mem::replace(&mut self.items[id].phase, Phase::Undecided) else {
-            unreachable!("only a waiting item is in the scheduler");
+        self.apply(id, Event::Choose, desk);
+        let ItemState::Chosen(Position { lane, since, .. }) = self.items[id].state().clone() else {
+            unreachable!("an item that is ready can be chosen");
         };
         let correction = self.items[id].correction.as_deref().map(String::from);
         let prepared = self.render(id).map_err(Refusal::Never).and_then(|(rendered, attempt)| {
@@ -36,8 +37,7 @@ impl LiveRun {
         let (Rendered { action, timeout, .. }, attempt, reserved) = match prepared {
             Ok(prepared) => prepared,
             Err(Refusal::NotNow) => {
-                desk.scheduler.add(self.spec.key, &lane, order.clone(), id);
-                self.items[id].phase = Phase::Waiting(lane, order, since);
+                self.apply(id, Event::PutBack, desk);
                 return desk.scheduler.set_open(self.spec.key, self.may_admit());
             }
             Err(Refusal::Never(failure)) => {
@@ -48,9 +48,9 @@ impl LiveRun {
                 return desk.scheduler.set_open(self.spec.key, false);
             }
         };
-        let (token, slot, announce) = (Token::drawn_from(&mut desk.random), self.address(id), self.controls.events);
-        self.items[id].phase = Phase::Admitted { token, worker: None };
-        self.admitted += 1;
+        let token = Token::drawn_from(&mut desk.random);
+        let slot = self.address(id);
+        self.apply(id, Event::Admit(token), desk);
         desk.scheduler.hold(slot.run, &lane, reserved.unwrap_or_default(), desk.now);
         let message = Message {
             format: Message::FORMAT,
@@ -58,7 +58,7 @@ impl LiveRun {
             slot,
             attempt,
             timeout_ms: timeout.map(millis),
-            announce,
+            announce: self.controls.events,
             correction,
             action,
             trace: None,
@@ -73,8 +73,8 @@ impl LiveRun {
     }
 
     pub fn claimed(&mut self, id: NodeId, by: WorkerId, admission: &Admission) {
-        if let Some(Item { phase: Phase::Admitted { worker, .. }, .. }) = self.items.get_mut(id) {
-            *worker = Some(by);
+        if self.items.contains(id) {
+            self.items.transition(id, Event::Claim(by));
             let source = Source { attempt: admission.attempt.number, worker: Some(by) };
             self.planner.events.record(EventKind::Started, &admission.slot.path, source, None, None);
         }

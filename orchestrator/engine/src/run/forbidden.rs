@@ -1,5 +1,5 @@
 //! A provider's 403 may be about the account, which must pause the run, or about one request, as from moderation or a
-//! firewall. Its item waits, holding nothing, until other items show which.
+//! firewall. Its item is parked until other items show which.
 
 use fanfold_common::action::QueueName;
 use fanfold_common::failure::Failure;
@@ -8,6 +8,7 @@ use indexmap::IndexMap;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::LiveRun;
+use super::lifecycle::Counts;
 use crate::Desk;
 use crate::node::NodeId;
 use crate::scheduler::Order;
@@ -53,10 +54,6 @@ enum Finding {
 }
 
 impl Forbidden {
-    pub fn len(&self) -> usize {
-        self.waiting.len()
-    }
-
     pub fn add(&mut self, id: NodeId, waiting: Waiting) {
         self.waiting.insert(id, waiting);
     }
@@ -90,7 +87,7 @@ impl Forbidden {
         self.unexplained().filter(|item| !item.has_failed_before).count() >= MOST_UNEXPLAINED
     }
 
-    fn finding(&self, is_any_running: bool, is_all_that_is_left: bool) -> Finding {
+    fn finding(&self, counts: Counts) -> Finding {
         let Some((first, _)) = self.waiting.first() else { return Finding::Undecided };
         // A call that began before the 403 proves nothing, since the key may have been revoked in between.
         let is_outlived =
@@ -99,7 +96,7 @@ impl Forbidden {
         if !outlived.is_empty() {
             return Finding::ItemsAtFault(outlived);
         }
-        if !is_all_that_is_left && (is_any_running || !self.forbid_more()) {
+        if counts.parked < counts.all && (counts.admitted > 0 || !self.forbid_more()) {
             return Finding::Undecided;
         }
         // No call is left to prove it. An account is seldom shut just before a run's last call.
@@ -118,7 +115,7 @@ impl LiveRun {
         if !self.is_running() {
             return false;
         }
-        match self.forbidden.finding(self.admitted > 0, self.items.len() == self.forbidden.len()) {
+        match self.forbidden.finding(self.items.counts()) {
             Finding::Undecided => false,
             Finding::AccountAtFault(id) => {
                 let failure = self.forbidden.waiting[&id].failure.clone().at(&self.node(id).place.path);
@@ -134,7 +131,7 @@ impl LiveRun {
                     let Some(Waiting { failure, .. }) = self.forbidden.waiting.get(&id) else { continue };
                     let message =
                         format!("{}; other items succeeded, so it is taken for this one's fault", failure.message);
-                    self.fail_in_slot(id, Failure::new(failure.code, message), desk);
+                    self.complete_by_leader(id, Err(Failure::new(failure.code, message)), desk);
                     self.act_on_effects(desk);
                 }
                 true

@@ -13,7 +13,7 @@ use fanfold_language::data::Value;
 use super::LiveRun;
 use super::doubts::{Failed, StepKey};
 use super::forbidden::Waiting;
-use super::items::Phase;
+use super::lifecycle::Event;
 use crate::Desk;
 use crate::events::Source;
 use crate::node::NodeId;
@@ -26,17 +26,19 @@ pub enum Origin {
     Landing {
         admitted_ms: Millis,
     },
+    /// The leader has just filled it.
+    Leader,
     /// Its events were recorded, and its waits began, when it was filled.
     Store,
 }
 
 impl LiveRun {
     pub fn landed(&mut self, item: Option<NodeId>, admission: Admission, slot: Option<Slot>, desk: &mut Desk) {
-        let (address, origin) = (admission.slot, Origin::Landing { admitted_ms: admission.at_ms });
-        match (item.filter(|id| self.items.contains_key(*id)), slot) {
+        let address = admission.slot;
+        let origin = Origin::Landing { admitted_ms: admission.at_ms };
+        match (item.filter(|id| self.items.contains(*id)), slot) {
             (Some(id), slot) => {
-                self.items[id].phase = Phase::Undecided;
-                self.admitted -= 1;
+                self.apply(id, Event::Report, desk);
                 match slot {
                     Some(slot) => self.consider(id, slot, origin, desk),
                     None => self.line_up(id, desk.now, desk),
@@ -54,7 +56,7 @@ impl LiveRun {
     pub(super) fn consider(&mut self, id: NodeId, slot: Slot, origin: Origin, desk: &mut Desk) {
         let (current, retry) = self.items[id].attempt.expect("an action is rendered before its slot is judged");
         let admitted_ms = if let Origin::Landing { admitted_ms } = origin { Some(admitted_ms) } else { None };
-        let source = admitted_ms.map(|_| Source { attempt: slot.attempt.number, worker: slot.worker });
+        let source = (origin != Origin::Store).then_some(Source { attempt: slot.attempt.number, worker: slot.worker });
         let ended_ms = if source.is_some() { desk.now } else { slot.ended_ms.min(desk.now) };
         let took_ms = slot.worker.map(|_| slot.ended_ms.saturating_sub(slot.started_ms));
         let setback = (slot.attempt.action == current.action && !matches!(slot.outcome, Outcome::Succeeded(_)))
@@ -71,7 +73,7 @@ impl LiveRun {
         match verdict {
             Verdict::Succeeded(value) => {
                 let queue = &self.items[id].queue;
-                if source.is_some() {
+                if admitted_ms.is_some() {
                     desk.scheduler.supply(queue).forgive(desk.now);
                 }
                 if let QueueName::Provider(_) = queue {
@@ -117,7 +119,8 @@ impl LiveRun {
                             has_failed_before: item.has_failed_before,
                             falls_back: node.item().0.policy.falls_back,
                         };
-                        return self.forbidden.add(id, waiting);
+                        self.forbidden.add(id, waiting);
+                        return self.apply(id, Event::Park, desk);
                     }
                 }
                 self.line_up(id, at, desk);

@@ -5,12 +5,13 @@ mod doubts;
 mod forbidden;
 mod items;
 mod landing;
+mod lifecycle;
 mod reuse;
 mod rows;
 mod spending;
 mod status;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use fanfold_common::failure::Failure;
@@ -23,18 +24,16 @@ use fanfold_common::{Json, to_json};
 use fanfold_language::data::Value;
 use fanfold_language::rows::RowReader;
 use fanfold_language::{Program, data};
-use slotmap::SecondaryMap;
 
 use self::doubts::Doubts;
 use self::forbidden::Forbidden;
-use self::items::{Alarm, Item};
+use self::lifecycle::Items;
 pub use self::rows::StoredPage;
 use self::rows::{FAILURE_STREAK, Rows};
 use super::Desk;
 use super::planner::{Effect, Planner};
 use super::scheduler::Terms;
 use crate::ended::Ended;
-use crate::node::NodeId;
 
 /// How many items a batch plans beyond what could run, so that rows which must wait do not hold back later ones.
 const ITEMS_AHEAD: usize = 4096;
@@ -58,18 +57,13 @@ pub struct LiveRun {
     reader: RowReader,
     rows: Rows,
     planner: Planner,
-    items: SecondaryMap<NodeId, Item>,
-    /// Items that have yet to be looked for among the results to reuse.
-    seekers: VecDeque<NodeId>,
+    items: Items,
     doubts: Doubts,
     forbidden: Forbidden,
     pub spent: Usage,
     pub overruns: BTreeMap<Arc<str>, Overruns>,
     /// When it last admitted a call under its budget.
     last_call_ms: Millis,
-    resting: usize,
-    admitted: usize,
-    alarms: BTreeSet<(Millis, Alarm, NodeId)>,
     /// Whether it is still catching up with an earlier leader, who recorded the events of all that.
     is_replaying: bool,
     /// Whether the last turn ended in the middle of a row's planning.
@@ -96,16 +90,12 @@ impl LiveRun {
                 ..RunUpdate::of(&spec)
             },
             planner: Planner::new(program.clone()),
-            items: SecondaryMap::new(),
-            seekers: VecDeque::new(),
+            items: Items::default(),
             doubts: Doubts::new(status.paging.closed.clone()),
             forbidden: Forbidden::default(),
             spent: Usage { cost: status.spent.cost + unaccounted, ..status.spent },
             overruns: status.overruns.clone(),
             last_call_ms: desk.now,
-            resting: 0,
-            admitted: 0,
-            alarms: BTreeSet::new(),
             is_replaying: rows.is_replaying(),
             was_cut_short: false,
             has_reused: false,
@@ -146,7 +136,7 @@ impl LiveRun {
             Wish::Pause => self.pause("someone asked it to pause".into()),
             Wish::Cancel if self.state.has_ended() => {}
             Wish::Cancel => {
-                for id in Vec::from_iter(self.items.keys()) {
+                for id in self.items.ids() {
                     let path = self.planner.node(id).map(|node| node.place.path.clone()).unwrap_or_default();
                     self.drop_item(id, &path, desk);
                 }
@@ -198,8 +188,8 @@ impl LiveRun {
         self.was_cut_short = self.planner.is_busy();
         self.is_replaying &= self.was_cut_short || self.rows.is_replaying();
         self.begin_turn(desk.now);
-        let has_nothing_to_wait_for =
-            self.rows.have_all_ended() || self.doubts.forbid_more() && self.admitted == 0 && !self.is_replaying;
+        let has_nothing_to_wait_for = self.rows.have_all_ended()
+            || self.doubts.forbid_more() && self.items.counts().admitted == 0 && !self.is_replaying;
         if !self.state.has_ended() && has_nothing_to_wait_for {
             match self.doubts.reason_to_pause() {
                 Some(reason) => self.pause(reason),
@@ -212,7 +202,7 @@ impl LiveRun {
     }
 
     fn work(&mut self, desk: &mut Desk, is_out_of_time: impl Fn() -> bool) -> Planning {
-        self.ring_alarms(desk);
+        self.fire_timers(desk);
         loop {
             if self.planner.is_busy() {
                 self.planner.advance();
@@ -242,7 +232,8 @@ impl LiveRun {
         let cap = self.controls.jobs.map_or(usize::MAX, |jobs| jobs.get() as usize).min(desk.scheduler.cap());
         // A deadline runs from when its item is planned, so such rows wait unplanned until they could run.
         let looks_ahead = !self.program.has_deadlines && self.rows.input_bytes() < INPUT_BYTES_AHEAD;
-        let has_room = self.items.len() - self.resting - self.forbidden.len()
+        let counts = self.items.counts();
+        let has_room = counts.all - counts.backing_off - counts.parked
             < cap + if looks_ahead { ITEMS_AHEAD } else { 0 }
             && self.planner.open_rows() < cap + OPEN_ROWS_AHEAD
             && self.rows.open_pages() <= cap / Page::ROWS + MOST_OPEN_PAGES;

@@ -14,29 +14,21 @@ impl LiveRun {
     /// The items to look up now, each with its key. The key holds the model or the handler's version, so an item
     /// stays here until some worker has said what that is.
     pub fn take_seekers(&mut self, desk: &mut Desk) -> Vec<(NodeId, Wanted)> {
-        let mut lookups = Vec::new();
-        for _ in 0..if self.is_running() { self.seekers.len() } else { 0 } {
-            let Some(id) = self.seekers.pop_front() else { break };
-            let Some(item) = self.items.get(id) else { continue };
+        let most = if self.is_running() { LOOKUPS_PER_TURN } else { 0 };
+        let due = self.items.take_lookups(most, |item| desk.scheduler.is_offered(&item.queue));
+        let wanted = |id: NodeId| {
+            let item = &self.items[id];
+            let (attempt, _) = item.attempt.expect("an action is rendered before it is looked up");
             let supply = desk.scheduler.supply(&item.queue);
-            match item.attempt.filter(|_| supply.is_offered()) {
-                Some((attempt, _)) => {
-                    let (key, path) = (attempt.reuse_key(supply.version.as_deref()), self.node(id).place.path.clone());
-                    lookups.push((id, Wanted { key, path, fingerprints: supply.fingerprints.clone() }));
-                }
-                None => self.seekers.push_back(id),
-            }
-            if lookups.len() == LOOKUPS_PER_TURN {
-                break;
-            }
-        }
-        lookups
+            let key = attempt.reuse_key(supply.version.as_deref());
+            (id, Wanted { key, path: self.node(id).place.path.clone(), fingerprints: supply.fingerprints.clone() })
+        };
+        due.into_iter().map(wanted).collect()
     }
 
     /// Whether another turn would look something up.
     pub fn can_seek(&self, desk: &Desk) -> bool {
-        let can_seek = |id: &NodeId| self.items.get(*id).is_none_or(|item| desk.scheduler.is_offered(&item.queue));
-        self.is_running() && self.seekers.iter().any(can_seek)
+        self.is_running() && self.items.pending_lookups().any(|item| desk.scheduler.is_offered(&item.queue))
     }
 
     pub fn found(&mut self, items: Vec<NodeId>, Taken { results, stock }: Taken, desk: &mut Desk) {
@@ -53,7 +45,7 @@ impl LiveRun {
         }));
         for (id, slot) in items.into_iter().zip(slots) {
             match slot {
-                _ if !self.items.contains_key(id) => continue,
+                _ if !self.items.contains(id) => continue,
                 Some(slot) => self.consider(id, slot, Origin::Store, desk),
                 None => self.line_up(id, desk.now, desk),
             }

@@ -48,8 +48,8 @@ impl LiveRun {
         if !self.update.is_empty() {
             desk.commit.runs.push(std::mem::replace(&mut self.update, RunUpdate::of(&self.spec)));
         }
-        let alarm = self.alarms.first().filter(|_| self.is_running()).map(|(at, ..)| *at);
-        wake.into_iter().chain(alarm).min()
+        let timer = self.items.next_timer().filter(|_| self.is_running());
+        wake.into_iter().chain(timer).min()
     }
 
     /// Whether the store says that nothing more will happen, so that the leader can let go of it.
@@ -58,11 +58,7 @@ impl LiveRun {
     }
 
     fn obstacle(&self, desk: &Desk) -> Option<(Obstacle, QueueName)> {
-        let seeker = self
-            .seekers
-            .front()
-            .and_then(|id| self.items.get(*id))
-            .filter(|item| !desk.scheduler.is_offered(&item.queue));
+        let seeker = self.items.pending_lookups().next().filter(|item| !desk.scheduler.is_offered(&item.queue));
         let obstacle = seeker
             .map(|item| (Obstacle::NoWorker, &item.queue))
             .or_else(|| desk.scheduler.why_waiting(self.spec.key, desk.now));
@@ -91,9 +87,10 @@ impl LiveRun {
         let stored = &self.stored.0;
         let is_behind = self.is_replaying || stored.state.has_ended();
         // A paused run comes to rest only once all that has landed has been worked into its rows.
-        let is_settling = self.state == State::Paused && (self.is_replaying || self.planner.is_busy());
-        let state = if is_settling { stored.state } else { self.state };
-        let counted = if is_behind { stored.items_waiting } else { self.items.len() - self.admitted };
+        let is_pausing = self.state == State::Paused && (self.is_replaying || self.planner.is_busy());
+        let state = if is_pausing { stored.state } else { self.state };
+        let counts = self.items.counts();
+        let counted = if is_behind { stored.items_waiting } else { counts.all - counts.admitted };
         let tally = self.rows.tally();
         let unsure_row = self.doubts.first_unsure_row().filter(|_| !state.has_ended());
         Status {
@@ -102,7 +99,8 @@ impl LiveRun {
             state,
             reason: if self.is_running() { self.why_waiting(desk) } else { self.reason.clone() },
             items_waiting: if state.has_ended() { 0 } else { counted },
-            items_running: desk.scheduler.held_by(self.spec.key).max(usize::from(is_settling)),
+            items_running: desk.scheduler.held_by(self.spec.key),
+            is_pausing,
             tally: if is_behind && !self.rows.have_all_ended() { stored.tally.clone() } else { tally },
             spent: self.spent,
             overruns: self.overruns.clone(),
@@ -135,13 +133,14 @@ impl LiveRun {
     }
 
     fn why_waiting(&self, desk: &Desk) -> Option<String> {
-        let in_line = self.items.len() > self.admitted + self.resting;
+        let counts = self.items.counts();
+        let in_line = counts.all > counts.admitted + counts.backing_off;
         let obstacle = || self.obstacle(desk).map(|(obstacle, queue)| obstacle.explain(&queue));
         (desk.halt.clone().filter(|_| in_line))
             .or_else(|| {
                 (!self.may_admit()).then(|| "many items have failed, so it waits to see if one succeeds".into())
             })
             .or_else(obstacle)
-            .or_else(|| (self.resting > 0).then(|| "items are waiting to be retried".into()))
+            .or_else(|| (counts.backing_off > 0).then(|| "items are waiting to be retried".into()))
     }
 }
