@@ -15,6 +15,7 @@ pub mod slot;
 pub mod tally;
 pub mod time;
 pub mod trace;
+pub mod waiting;
 
 /// JSON text that is carried without being parsed, so that nothing in it changes on the way.
 pub type Json = Box<serde_json::value::RawValue>;
@@ -35,4 +36,13 @@ pub fn to_json(value: &impl serde::Serialize) -> Json {
 /// Reads an optional field so that an explicit `null` stays apart from an absent one.
 pub fn present<'de, D: serde::Deserializer<'de>>(field: D) -> Result<Option<Json>, D::Error> {
     serde::Deserialize::deserialize(field).map(Some)
+}
+
+/// Reads a field that only informs, as absent if a later version wrote something that this one does not know.
+pub fn if_readable<'de, D, T>(field: D) -> Result<Option<T>, D::Error>
+where
+    D: serde::Deserializer<'de>,
+    T: serde::de::DeserializeOwned,
+{
+    serde::Deserialize::deserialize(field).map(|value: serde_json::Value| serde_json::from_value(value).ok())
 }

@@ -75,7 +75,7 @@ impl Report {
             id: spec.id.clone(),
             workflow: spec.name.clone(),
             state: status.state,
-            reason: status.reason.clone(),
+            reason: status.waiting.as_ref().map(ToString::to_string).or_else(|| status.reason.clone()),
             items: ItemCounts {
                 waiting: status.items_waiting,
                 running: status.items_running,

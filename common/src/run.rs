@@ -18,6 +18,7 @@ use crate::money::{Money, Overruns, Usage};
 use crate::records::Offer;
 use crate::tally::Tally;
 use crate::time::{Millis, millis};
+use crate::waiting::WaitReason;
 
 /// Rows are opened, and their slots are stored, a page at a time. A run that is not a batch has one row.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -234,8 +235,10 @@ impl State {
 pub struct Status {
     pub generation: u32,
     pub state: State,
-    /// Why the run is paused, or what it is waiting for.
+    /// Why the run has paused or failed.
     pub reason: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "crate::if_readable")]
+    pub waiting: Option<WaitReason>,
     pub items_waiting: usize,
     pub items_running: usize,
     /// Whether the run has been paused, and the leader is still working results into its rows.

@@ -93,6 +93,7 @@ impl RunFile {
         let status = &mut run.status;
         if !is_attended {
             status.is_pausing = false;
+            status.waiting = None;
             let unfinished = std::mem::take(&mut status.items_running);
             status.items_waiting += if status.state.has_ended() { 0 } else { unfinished };
             if status.state == State::Running {

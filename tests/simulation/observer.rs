@@ -8,6 +8,7 @@ use fanfold_common::message::Message;
 use fanfold_common::records::{Admission, Commit, Landing};
 use fanfold_common::run::{Controls, State};
 use fanfold_common::slot::{Outcome, SlotAddress};
+use fanfold_common::waiting::{Obstacle, WaitReason};
 use fanfold_store::Store;
 use fanfold_store::sqlite::SqliteStore;
 use parking_lot::Mutex;
@@ -91,7 +92,7 @@ impl Observer {
             Vec::from_iter(commit.runs.iter().filter_map(|update| Some((update.key, update.status.as_ref()?))));
         for (_, status) in &statuses {
             let stands_still = status.state == State::Running && status.items_running == 0 && status.items_waiting > 0;
-            self.expect(!stands_still || status.reason.is_some(), "a run waits without saying why", status);
+            self.expect(!stands_still || status.waiting.is_some(), "a run waits without saying why", status);
         }
 
         let mut held = BTreeMap::<RunKey, u32>::new();
@@ -99,9 +100,11 @@ impl Observer {
             .filter(|(token, _)| !commit.closed.contains(token))
             .for_each(|(_, admission)| *held.entry(admission.slot.run).or_default() += 1);
         let controls = self.controls.lock();
-        let wants_a_slot = |reason: &String| reason.contains("slots of the cap");
-        let left_waiting =
-            statuses.iter().filter(|(_, status)| status.reason.as_ref().is_some_and(wants_a_slot)).map(|(run, _)| *run);
+        let wants_a_slot = |reason: &WaitReason| matches!(reason, WaitReason::Obstacle(Obstacle::Cap(_), _));
+        let left_waiting = statuses
+            .iter()
+            .filter(|(_, status)| status.waiting.as_ref().is_some_and(wants_a_slot))
+            .map(|(run, _)| *run);
         for (at, (_, Admission { slot, .. })) in commit.admitted.iter().enumerate() {
             let claim =
                 |run: RunKey| Some((Reverse(controls.get(&run)?.priority), held.get(&run).copied().unwrap_or(0)));

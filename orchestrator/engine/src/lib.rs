@@ -27,6 +27,7 @@ use fanfold_common::records::{Admission, Commit, Hold, Offer, RunUpdate, Taken, 
 use fanfold_common::run::{Page, Run, Spec, State, Status, Wish};
 use fanfold_common::slot::Slot;
 use fanfold_common::time::Millis;
+use fanfold_common::waiting::WaitReason;
 use fanfold_language::Program;
 use indexmap::IndexMap;
 use rustc_hash::{FxBuildHasher, FxHashMap};
@@ -94,7 +95,7 @@ struct Desk {
     observations: Vec<Observation>,
     random: fastrand::Rng,
     /// Why nothing at all is admitted.
-    halt: Option<String>,
+    halt: Option<WaitReason>,
     only_queues: Option<Vec<QueueName>>,
     retention: Option<Duration>,
 }
@@ -156,7 +157,7 @@ impl Engine {
     }
 
     /// Admits nothing while there is a reason.
-    pub fn set_halt(&mut self, reason: Option<String>) {
+    pub fn set_halt(&mut self, reason: Option<WaitReason>) {
         self.desk.halt = reason;
     }
 
@@ -221,7 +222,7 @@ impl Engine {
 
     /// Pauses a run that this version cannot run, and leaves its data as it is.
     pub fn refuse(&mut self, Run { spec, controls, status }: Run, reason: String) {
-        let status = Status { items_running: 0, is_pausing: false, ..status };
+        let status = Status { items_running: 0, is_pausing: false, waiting: None, ..status };
         let status = match controls.wish {
             Wish::Cancel => Status { state: State::Cancelled, ended_ms: Some(self.desk.now), ..status }
                 .kept_for(self.desk.retention),

@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fanfold_broker::Outgoing;
-use fanfold_common::records::{Cursor, Landing, Notice};
+use fanfold_common::records::{Commit, Cursor, Landing, Notice};
 use fanfold_common::time::{Millis, millis};
+use fanfold_common::waiting::WaitReason;
 use fanfold_engine::{EncodedMessage, Engine, Settings, Turn};
 use fanfold_store::{Result, StoreError, Term};
 use fanfold_telemetry::traces;
@@ -25,9 +26,15 @@ const SWEEP_INTERVAL_MS: Millis = 250;
 const LAST_PUBLISH: Duration = Duration::from_millis(300);
 /// How long a new leader may leave the inbox unread while it plans its runs again.
 const LONGEST_CATCH_UP: Duration = Duration::from_secs(2);
-const QUIET: &str = "Redis has restarted or failed over, so nothing starts until workers have stopped what it forgot";
 
 type Inbox = mpsc::Receiver<Result<(Cursor, Vec<Notice>)>>;
+
+#[derive(Clone, Copy, PartialEq)]
+enum TurnKind {
+    Ordinary,
+    /// The leader is shutting down, so it stores what it knows and admits nothing.
+    Last,
+}
 
 struct Reign<'o> {
     orchestrator: &'o Orchestrator,
@@ -122,10 +129,10 @@ impl<'o> Reign<'o> {
     async fn take_turns(mut self, mut inbox: Inbox, shutdown: &CancellationToken) -> Result<()> {
         let clock = self.orchestrator.clock;
         // A landing that came before its item was planned again would have no events.
-        self.turn(Vec::new(), false).await?;
+        self.turn(Vec::new(), TurnKind::Ordinary).await?;
         while self.engine.is_planning() && self.began.elapsed() < LONGEST_CATCH_UP {
             tokio::task::yield_now().await;
-            self.turn(Vec::new(), false).await?;
+            self.turn(Vec::new(), TurnKind::Ordinary).await?;
         }
         loop {
             let wait = self.engine.next_turn().unwrap_or(Millis::MAX).min(self.next_sweep).saturating_sub(clock.now());
@@ -147,34 +154,22 @@ impl<'o> Reign<'o> {
                 self.applied = Some(cursor);
                 notices.extend(more);
             }
-            let is_last = shutdown.is_cancelled();
-            self.turn(notices, is_last).await?;
-            if is_last {
-                return Ok(());
+            if shutdown.is_cancelled() {
+                return self.turn(notices, TurnKind::Last).await;
             }
+            self.turn(notices, TurnKind::Ordinary).await?;
         }
     }
 
-    async fn turn(&mut self, notices: Vec<Notice>, is_last: bool) -> Result<()> {
-        let (clock, began) = (self.orchestrator.clock, self.began);
+    /// Applies the notices, plans and admits what they make possible, commits that, and then publishes it.
+    async fn turn(&mut self, notices: Vec<Notice>, kind: TurnKind) -> Result<()> {
+        let clock = self.orchestrator.clock;
+        let began = self.began;
         let stopwatch = move || began.elapsed();
         self.engine.set_time(clock.now());
-        let (mut changed, mut submitted) = (IndexSet::new(), Vec::new());
-        for notice in notices {
-            match notice {
-                Notice::Submitted(id, key) => {
-                    changed.insert(id);
-                    submitted.push(key);
-                }
-                Notice::RunChanged(id) => drop(changed.insert(id)),
-                Notice::WorkersChanged => self.next_sweep = 0,
-                Notice::Claimed(worker, token) => self.engine.claimed(worker, token),
-                Notice::Landed(token, slot) => self.engine.landed(token, slot),
-            }
-        }
-        self.loader.load_runs(&Vec::from_iter(changed), &submitted, &mut self.engine).await?;
-        let sweeps = self.next_sweep <= clock.now();
-        if sweeps {
+        self.apply(notices).await?;
+        let is_sweep_due = self.next_sweep <= clock.now();
+        if is_sweep_due {
             self.sweep().await?;
         }
         if self.loader.load_pages(self.engine.plan(&stopwatch), &mut self.engine).await? {
@@ -184,24 +179,53 @@ impl<'o> Reign<'o> {
             self.engine.plan(&stopwatch);
         }
 
-        let is_quiet = clock.now() < self.quiet_until;
-        let halt =
-            [(is_last, "the orchestrator is handing over"), (is_quiet, QUIET)].into_iter().find(|(holds, _)| *holds);
-        self.engine.set_halt(halt.map(|(_, reason)| reason.into()).or_else(|| self.publisher.outage()));
+        self.engine.set_halt(self.reason_to_halt(kind));
         self.engine.set_time(clock.now());
-        let Turn { mut commit, messages, observations } = self.engine.end_turn(&stopwatch);
+        let Turn { commit, messages, observations } = self.engine.end_turn(&stopwatch);
         observations.into_iter().for_each(|observation| self.orchestrator.metrics.record(observation));
-        if !commit.to_stop.is_empty() {
-            // Whatever is not taken back here has been claimed, so its holder will hear of the stop.
-            self.term.revoke(None, &Vec::from_iter(commit.to_stop.iter().copied().map(Landing::empty))).await?;
-        }
-        if commit.only_tidies() && !((sweeps || is_last) && self.applied.is_some()) {
+        let must_trim_inbox = self.applied.is_some() && (is_sweep_due || kind == TurnKind::Last);
+        if commit.only_tidies() && !must_trim_inbox {
             self.engine.postpone(commit);
             return Ok(());
         }
-        commit.applied = self.applied.take();
-        self.term.commit(&commit).await?;
-        // Dying here leaves admissions that nobody claims, and the next leader takes those back.
+        self.commit_and_publish(commit, messages).await
+    }
+
+    async fn apply(&mut self, notices: Vec<Notice>) -> Result<()> {
+        let mut changed = IndexSet::new();
+        let mut submitted = Vec::new();
+        for notice in notices {
+            match notice {
+                Notice::Submitted(id, key) => {
+                    changed.insert(id);
+                    submitted.push(key);
+                }
+                Notice::RunChanged(id) => drop(changed.insert(id)),
+                Notice::WorkersChanged => self.next_sweep = self.orchestrator.clock.now(),
+                Notice::Claimed(worker, token) => self.engine.claimed(worker, token),
+                Notice::Landed(token, slot) => self.engine.landed(token, slot),
+            }
+        }
+        self.loader.load_runs(&Vec::from_iter(changed), &submitted, &mut self.engine).await
+    }
+
+    fn reason_to_halt(&self, kind: TurnKind) -> Option<WaitReason> {
+        if kind == TurnKind::Last {
+            Some(WaitReason::Handover)
+        } else if self.orchestrator.clock.now() < self.quiet_until {
+            Some(WaitReason::QuietPeriod)
+        } else {
+            self.publisher.outage().map(WaitReason::BrokerOutage)
+        }
+    }
+
+    async fn commit_and_publish(&mut self, commit: Commit, messages: Vec<EncodedMessage>) -> Result<()> {
+        if !commit.to_stop.is_empty() {
+            // Whatever is not taken back here has been claimed, so the worker that owns it will hear of the stop.
+            self.term.revoke(None, &Vec::from_iter(commit.to_stop.iter().copied().map(Landing::empty))).await?;
+        }
+        self.term.commit(&Commit { applied: self.applied.take(), ..commit }).await?;
+        // If the process dies here, nobody claims these admissions, and the next leader takes them back.
         let outgoing = |EncodedMessage { run, queue, body }| Outgoing { queue, body, trace: traces::root_of(run) };
         self.publisher.send(messages.into_iter().map(outgoing).collect());
         Ok(())

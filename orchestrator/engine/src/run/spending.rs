@@ -5,10 +5,10 @@ use fanfold_common::failure::{Code, Failure};
 use fanfold_common::money::{Money, Overruns, Usage};
 use fanfold_common::records::Admission;
 use fanfold_common::time::Millis;
+use fanfold_common::waiting::Obstacle;
 
 use super::LiveRun;
 use crate::Desk;
-use crate::scheduler::Obstacle;
 
 pub enum Refusal {
     /// It can never fit.

@@ -5,11 +5,11 @@ use fanfold_common::records::RunUpdate;
 use fanfold_common::run::{State, Status};
 use fanfold_common::tally::Tally;
 use fanfold_common::time::Millis;
+use fanfold_common::waiting::{Obstacle, WaitReason};
 
 use super::LiveRun;
 use crate::Desk;
 use crate::observation::Observation;
-use crate::scheduler::Obstacle;
 
 /// Counts alone are written no more often than this, and a millisecond less often for each other run, so that writing
 /// them takes a bounded share of the store. A change of state is written at once.
@@ -97,7 +97,8 @@ impl LiveRun {
             milestones: self.milestones(&tally, desk.now),
             generation: self.controls.generation,
             state,
-            reason: if self.is_running() { self.why_waiting(desk) } else { self.reason.clone() },
+            reason: self.reason.clone().filter(|_| !self.is_running()),
+            waiting: self.why_waiting(desk),
             items_waiting: if state.has_ended() { 0 } else { counted },
             items_running: desk.scheduler.held_by(self.spec.key),
             is_pausing,
@@ -132,15 +133,18 @@ impl LiveRun {
         milestones
     }
 
-    fn why_waiting(&self, desk: &Desk) -> Option<String> {
+    fn why_waiting(&self, desk: &Desk) -> Option<WaitReason> {
         let counts = self.items.counts();
-        let in_line = counts.all > counts.admitted + counts.backing_off;
-        let obstacle = || self.obstacle(desk).map(|(obstacle, queue)| obstacle.explain(&queue));
-        (desk.halt.clone().filter(|_| in_line))
-            .or_else(|| {
-                (!self.may_admit()).then(|| "many items have failed, so it waits to see if one succeeds".into())
-            })
-            .or_else(obstacle)
-            .or_else(|| (counts.backing_off > 0).then(|| "items are waiting to be retried".into()))
+        if !self.is_running() {
+            None
+        } else if desk.halt.is_some() && counts.all > counts.admitted + counts.backing_off {
+            desk.halt.clone()
+        } else if !self.may_admit() {
+            Some(WaitReason::ManyFailures)
+        } else if let Some((obstacle, queue)) = self.obstacle(desk) {
+            Some(WaitReason::Obstacle(obstacle, queue))
+        } else {
+            (counts.backing_off > 0).then_some(WaitReason::BackingOff)
+        }
     }
 }

@@ -2,7 +2,6 @@
 //! running ≤ admitted ≤ cap, and an item that waits holds nothing.
 
 mod demand;
-mod obstacle;
 mod pacer;
 mod standings;
 mod supply;
@@ -19,10 +18,10 @@ use fanfold_common::ids::RunKey;
 use fanfold_common::money::{Money, Usage};
 use fanfold_common::records::{Hold, Offer};
 use fanfold_common::time::Millis;
+use fanfold_common::waiting::Obstacle;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-pub use self::obstacle::Obstacle;
 use self::standings::{Entry, Standings};
 pub use self::supply::Supply;
 

@@ -4,8 +4,8 @@ use fanfold_common::action::QueueName;
 use fanfold_common::ids::Fingerprint;
 use fanfold_common::records::{Hold, Limits, Offer};
 use fanfold_common::time::Millis;
+use fanfold_common::waiting::Obstacle;
 
-use super::Obstacle;
 use super::pacer::Pacer;
 
 /// A 429 costs no attempt, so `Retry-After: 0` would otherwise make a busy loop.

@@ -13,6 +13,7 @@ use fanfold_common::money::Money;
 use fanfold_common::records::{Reply, Survey};
 use fanfold_common::run::{Bundle, Controls, Page, Row, RowResult, Run, Spec, State, Wish};
 use fanfold_common::slot::Slot;
+use fanfold_common::waiting::WaitReason;
 use fanfold_store as store;
 use fanfold_store::{Store, StoreError};
 
@@ -85,7 +86,7 @@ impl Client {
     /// Adds what no leader can have written: that there is none.
     pub async fn explained(&self, mut run: Run) -> Result<Run> {
         if run.status.state == State::Running && !self.has_leader().await? {
-            run.status.reason = Some("no orchestrator is running; start `fanfold orchestrator`".into());
+            run.status.waiting = Some(WaitReason::NoLeader);
         }
         Ok(run)
     }

@@ -1,9 +1,44 @@
+//! Why a run that is running has items that do not start.
+
+use std::fmt;
 use std::num::{NonZeroU32, NonZeroU64};
 
-use fanfold_common::action::QueueName;
+use serde::{Deserialize, Serialize};
 
-/// What keeps a lane's items waiting. The first is the one that most needs a person.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+use crate::action::QueueName;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum WaitReason {
+    Obstacle(Obstacle, QueueName),
+    BackingOff,
+    ManyFailures,
+    NoLeader,
+    Handover,
+    QuietPeriod,
+    /// With the broker's error.
+    BrokerOutage(String),
+}
+
+impl fmt::Display for WaitReason {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Obstacle(obstacle, queue) => return f.write_str(&obstacle.explain(queue)),
+            Self::BackingOff => "items are waiting to be retried",
+            Self::ManyFailures => "many items have failed, so it waits to see if one succeeds",
+            Self::NoLeader => "no orchestrator is running; start `fanfold orchestrator`",
+            Self::Handover => "the orchestrator is handing over",
+            Self::QuietPeriod => {
+                "Redis has restarted or failed over, so nothing starts until workers have stopped what it forgot"
+            }
+            Self::BrokerOutage(error) => error,
+        })
+    }
+}
+
+/// What keeps a queue's items waiting. They are listed by how much they need a person's attention.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Obstacle {
     NoWorker,
     Budget,
@@ -20,7 +55,7 @@ pub enum Obstacle {
 }
 
 impl Obstacle {
-    pub fn explain(self, queue: &QueueName) -> String {
+    fn explain(self, queue: &QueueName) -> String {
         match (self, queue) {
             (Self::NoWorker, QueueName::Sleep) => "no worker is connected; start `fanfold worker`".into(),
             (Self::NoWorker, QueueName::Exec) => "no worker runs commands; start `fanfold worker --allow-exec`".into(),
