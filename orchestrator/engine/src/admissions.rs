@@ -2,7 +2,6 @@
 
 use fanfold_common::ids::{Path, RunKey, Token};
 use fanfold_common::records::Admission;
-use fanfold_common::time::Millis;
 use rustc_hash::FxHashMap;
 
 use super::scheduler::Lane;
@@ -12,21 +11,21 @@ use crate::node::NodeId;
 pub struct Ticket {
     pub admission: Admission,
     /// The item that waits for the landing, if any does.
-    pub item: Option<NodeId>,
-    /// Zero if an earlier leader admitted it, and so may never have published it.
-    pub admitted_ms: Millis,
+    pub(crate) item: Option<NodeId>,
+    /// Whether an earlier leader admitted it, and so may never have published it.
+    pub is_inherited: bool,
     is_stopping: bool,
 }
 
 impl Ticket {
-    pub fn lane(&self) -> Lane {
+    pub(crate) fn lane(&self) -> Lane {
         let Admission { queue, gates, attempt, .. } = &self.admission;
         Lane { queue: queue.clone(), gates: gates.clone(), is_suspect: attempt.losses >= SUSPECT_LOSSES }
     }
 
     /// An earlier leader may have asked for it to stop.
-    pub fn may_be_stopping(&self) -> bool {
-        self.is_stopping || self.admitted_ms == 0
+    pub(crate) fn may_be_stopping(&self) -> bool {
+        self.is_stopping || self.is_inherited
     }
 
     fn address(&self) -> (RunKey, Path) {
@@ -48,8 +47,9 @@ impl Admissions {
         self.tickets.get(&token)
     }
 
-    pub fn open(&mut self, token: Token, admission: Admission, item: Option<NodeId>, admitted_ms: Millis) -> &Ticket {
-        let ticket = Ticket { admission, item, admitted_ms, is_stopping: false };
+    /// An admission is inherited if it is opened with no item.
+    pub fn open(&mut self, token: Token, admission: Admission, item: Option<NodeId>) -> &Ticket {
+        let ticket = Ticket { admission, item, is_inherited: item.is_none(), is_stopping: false };
         if item.is_none() {
             self.strays.insert(ticket.address(), token);
         }

@@ -33,6 +33,7 @@ use indexmap::IndexMap;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use self::admissions::Admissions;
+pub use self::admissions::Ticket;
 use self::node::NodeId;
 use self::observation::Observation;
 pub use self::rehearsal::{PlannedItem, Rehearsal, Rehearsed};
@@ -163,7 +164,7 @@ impl Engine {
 
     /// Counts an earlier leader's admission against the limits.
     pub fn inherit(&mut self, token: Token, admission: Admission) {
-        let ticket = self.desk.admissions.open(token, admission, None, 0);
+        let ticket = self.desk.admissions.open(token, admission, None);
         self.desk.scheduler.hold(
             ticket.admission.slot.run,
             &ticket.lane(),
@@ -177,9 +178,8 @@ impl Engine {
         self.stored_holds = holds;
     }
 
-    /// An open admission, and when this engine made it.
-    pub fn admission(&self, token: Token) -> Option<(&Admission, Millis)> {
-        self.desk.admissions.get(token).map(|ticket| (&ticket.admission, ticket.admitted_ms))
+    pub fn admission(&self, token: Token) -> Option<&Ticket> {
+        self.desk.admissions.get(token)
     }
 
     /// Stops the items of every run that is not in memory, such as one that was deleted.
@@ -233,7 +233,7 @@ impl Engine {
     }
 
     pub fn claimed(&mut self, worker: WorkerId, token: Token) {
-        let Some(key) = self.admission(token).map(|(admission, _)| admission.slot.run) else { return };
+        let Some(key) = self.admission(token).map(|ticket| ticket.admission.slot.run) else { return };
         self.touch(key);
         if let (Some(ticket), Some(run)) = (self.desk.admissions.get(token), self.runs.get_mut(&key)) {
             ticket.item.into_iter().for_each(|item| run.claimed(item, worker, &ticket.admission));
@@ -326,7 +326,7 @@ impl Engine {
             let wake = run.report(other_runs, &mut self.desk);
             if run.is_at_rest() {
                 self.let_go(key);
-            } else if planning != Planning::Done || run.can_seek(&self.desk) {
+            } else if planning != Planning::Done || run.is_planning() || run.can_seek(&self.desk) {
                 self.touched.insert(key, planning);
             } else {
                 self.wakes.extend(wake.map(|at| (at, key)));

@@ -8,7 +8,7 @@ use fanfold_common::ids::WorkerId;
 use fanfold_common::records::{Landing, Roster};
 use fanfold_common::slot::{Outcome, Slot};
 use fanfold_common::time::{Millis, millis};
-use fanfold_engine::Engine;
+use fanfold_engine::{Engine, Ticket};
 use fanfold_store::{Result, StoreError, Term};
 
 use super::Orchestrator;
@@ -46,9 +46,10 @@ impl Sweeper {
             |queue: &QueueName| roster.workers.iter().flat_map(|(_, offers)| offers).any(|offer| offer.queue == *queue);
         let mut overdue = BTreeMap::<_, Vec<_>>::new();
         for &(token, holder) in &roster.holders {
-            let Some((admission, admitted_ms)) = engine.admission(token) else { continue };
+            let Some(Ticket { admission, is_inherited, .. }) = engine.admission(token) else { continue };
+            let may_have_no_message = *is_inherited || admission.at_ms <= doubted_through;
             let landing = match holder {
-                None if admitted_ms <= doubted_through || !is_offered(&admission.queue) => Landing::empty(token),
+                None if may_have_no_message || !is_offered(&admission.queue) => Landing::empty(token),
                 None => continue,
                 Some(worker) if live.contains(&worker) || now < self.patient_until => continue,
                 Some(_) => {

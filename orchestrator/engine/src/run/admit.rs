@@ -68,7 +68,7 @@ impl LiveRun {
         desk.messages.push(EncodedMessage { run: self.spec.key, queue: lane.queue.clone(), body: encode(&message) });
         let admission =
             Admission { slot: message.slot, at_ms: desk.now, attempt, queue: lane.queue, gates: lane.gates, reserved };
-        desk.admissions.open(token, admission.clone(), Some(id), desk.now);
+        desk.admissions.open(token, admission.clone(), Some(id));
         desk.commit.admitted.push((token, admission));
     }
 

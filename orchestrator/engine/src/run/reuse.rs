@@ -16,14 +16,21 @@ impl LiveRun {
     pub fn take_seekers(&mut self, desk: &mut Desk) -> Vec<(NodeId, Wanted)> {
         let most = if self.is_running() { LOOKUPS_PER_TURN } else { 0 };
         let due = self.items.take_lookups(most, |item| desk.scheduler.is_offered(&item.queue));
-        let wanted = |id: NodeId| {
-            let item = &self.items[id];
+        let mut lookups = Vec::new();
+        for id in due {
+            let Some(item) = self.items.get(id) else { continue };
             let (attempt, _) = item.attempt.expect("an action is rendered before it is looked up");
             let supply = desk.scheduler.supply(&item.queue);
+            if supply.has_mixed_versions {
+                self.line_up(id, desk.now, desk);
+                self.act_on_effects(desk);
+                continue;
+            }
             let key = attempt.reuse_key(supply.version.as_deref());
-            (id, Wanted { key, path: self.node(id).place.path.clone(), fingerprints: supply.fingerprints.clone() })
-        };
-        due.into_iter().map(wanted).collect()
+            let path = self.node(id).place.path.clone();
+            lookups.push((id, Wanted { key, path, fingerprints: supply.fingerprints.clone() }));
+        }
+        lookups
     }
 
     /// Whether another turn would look something up.

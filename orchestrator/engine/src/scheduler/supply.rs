@@ -22,8 +22,10 @@ pub struct Supply {
     /// The sum of the live workers' slots.
     room: usize,
     pub limits: Limits,
-    /// The model or the handler's version. If workers differ it is one that no result has, so nothing is reused.
+    /// The model, or the handler's version.
     pub version: Option<Arc<str>>,
+    /// Nothing is reused while this holds, since nobody knows which version would have run the item.
+    pub has_mixed_versions: bool,
     /// Those of the live workers, which may each have a server of their own.
     pub fingerprints: Arc<[Fingerprint]>,
     requests: Pacer,
@@ -41,12 +43,12 @@ struct Throttle {
 
 impl Supply {
     pub(super) fn withdraw_offers(&mut self) {
-        (self.room, self.limits, self.version, self.fingerprints) = Default::default();
+        (self.room, self.limits, self.version, self.has_mixed_versions, self.fingerprints) = Default::default();
     }
 
     pub(super) fn add(&mut self, offer: &Offer) {
-        self.version =
-            if self.room > 0 && self.version != offer.version { Some("\0".into()) } else { offer.version.clone() };
+        self.has_mixed_versions |= self.room > 0 && self.version != offer.version;
+        self.version = offer.version.clone();
         if let Some(new) = offer.fingerprint.filter(|new| offer.slots > 0 && !self.fingerprints.contains(new)) {
             self.fingerprints = self.fingerprints.iter().copied().chain([new]).collect();
         }
