@@ -33,6 +33,9 @@ pub enum StoreError {
     /// Nothing happened, and repeating it will not help until someone acts on the message.
     #[error("{0}")]
     Refused(String),
+    /// A script met data that it cannot work with. Part of it may have run, and repeating it will not help.
+    #[error("Redis could not run one of Fanfold's scripts ({0}); check that nothing else writes to its keys")]
+    Script(String),
     #[error("another orchestrator leads now")]
     Deposed,
     #[error("a stored record cannot be read by this version of fanfold ({0}); upgrade it")]

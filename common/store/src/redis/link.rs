@@ -11,7 +11,7 @@ use url::Url;
 
 use super::script::Call;
 use super::server::Server;
-use crate::Result;
+use crate::{Result, StoreError};
 
 /// One socket to one Redis process. It never reconnects, so all of its answers come from one history.
 pub struct Connection {
@@ -31,7 +31,11 @@ impl Connection {
     }
 
     pub async fn call<T: FromRedisValue>(&self, call: &Call) -> Result<T> {
-        self.call_loading(call).await.map_err(|error| self.server.unavailable(error))
+        self.call_loading(call).await.map_err(|error| match error.code() {
+            // A passing state of the server, such as OOM, READONLY or LOADING, has a code of its own.
+            Some("ERR" | "WRONGTYPE") => StoreError::Script(error.to_string()),
+            _ => self.server.unavailable(error),
+        })
     }
 
     async fn process(&self) -> Result<&String> {
@@ -76,7 +80,8 @@ impl Link {
         self.keep_if_sound(&connection, connection.call(call).await).await
     }
 
-    /// For a script that must know the id of the Redis process which runs it. Asking there would cost more than it does.
+    /// For a script that must know the id of the Redis process which runs it. The id is fetched once for each
+    /// connection, because calling `INFO` from the script would take longer than the rest of the script.
     pub async fn call_knowing_process<T: FromRedisValue>(&self, call: impl FnOnce(&str) -> Call) -> Result<T> {
         let connection = self.connection().await?;
         let answer = async { connection.call(&call(connection.process().await?)).await };
