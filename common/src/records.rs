@@ -20,18 +20,25 @@ pub enum Submitted {
     IdTaken,
 }
 
-/// An item's place under the caps, from before its message is published until the leader has seen it land.
+/// One attempt of an item, from before its message is published until the leader has seen its report.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Admission {
     pub slot: SlotAddress,
     pub attempt: Attempt,
     pub at_ms: Millis,
-    pub queue: QueueName,
-    /// The steps whose `concurrency` this item counts against.
-    pub gates: Arc<[u32]>,
-    /// The worst that a call to a model could use.
+    #[serde(flatten)]
+    pub permit: Permit,
+    /// The budget reservation: the worst that a call to a model could use.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reserved: Option<Usage>,
+}
+
+/// One unit of the cap, and of each other limit that an item counts against.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Permit {
+    pub queue: QueueName,
+    /// The steps around the item that have a `concurrency`.
+    pub gates: Arc<[u32]>,
 }
 
 /// The end of an admission.

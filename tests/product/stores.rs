@@ -63,7 +63,13 @@ impl Stage {
     fn admission(&self, path: &str) -> Admission {
         let slot = SlotAddress { run: self.run.spec.key, page: Page(0), path: path.into() };
         let attempt = Attempt::first(Digest::of(b""), 0);
-        Admission { slot, attempt, queue: QueueName::Sleep, gates: [].into(), reserved: None, at_ms: 0 }
+        Admission {
+            slot,
+            attempt,
+            permit: Permit { queue: QueueName::Sleep, gates: [].into() },
+            reserved: None,
+            at_ms: 0,
+        }
     }
 
     async fn admit(&self, path: &str) -> Token {

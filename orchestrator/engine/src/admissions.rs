@@ -1,7 +1,7 @@
 //! The items that hold a slot, from their admission until their landing has been seen.
 
 use fanfold_common::ids::{Path, RunKey, Token};
-use fanfold_common::records::Admission;
+use fanfold_common::records::{Admission, Permit};
 use rustc_hash::FxHashMap;
 
 use super::scheduler::Lane;
@@ -19,7 +19,7 @@ pub struct Ticket {
 
 impl Ticket {
     pub(crate) fn lane(&self) -> Lane {
-        let Admission { queue, gates, attempt, .. } = &self.admission;
+        let Admission { permit: Permit { queue, gates }, attempt, .. } = &self.admission;
         Lane { queue: queue.clone(), gates: gates.clone(), is_suspect: attempt.losses >= SUSPECT_LOSSES }
     }
 

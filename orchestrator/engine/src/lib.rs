@@ -248,12 +248,12 @@ impl Engine {
         self.desk.commit.stopped.extend(ticket.may_be_stopping().then_some(token));
         let reserved = ticket.admission.reserved.unwrap_or_default();
         // A call that was made and whose usage is unknown may have used all that was reserved for it.
-        let supply = self.desk.scheduler.supply(&ticket.admission.queue);
+        let supply = self.desk.scheduler.supply(&ticket.admission.permit.queue);
         let price = ticket.admission.attempt.price.or(supply.limits.price);
         let used = slot.as_ref().map(|slot| slot.usage.map_or(reserved, |tokens| tokens.at(price))).unwrap_or_default();
         if ticket.admission.reserved.is_some() {
             supply.settle(reserved.tokens(), used.tokens(), self.desk.now);
-            self.desk.observations.push(Observation::Used(ticket.admission.queue.clone(), used));
+            self.desk.observations.push(Observation::Used(ticket.admission.permit.queue.clone(), used));
         }
         self.desk.scheduler.release(key, &ticket.lane(), reserved);
         self.touch(key);

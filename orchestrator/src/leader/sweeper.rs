@@ -49,7 +49,7 @@ impl Sweeper {
             let Some(Ticket { admission, is_inherited, .. }) = engine.admission(token) else { continue };
             let may_have_no_message = *is_inherited || admission.at_ms <= doubted_through;
             let landing = match holder {
-                None if may_have_no_message || !is_offered(&admission.queue) => Landing::empty(token),
+                None if may_have_no_message || !is_offered(&admission.permit.queue) => Landing::empty(token),
                 None => continue,
                 Some(worker) if live.contains(&worker) || now < self.patient_until => continue,
                 Some(_) => {

@@ -5,7 +5,7 @@ use fanfold_common::encode;
 use fanfold_common::event::EventKind;
 use fanfold_common::ids::{Token, WorkerId};
 use fanfold_common::message::Message;
-use fanfold_common::records::Admission;
+use fanfold_common::records::{Admission, Permit};
 use fanfold_common::slot::Attempt;
 use fanfold_common::time::millis;
 use fanfold_language::queued::Rendered;
@@ -66,8 +66,8 @@ impl LiveRun {
         let waited_ms = desk.now.saturating_sub(since);
         desk.observations.push(Observation::Admitted { queue: lane.queue.clone(), waited_ms });
         desk.messages.push(EncodedMessage { run: self.spec.key, queue: lane.queue.clone(), body: encode(&message) });
-        let admission =
-            Admission { slot: message.slot, at_ms: desk.now, attempt, queue: lane.queue, gates: lane.gates, reserved };
+        let permit = Permit { queue: lane.queue, gates: lane.gates };
+        let admission = Admission { slot: message.slot, at_ms: desk.now, attempt, permit, reserved };
         desk.admissions.open(token, admission.clone(), Some(id));
         desk.commit.admitted.push((token, admission));
     }

@@ -59,7 +59,9 @@ impl LiveRun {
 
     pub fn charge(&mut self, admission: &Admission, used: Usage, has_answer: bool) {
         self.spent += used;
-        if has_answer && let (QueueName::Provider(provider), Some(reserved)) = (&admission.queue, admission.reserved) {
+        if has_answer
+            && let (QueueName::Provider(provider), Some(reserved)) = (&admission.permit.queue, admission.reserved)
+        {
             let overruns = self.overruns.entry(provider.clone()).or_default();
             overruns.add_answer(used.output_tokens.saturating_sub(reserved.output_tokens));
         }
