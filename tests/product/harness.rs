@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use crate::servers::{Server, free_port, until};
 use crate::witness::Witness;
 
-pub const SECRET: &str = "sk-test/5f1c+9e77";
+pub const SECRET: &str = "sk-test/5z1q+9e77";
 
 /// Calls the witness once for each of `input.ids`, and gives the ids back.
 pub const CALLS: &str = r#"

@@ -20,7 +20,7 @@ fn holds(path: &Path, needle: &str) -> bool {
 /// In any output, log or stored run.
 pub fn has_leaked(site: &Site) -> bool {
     let stored = site.redis.as_ref().map(|_| site.redis::<Vec<String>>(&["CONFIG", "GET", "dir"]).remove(1));
-    holds(site.folder.path(), "5f1c") || stored.is_some_and(|folder| holds(Path::new(&folder), "5f1c"))
+    holds(site.folder.path(), "5z1q") || stored.is_some_and(|folder| holds(Path::new(&folder), "5z1q"))
 }
 
 in_both_modes! {
