@@ -7,7 +7,8 @@ pub fn start(is_daemon: bool) {
     let asked = std::env::var("FANFOLD_LOG").ok().and_then(|level| level.parse::<Level>().ok());
     let parts = asked.unwrap_or(if is_daemon { Level::INFO } else { Level::WARN });
     // Other crates stay silent: their failures reach us as errors, and their logs could hold inputs or secrets.
-    let targets = Targets::new().with_target("fanfold", asked.unwrap_or(Level::INFO)).with_target("fanfold_", parts);
+    let own = asked.unwrap_or(Level::INFO);
+    let targets = Targets::new().with_targets([("fanfold", own), ("fanfold_service", own), ("fanfold_", parts)]);
     let text = tracing_subscriber::fmt::layer()
         .with_writer(std::io::stderr)
         .with_ansi(super::uses_colour())
