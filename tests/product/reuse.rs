@@ -116,9 +116,11 @@ fn an_edited_handler_reuses_nothing_unless_its_version_says_that_it_may() {
 fn a_handlers_setting_is_matched_even_if_its_name_is_like_a_credentials() {
     let mut site = Site::local();
     site.write("h.sh", "read -r line; echo \"{\\\"id\\\": 1, \\\"output\\\": $MAX_TOKENS$SORT_KEY}\"; read -r line");
+    site.settings.1 = "[handlers.h]\ncommand = ['sh', 'h.sh']\nenv = {MAX_TOKENS = '1', SORT_KEY = '1'}".into();
+    site.cli("runs").expect(0, &[]);
+    let first = site.read("fanfold.toml");
     let mut call = |tokens: u8, key: u8, options: &str| {
-        let env = format!("{{MAX_TOKENS = '{tokens}', SORT_KEY = '{key}'}}");
-        site.settings.1 = format!("[handlers.h]\ncommand = ['sh', 'h.sh']\nenv = {env}");
+        site.write("fanfold.toml", first.replace("'1', SORT_KEY = '1'", &format!("'{tokens}', SORT_KEY = '{key}'")));
         site.run("steps: {a: {call: {handler: h}}}", options, Value::Null).value(0)["a"].clone()
     };
     assert_eq!([call(1, 1, "--id old"), call(2, 1, "--reuse old"), call(1, 2, "--reuse old")], [11, 21, 12]);
