@@ -159,6 +159,8 @@ pub struct Recovered {
     pub holds: Vec<Hold>,
     pub admissions: Vec<(Token, Admission)>,
     pub runs: Vec<RunId>,
+    /// The runs that have an open admission which a later version wrote.
+    pub unreadable: Vec<RunKey>,
     /// How much longer workers may be running items that the store has forgotten in a restart or failover.
     pub quiet_for: Duration,
 }
@@ -178,6 +180,8 @@ pub enum Notice {
     WorkersChanged,
     Claimed(WorkerId, Token),
     Landed(Token, Option<Slot>),
+    /// A report whose result slot a later version wrote.
+    Unreadable(Token),
 }
 
 /// Everything that one turn of the leader writes. It is applied whole or not at all.

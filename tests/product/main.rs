@@ -18,6 +18,7 @@ mod manual;
 mod mistakes;
 mod models;
 mod monitoring;
+mod records;
 mod relay;
 mod reuse;
 mod scheduling;

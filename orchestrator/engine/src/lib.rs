@@ -25,7 +25,7 @@ use fanfold_common::ids::{RunId, RunKey, Token, WorkerId};
 use fanfold_common::money::Money;
 use fanfold_common::records::{Admission, Commit, Hold, Offer, RunUpdate, Taken, Wanted};
 use fanfold_common::run::{Page, Run, Spec, State, Status, Wish};
-use fanfold_common::slot::Slot;
+use fanfold_common::slot::{Outcome, Slot};
 use fanfold_common::time::Millis;
 use fanfold_common::waiting::WaitReason;
 use fanfold_language::Program;
@@ -264,6 +264,27 @@ impl Engine {
             }
             None => self.desk.scheduler.forget(key),
         }
+    }
+
+    /// Closes an admission whose report cannot be read, and pauses its run. The result slot is left as it is.
+    pub fn landed_unreadable(&mut self, token: Token, reason: String) {
+        let Some(Ticket { admission, .. }) = self.admission(token) else { return };
+        let slot = Slot::by_leader(admission.attempt, self.desk.now, Outcome::Stopped);
+        self.pause(admission.slot.run, reason);
+        self.landed(token, Some(slot));
+    }
+
+    /// Starts nothing more of a run that is in memory.
+    pub fn pause(&mut self, key: RunKey, reason: String) {
+        self.touch(key);
+        if let Some(run) = self.runs.get_mut(&key) {
+            run.pause(reason);
+        }
+    }
+
+    /// The key of a run that is in memory.
+    pub fn key_of(&self, id: &RunId) -> Option<RunKey> {
+        self.keys.get(id).copied()
     }
 
     /// Plans what the notices have made possible. Returns the pages to [load](Self::load) before it can plan more.

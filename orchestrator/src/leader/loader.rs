@@ -25,11 +25,12 @@ pub struct Loader {
     programs: IndexMap<(Digest, u32), Arc<Program>>,
     /// The first row of each run submitted in this turn, which is all of it unless it is a batch.
     read_ahead: FxHashMap<RunKey, StoredPage>,
+    pub has_met_unreadable_run: bool,
 }
 
 impl Loader {
     pub fn new(store: Arc<dyn Store>) -> Self {
-        Self { store, programs: IndexMap::new(), read_ahead: FxHashMap::default() }
+        Self { store, programs: IndexMap::new(), read_ahead: FxHashMap::default(), has_met_unreadable_run: false }
     }
 
     /// Begins a turn.
@@ -43,7 +44,11 @@ impl Loader {
             let stored = match stored {
                 Err(error @ StoreError::Unreadable(_)) => {
                     tracing::error!(run = %id, "{error}");
-                    None
+                    self.has_met_unreadable_run = true;
+                    if let Some(key) = engine.key_of(id) {
+                        engine.pause(key, error.to_string());
+                    }
+                    continue;
                 }
                 stored => stored?,
             };
@@ -80,8 +85,10 @@ impl Loader {
         let lookups = engine.lookups();
         let has_any = !lookups.is_empty();
         for lookup in lookups {
-            let taken = take_answers(&*self.store, lookup.run, lookup.format, &lookup.wanted).await?;
-            engine.found(lookup, taken);
+            match take_answers(&*self.store, lookup.run, lookup.format, &lookup.wanted).await {
+                Err(error @ StoreError::Unreadable(_)) => engine.pause(lookup.run, error.to_string()),
+                taken => engine.found(lookup, taken?),
+            }
         }
         Ok(has_any)
     }
@@ -106,9 +113,11 @@ impl Loader {
                 Err(error @ StoreError::Unreadable(_)) => error.to_string(),
                 Err(error) => return Err(error),
             };
-            match store.run(&spec.id).await? {
-                Some(run) if run.spec.key == spec.key => engine.refuse(run, reason),
-                _ => drop(engine.run_changed(&spec.id, None)),
+            match store.run(&spec.id).await {
+                Ok(Some(run)) if run.spec.key == spec.key => engine.refuse(run, reason),
+                Ok(_) => drop(engine.run_changed(&spec.id, None)),
+                Err(StoreError::Unreadable(_)) => engine.pause(spec.key, reason),
+                Err(error) => return Err(error),
             }
         }
         Ok(!wanted.is_empty())

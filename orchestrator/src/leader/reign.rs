@@ -95,6 +95,10 @@ async fn keep_renewing(term: Arc<dyn Term>, lease: Duration) -> StoreError {
     }
 }
 
+fn unreadable(record: &str) -> String {
+    StoreError::Unreadable(record.into()).to_string()
+}
+
 impl<'o> Reign<'o> {
     async fn rebuild(
         orchestrator: &'o Orchestrator,
@@ -122,7 +126,11 @@ impl<'o> Reign<'o> {
         reign.engine.inherit_holds(recovered.holds);
         recovered.admissions.into_iter().for_each(|(token, admission)| reign.engine.inherit(token, admission));
         reign.loader.load_runs(&recovered.runs, &[], &mut reign.engine).await?;
-        reign.engine.stop_unwanted();
+        recovered.unreadable.into_iter().for_each(|run| reign.engine.pause(run, unreadable("an admission")));
+        // An item whose run is not in memory may belong to a run that could not be read, rather than a deleted one.
+        if !reign.loader.has_met_unreadable_run {
+            reign.engine.stop_unwanted();
+        }
         Ok(reign)
     }
 
@@ -204,6 +212,7 @@ impl<'o> Reign<'o> {
                 Notice::WorkersChanged => self.next_sweep = self.orchestrator.clock.now(),
                 Notice::Claimed(worker, token) => self.engine.claimed(worker, token),
                 Notice::Landed(token, slot) => self.engine.landed(token, slot),
+                Notice::Unreadable(token) => self.engine.landed_unreadable(token, unreadable("a worker's report")),
             }
         }
         self.loader.load_runs(&Vec::from_iter(changed), &submitted, &mut self.engine).await

@@ -5,21 +5,31 @@
 
 use std::sync::Arc;
 
-use fanfold_common::ids::Token;
+use fanfold_common::ids::{RunKey, Token};
 use fanfold_common::records::Admission;
 use rustc_hash::FxHashMap;
+use serde::Deserialize;
+use serde_json::Value;
 
-/// It is stored under its first token.
-pub type Cohort = Vec<(Token, Admission)>;
+use crate::decode;
+
+/// A cohort is stored under its first token. Of an admission that a later version wrote, only the run is read.
+pub fn read_cohort(stored: &[u8]) -> Vec<(Token, Result<Admission, RunKey>)> {
+    let read = |(token, member): (Token, Value)| match Admission::deserialize(&member) {
+        Ok(admission) => Some((token, Ok(admission))),
+        Err(_) => Some((token, Err(RunKey::deserialize(&member["slot"]["run"]).ok()?))),
+    };
+    decode::<Vec<_>>(stored).unwrap_or_default().into_iter().filter_map(read).collect()
+}
 
 /// The cohort of each open admission.
 #[derive(Default)]
 pub struct Cohorts(FxHashMap<Token, Arc<Token>>);
 
 impl Cohorts {
-    pub fn open(&mut self, cohort: Token, members: &[(Token, Admission)]) {
+    pub fn open(&mut self, cohort: Token, members: impl Iterator<Item = Token>) {
         let cohort = Arc::new(cohort);
-        self.0.extend(members.iter().map(|(token, _)| (*token, cohort.clone())));
+        self.0.extend(members.map(|token| (token, cohort.clone())));
     }
 
     /// Returns the cohorts that have no open admission left.

@@ -8,7 +8,14 @@ use crate::{Result, StoreError, decode};
 /// A stream entry: its id, then its fields and values. The first field says what kind of notice it is.
 pub type Entry = (String, Vec<(Vec<u8>, Vec<u8>)>);
 
-pub fn read_entry(fields: &[(Vec<u8>, Vec<u8>)], notices: &mut Vec<Notice>) -> Result<()> {
+/// An entry that a later version wrote is passed over, since failing on it would stop every leader in turn.
+pub fn read_entry(fields: &[(Vec<u8>, Vec<u8>)], notices: &mut Vec<Notice>) {
+    if let Err(error) = try_read_entry(fields, notices) {
+        tracing::error!("passing over a notice: {error}");
+    }
+}
+
+fn try_read_entry(fields: &[(Vec<u8>, Vec<u8>)], notices: &mut Vec<Notice>) -> Result<()> {
     let Some(((kind, subject), pairs)) = fields.split_first() else { return Ok(()) };
     match kind.as_slice() {
         b"submitted" => {
@@ -27,8 +34,11 @@ pub fn read_entry(fields: &[(Vec<u8>, Vec<u8>)], notices: &mut Vec<Notice>) -> R
             let mut parts =
                 std::str::from_utf8(subject).map_err(|error| StoreError::Unreadable(error.to_string()))?.split('\0');
             while let Some((token, slot)) = parts.next().zip(parts.next()) {
-                let slot = (!slot.is_empty()).then(|| decode(slot.as_bytes())).transpose()?;
-                notices.push(Notice::Landed(parse(token)?, slot));
+                let token = parse(token)?;
+                notices.push(match (!slot.is_empty()).then(|| decode(slot.as_bytes())).transpose() {
+                    Ok(slot) => Notice::Landed(token, slot),
+                    Err(_) => Notice::Unreadable(token),
+                });
             }
         }
         _ => return Err(StoreError::Unreadable("an unknown kind of notice".into())),

@@ -32,7 +32,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::OnceCell;
 use tokio_util::task::AbortOnDropHandle;
 
-use self::cohorts::Cohort;
+use self::cohorts::read_cohort;
 use self::keys::Keys;
 use self::link::Link;
 use self::script::{CHUNK, Id};
@@ -370,9 +370,10 @@ impl Store for RedisStore {
     async fn survey(&self) -> Result<Survey> {
         let roster = term::read_roster(self.data.call(&term::roster_call(&self.keys)).await?)?;
         let held = FxHashSet::from_iter(roster.holders.iter().map(|(token, _)| *token));
-        let cohorts: Vec<Cohort> = self.read_all(cmd("HVALS").arg(&self.keys.admissions)).await?;
-        let admissions = cohorts.into_iter().flatten().filter(|(token, _)| held.contains(token));
-        Ok(Survey { roster, admissions: admissions.map(|(_, admission)| admission).collect() })
+        let cohorts: Vec<Vec<u8>> = self.data.query(cmd("HVALS").arg(&self.keys.admissions)).await?;
+        let admissions =
+            cohorts.iter().flat_map(|stored| read_cohort(stored)).filter(|(token, _)| held.contains(token));
+        Ok(Survey { roster, admissions: admissions.filter_map(|(_, admission)| admission.ok()).collect() })
     }
 
     async fn set_cap(&self, cap: Option<NonZeroU32>) -> Result<()> {

@@ -5,16 +5,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use fanfold_common::encode;
 use fanfold_common::ids::{RunId, Token, WorkerId};
-use fanfold_common::records::{Commit, Cursor, Landing, Notice, Recovered, Roster, RunUpdate};
+use fanfold_common::records::{Commit, Cursor, Landing, Notice, Offer, Recovered, Roster, RunUpdate};
 use fanfold_common::time::{Millis, millis};
+use fanfold_common::{Json, encode};
 use parking_lot::Mutex;
 use redis::{ToRedisArgs, cmd};
 use rustc_hash::FxHashSet;
 use tokio::sync::OnceCell;
 
-use super::cohorts::{Cohort, Cohorts};
+use super::cohorts::{Cohorts, read_cohort};
 use super::inbox::{Entry, read_entry};
 use super::keys::Keys;
 use super::link::Connection;
@@ -65,7 +65,7 @@ impl RedisTerm {
         commands.add_each("HDEL", &keys.admissions, &cohorts.close(closed), |cohort| Id(cohort.hex()));
         for members in admitted.chunks(CHUNK) {
             let (cohort, _) = members[0];
-            cohorts.open(cohort, members);
+            cohorts.open(cohort, members.iter().map(|(token, _)| *token));
             commands.add(("HSET", &keys.admissions, Id(cohort.hex()), encode(&members)));
         }
         commands.add_each("HSET", &keys.holders, admitted, |(token, _)| (Id(token.hex()), ""));
@@ -76,9 +76,11 @@ impl RedisTerm {
         let held = parse_all(self.writes.query(cmd("HKEYS").arg(&self.keys.holders)).await?)?;
         let entries: Vec<Entry> = self.writes.query(cmd("XRANGE").arg((&self.keys.inbox, "-", "+"))).await?;
         let mut notices = Vec::new();
-        entries.iter().try_for_each(|(_, fields)| read_entry(fields, &mut notices))?;
-        let landed =
-            notices.iter().filter_map(|notice| if let Notice::Landed(token, _) = notice { Some(*token) } else { None });
+        entries.iter().for_each(|(_, fields)| read_entry(fields, &mut notices));
+        let landed = notices.iter().filter_map(|notice| match notice {
+            Notice::Landed(token, _) | Notice::Unreadable(token) => Some(*token),
+            _ => None,
+        });
         Ok(landed.chain(held).collect())
     }
 
@@ -146,13 +148,19 @@ pub fn roster_call(keys: &Keys) -> Call {
 }
 
 pub fn read_roster((workers, holders, cap): StoredRoster) -> Result<Roster> {
-    let workers = workers.into_iter().map(|(worker, offers)| Ok((parse(worker)?, decode(offers.as_bytes())?)));
+    let workers = workers.into_iter().map(|(worker, offers)| Ok((parse(worker)?, read_offers(&offers))));
     let holders = holders.into_iter().map(|(token, worker)| Ok((parse(token)?, worker.parse().ok())));
     Ok(Roster {
         workers: workers.collect::<Result<_>>()?,
         holders: holders.collect::<Result<_>>()?,
         cap: cap.and_then(NonZeroU32::new),
     })
+}
+
+/// An offer that a later version wrote is left out, so that the worker's other offers still count.
+fn read_offers(stored: &str) -> Vec<Offer> {
+    let offers: Vec<Json> = decode(stored.as_bytes()).unwrap_or_default();
+    offers.iter().filter_map(|offer| decode(offer.get().as_bytes()).ok()).collect()
 }
 
 #[async_trait]
@@ -175,17 +183,25 @@ impl Term for RedisTerm {
         let mut call = script::RECOVER.on(&[&keys.leader, &keys.server, &keys.admissions, &keys.active]);
         let reply = self.writes.call::<Option<_>>(call.arg((&self.name, millis(self.lease), self.was_in_use))).await?;
         let (cohorts, runs, quiet_ms): (Vec<Vec<u8>>, _, _) = reply.ok_or(StoreError::Deposed)?;
-        let (open, mut admissions) = (self.open_tokens().await?, Vec::new());
+        let open = self.open_tokens().await?;
+        let quiet_for = Duration::from_millis(quiet_ms);
+        let mut recovered = Recovered { runs: parse_all(runs)?, quiet_for, ..Recovered::default() };
         for stored in cohorts {
-            let mut members: Cohort = decode(&stored)?;
+            let mut members = read_cohort(&stored);
             let Some(&(cohort, _)) = members.first() else { continue };
             members.retain(|(token, _)| open.contains(token));
-            self.cohorts.lock().open(cohort, &members);
-            admissions.extend(members);
+            self.cohorts.lock().open(cohort, members.iter().map(|(token, _)| *token));
+            for (token, member) in members {
+                match member {
+                    Ok(admission) => recovered.admissions.push((token, admission)),
+                    Err(run) => recovered.unreadable.push(run),
+                }
+            }
         }
+        // A pause that cannot be read is forgotten: at worst its provider answers 429 again.
         let holds: Option<Vec<u8>> = self.writes.query(cmd("GET").arg(&keys.holds)).await?;
-        let holds = holds.as_deref().map(decode).transpose()?.unwrap_or_default();
-        Ok(Recovered { holds, admissions, runs: parse_all(runs)?, quiet_for: Duration::from_millis(quiet_ms) })
+        recovered.holds = holds.and_then(|holds| decode(&holds).ok()).unwrap_or_default();
+        Ok(recovered)
     }
 
     async fn roster(&self) -> Result<Roster> {
@@ -196,16 +212,16 @@ impl Term for RedisTerm {
     }
 
     async fn notices(&self, mut cursor: Cursor) -> Result<(Cursor, Vec<Notice>)> {
-        let mut read = cmd("XREAD");
-        read.arg(("COUNT", ENTRIES_PER_READ, "BLOCK", millis(LONGEST_BLOCK)));
-        read.arg(("STREAMS", &self.keys.inbox, format!("{}-{}", cursor.0, cursor.1)));
         let mut notices = Vec::new();
         while notices.is_empty() {
+            let mut read = cmd("XREAD");
+            read.arg(("COUNT", ENTRIES_PER_READ, "BLOCK", millis(LONGEST_BLOCK)));
+            read.arg(("STREAMS", &self.keys.inbox, format!("{}-{}", cursor.0, cursor.1)));
             let streams: Option<Vec<(String, Vec<Entry>)>> = self.inbox.query(&read).await?;
             for (id, fields) in streams.into_iter().flatten().flat_map(|(_, entries)| entries) {
                 let (time, sequence) = id.split_once('-').unwrap_or_default();
                 cursor = Cursor(parse(time)?, parse(sequence)?);
-                read_entry(&fields, &mut notices)?;
+                read_entry(&fields, &mut notices);
             }
         }
         Ok((cursor, notices))

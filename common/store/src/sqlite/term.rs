@@ -63,7 +63,7 @@ impl Term for SqliteTerm {
                 holds: ledger.holds.clone(),
                 admissions: ledger.admissions.clone().into_iter().collect(),
                 runs: self.store.read(|tables| tables.run_ids(|run| !run.is_at_rest()))?,
-                quiet_for: Duration::ZERO,
+                ..Recovered::default()
             })
         })
     }
