@@ -6,23 +6,7 @@ use anyhow::{Context, Result};
 use fanfold_broker::amqp::AmqpQueue;
 use fanfold_broker::{Broker, Queue};
 use fanfold_runtime::config::Config;
-use fanfold_service::Client;
-use fanfold_store::StoreError;
-use fanfold_store::redis::RedisStore;
-
-pub async fn store(config: &Config) -> Result<Arc<RedisStore>> {
-    let address = config
-        .redis_url
-        .as_ref()
-        .context("a fleet needs Redis; set `redis_url` in fanfold.toml, or FANFOLD_REDIS_URL")?;
-    match RedisStore::connect(address, config).await {
-        Ok(store) => Ok(Arc::new(store)),
-        Err(StoreError::Unavailable(cause)) => {
-            anyhow::bail!("{cause}; check that it is running, and that `redis_url` is right")
-        }
-        Err(error) => Err(error.into()),
-    }
-}
+pub use fanfold_service::fleet::{client, store};
 
 pub fn broker(config: &Config) -> Result<Broker> {
     let address = config
@@ -37,9 +21,4 @@ pub async fn queue(config: &Config) -> Result<Arc<dyn Queue>> {
         Ok(queue) => Ok(Arc::new(queue)),
         Err(cause) => anyhow::bail!("{cause}; check that it is running, and that `amqp_url` is right"),
     }
-}
-
-/// A client needs only Redis.
-pub async fn client(config: &Config) -> Result<Client> {
-    Ok(Client::new(store(config).await?))
 }

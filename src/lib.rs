@@ -11,7 +11,7 @@ pub use fanfold_language::Program;
 pub use fanfold_orchestrator::Orchestrator;
 pub use fanfold_runtime::config::Config;
 pub use fanfold_service::client::{Client, ClientError, Options, Resume};
-pub use fanfold_service::table;
+pub use fanfold_service::{self as service, table};
 pub use fanfold_worker::actions::{Capacity, Handler, HandlerError, Request};
 pub use fanfold_worker::{Actions, Performer, Shutdown, Worker};
 

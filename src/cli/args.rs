@@ -9,6 +9,8 @@ use encoding_rs::Encoding;
 use fanfold_common::ids::RunId;
 use fanfold_common::money::Money;
 use fanfold_common::run::DecimalMark;
+use fanfold_service::input::{BadRows, Input};
+use fanfold_service::output::Destination;
 use fanfold_service::table::Format;
 use fanfold_service::table::read::{Quotes, Spaces};
 use strum::VariantNames;
@@ -146,8 +148,8 @@ pub struct InputArgs {
     /// The decimal mark of declared numbers that a table holds as text: `point` or `comma`
     #[arg(long, value_name = "MARK", value_parser = decimal_mark)]
     pub decimal: Option<DecimalMark>,
-    /// What to do about rows that are malformed, or that do not fit the workflow's `input`
-    #[arg(long, value_name = "HOW", default_value = "refuse", requires = "each")]
+    /// For rows that are malformed or do not fit `input`: run nothing, or run the others and let each of these fail
+    #[arg(long, value_name = "HOW", value_parser = word::<BadRows>(), default_value = "refuse", requires = "each")]
     pub bad_rows: BadRows,
     /// The table's encoding, such as windows-1252 [default: UTF-8, or by its byte-order mark]
     #[arg(long, value_name = "NAME", value_parser = encoding)]
@@ -163,12 +165,30 @@ pub struct InputArgs {
     pub sample: Option<NonZeroUsize>,
 }
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-pub enum BadRows {
-    /// Run nothing
-    Refuse,
-    /// Run the others, and let each of these fail alone
-    Fail,
+impl From<InputArgs> for Input {
+    fn from(args: InputArgs) -> Self {
+        Self {
+            input: args.input,
+            set: args.set,
+            each: args.each,
+            format: args.format,
+            delimiter: args.delimiter,
+            quotes: args.quotes,
+            spaces: args.spaces,
+            decimal: args.decimal,
+            bad_rows: args.bad_rows,
+            encoding: args.encoding,
+            sheet: args.sheet,
+            limit: args.limit,
+            sample: args.sample,
+        }
+    }
+}
+
+impl From<OutputArgs> for Destination {
+    fn from(args: OutputArgs) -> Self {
+        Self { path: args.output, always_json: args.json }
+    }
 }
 
 #[derive(Args, Default)]

@@ -7,14 +7,16 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use fanfold::local::Runner;
 use fanfold_common::run::{Run, State};
+use fanfold_service::RunHandle;
 use fanfold_service::client::Watch;
+use fanfold_service::output::Output;
+use fanfold_service::runs::dated;
 use fanfold_service::table::write::Writer;
 use tokio_util::sync::CancellationToken;
 
+use super::hint::command;
 use super::inspect::time;
-use super::output::Output;
 use super::progress::{Progress, summary};
-use super::session::{Session, dated};
 use super::{Exit, background, daemon, note};
 
 const MOST_ERRORS_SHOWN: usize = 10;
@@ -31,21 +33,21 @@ pub struct Follow {
 
 impl Follow {
     /// Once a run exists, an error here is no longer one of usage.
-    pub async fn run(self, session: &Session, run: Run) -> Result<Exit> {
-        let (interrupted, id) = (daemon::interruption()?, &session.id);
+    pub async fn run(self, handle: &RunHandle, run: Run) -> Result<Exit> {
+        let (interrupted, id) = (daemon::interruption()?, &handle.id);
         let path = self.output.as_ref().and_then(Output::name);
-        let (resume, result) = (session.command("resume", path), session.command("result", path));
-        let farewell = match session.file().is_some() && self.attends {
+        let (resume, result) = (command(handle, "resume", path), command(handle, "result", path));
+        let farewell = match handle.file().is_some() && self.attends {
             true => format!("run {id} interrupted; finished work is kept, so continue with {resume}"),
             false => {
-                let cancel = session.command("cancel", None);
+                let cancel = command(handle, "cancel", None);
                 format!("run {id} goes on; get its result with {result} or {resume}, or stop it with {cancel}")
             }
         };
-        let runner = self.attends.then(|| session.attend(&run)).flatten();
+        let runner = self.attends.then(|| run_here(handle, &run)).flatten();
         background().spawn(exit_if_blocked(interrupted.clone(), runner.clone(), farewell.clone()));
         let broken = async {
-            match session.file() {
+            match handle.file() {
                 Some(file) => file.store.broken().await,
                 None => std::future::pending().await,
             }
@@ -53,7 +55,7 @@ impl Follow {
         let outcome = tokio::select! {
             biased;
             cause = broken => Err(anyhow::anyhow!("{cause}\nfinished work is kept; make room, then continue with {resume}")),
-            outcome = self.until_at_rest(session, run, &resume) => outcome,
+            outcome = self.until_at_rest(handle, run, &resume) => outcome,
             () = interrupted.cancelled() => {
                 note(farewell);
                 Ok(Exit::Interrupted)
@@ -68,19 +70,19 @@ impl Follow {
         }))
     }
 
-    async fn until_at_rest(mut self, session: &Session, run: Run, resume: &str) -> Result<Exit> {
-        let unwritten = || format!("cannot write the result; {} gives it again", session.command("result", None));
+    async fn until_at_rest(mut self, handle: &RunHandle, run: Run, resume: &str) -> Result<Exit> {
+        let unwritten = || format!("cannot write the result; {} gives it again", command(handle, "result", None));
         let mut table = self.new_table(&run).with_context(unwritten)?;
         let prints_rows = table.is_some() && self.output.as_ref().is_some_and(Output::is_standard_output);
         let (mut progress, mut generation) = (Progress::new(prints_rows), run.controls.generation);
-        let (mut watch, mut errors) = (session.client.watch(run).await?, Vec::new());
+        let (mut watch, mut errors) = (handle.client.watch(run).await?, Vec::new());
         loop {
             let controls = &watch.run().controls;
             if controls.generation != generation && prints_rows {
                 anyhow::ensure!(
                     errors.is_empty() && controls.redo_fallbacks_before <= generation,
                     "the run was resumed, so rows that are printed above may change; {} gives them all",
-                    session.command("result", None)
+                    command(handle, "result", None)
                 );
             } else if controls.generation != generation {
                 drop(table);
@@ -96,7 +98,7 @@ impl Follow {
                 break;
             }
             if progress.is_due()
-                && let Ok(run) = session.run().await
+                && let Ok(run) = handle.run().await
             {
                 if run.status.state == State::Interrupted && !self.attends {
                     return Ok(conclude(&run, &[], 0, resume));
@@ -106,6 +108,17 @@ impl Follow {
             watch.changed().await?;
         }
         drop(progress);
+        let marked = self.finish_output(&mut watch, table, &mut errors).await.with_context(unwritten)?;
+        Ok(conclude(&dated(watch.run().clone(), &handle.config), &errors, marked, resume))
+    }
+
+    /// Gives the output its name if it is whole. Returns how many of a table's cells were marked as text.
+    async fn finish_output(
+        self,
+        watch: &mut Watch,
+        table: Option<Box<dyn Writer>>,
+        errors: &mut Vec<String>,
+    ) -> Result<u64> {
         let Run { spec, status, .. } = watch.run();
         let mut is_whole = status.state.has_ended() && status.rows_in_order == spec.rows;
         if watch.run().spec.batch.is_none() {
@@ -113,18 +126,16 @@ impl Follow {
             errors.extend(result.iter().flat_map(|result| &result.errors).map(ToString::to_string));
             let value = result.and_then(|result| result.value);
             is_whole = value.is_some();
-            self.output
-                .as_ref()
-                .zip(value)
-                .map_or(Ok(()), |(output, value)| output.write_value(&value))
-                .with_context(unwritten)?;
+            if let (Some(output), Some(value)) = (&self.output, value) {
+                output.write_value(&value)?;
+            }
         }
-        let mut marked = 0;
-        if is_whole {
-            marked = table.map_or(Ok(0), Writer::finish).with_context(unwritten)?;
-            self.output.map_or(Ok(()), Output::publish).with_context(unwritten)?;
+        if !is_whole {
+            return Ok(0);
         }
-        Ok(conclude(&dated(watch.run().clone(), &session.config), &errors, marked, resume))
+        let marked = table.map_or(Ok(0), Writer::finish)?;
+        self.output.map_or(Ok(()), Output::publish)?;
+        Ok(marked)
     }
 
     fn new_table(&self, run: &Run) -> Result<Option<Box<dyn Writer>>> {
@@ -140,6 +151,13 @@ impl Follow {
         }
         Ok(())
     }
+}
+
+/// In local mode, runs the run in this process whenever no other does.
+pub fn run_here(handle: &RunHandle, run: &Run) -> Option<Runner> {
+    let _in_the_background = background().enter();
+    let file = handle.file().filter(|_| !run.is_at_rest())?;
+    Some(Runner::start(file.clone(), &handle.config, run.controls.jobs))
 }
 
 /// The main thread cannot see a signal while it writes to a pipe that nobody reads, and the run would go on spending.

@@ -4,18 +4,16 @@ use std::num::NonZeroU32;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use fanfold::local::Shelf;
-use fanfold::{Client, ClientError, fleet};
 use fanfold_common::ids::RunId;
 use fanfold_common::money::Money;
 use fanfold_common::report::{Report, Spent};
-use fanfold_common::run::{Run, State, Upload};
+use fanfold_common::run::{Run, State};
 use fanfold_common::tally::StepTally;
 use fanfold_runtime::config::Config;
-use fanfold_store::Store;
+use fanfold_service::{RunHandle, fleet, runs};
 
+use super::follow::run_here;
 use super::progress::summary;
-use super::session::{Session, dated, local_shelf};
 use super::{Exit, note, print};
 
 /// How long `pause` and `cancel` wait to see their wish carried out. It is stored, so it holds either way.
@@ -23,7 +21,7 @@ const LEADER_PATIENCE: Duration = Duration::from_secs(3);
 const TOP_ERRORS: usize = 5;
 
 pub async fn status(id: &RunId, json: bool, config: Config) -> Result<Exit> {
-    let report = fanfold_service::report(&Session::open(id, config).await?.run().await?);
+    let report = fanfold_service::report(&RunHandle::open(id, config).await?.run().await?);
     if json {
         return print(serde_json::to_string(&report)?);
     }
@@ -64,13 +62,7 @@ pub async fn status(id: &RunId, json: bool, config: Config) -> Result<Exit> {
 }
 
 pub async fn runs(json: bool, config: Config) -> Result<Exit> {
-    let (runs, uploads) = match local_shelf(&config).await {
-        Some(shelf) => shelf.list().await?,
-        None => fleet_runs(&config).await?,
-    };
-    let of_runs = runs.into_iter().map(|run| fanfold_service::report(&dated(run, &config)));
-    let mut reports = Vec::from_iter(of_runs.chain(uploads.into_iter().map(Report::of_upload)));
-    reports.sort_by_key(|report| report.created_ms);
+    let reports = runs::list(&config).await?;
     if json {
         return print(serde_json::to_string(&reports)?);
     }
@@ -88,19 +80,6 @@ pub async fn runs(json: bool, config: Config) -> Result<Exit> {
             .into_iter()
             .chain(reports.iter().map(row)),
     ))
-}
-
-async fn fleet_runs(config: &Config) -> Result<(Vec<Run>, Vec<Upload>)> {
-    let store = fleet::store(config).await?;
-    let (client, mut runs, mut before) = (Client::new(store.clone()), Vec::new(), None);
-    loop {
-        let (page, next) = client.runs(before.as_deref(), 1000).await?;
-        runs.extend(page);
-        before = next;
-        if before.is_none() {
-            return Ok((runs, store.uploads().await?.into_iter().map(|(_, upload)| upload).collect()));
-        }
-    }
 }
 
 pub async fn limit(cap: Option<NonZeroU32>, resets: bool, config: Config) -> Result<Exit> {
@@ -122,11 +101,20 @@ pub async fn limit(cap: Option<NonZeroU32>, resets: bool, config: Config) -> Res
     print(live.unwrap_or(config.concurrency))
 }
 
-pub async fn halt(id: &RunId, cancels: bool, config: Config) -> Result<Exit> {
-    let session = Session::open(id, config).await?;
-    let run = if cancels { session.client.cancel(id).await? } else { session.client.pause(id).await? };
-    let runner = session.attend(&run);
-    let run = session.client.wait_up_to(run, LEADER_PATIENCE, Run::has_obeyed).await?;
+pub async fn pause(id: &RunId, config: Config) -> Result<Exit> {
+    let handle = RunHandle::open(id, config).await?;
+    wait_until_stopped(&handle, handle.client.pause(id).await?).await
+}
+
+pub async fn cancel(id: &RunId, config: Config) -> Result<Exit> {
+    let handle = RunHandle::open(id, config).await?;
+    wait_until_stopped(&handle, handle.client.cancel(id).await?).await
+}
+
+async fn wait_until_stopped(handle: &RunHandle, run: Run) -> Result<Exit> {
+    let id = &handle.id;
+    let runner = run_here(handle, &run);
+    let run = handle.client.wait_up_to(run, LEADER_PATIENCE, Run::has_obeyed).await?;
     if let Some(runner) = runner {
         runner.stop().await;
     }
@@ -138,24 +126,9 @@ pub async fn halt(id: &RunId, cancels: bool, config: Config) -> Result<Exit> {
 }
 
 pub async fn delete(id: &RunId, config: Config) -> Result<Exit> {
-    match config.redis_url {
-        Some(_) => delete_on_fleet(id, &config).await?,
-        None => Shelf::new(&config).delete(id).await?,
-    }
+    runs::delete(id, &config).await?;
     note(format!("run {id} is deleted"));
     Ok(Exit::Succeeded)
-}
-
-async fn delete_on_fleet(id: &RunId, config: &Config) -> Result<()> {
-    let store = fleet::store(config).await?;
-    let uploads = Vec::from_iter(store.uploads().await?.into_iter().filter(|(_, upload)| upload.id == *id));
-    for (key, _) in &uploads {
-        store.discard(*key).await?;
-    }
-    match Client::new(store).delete(id).await {
-        Err(ClientError::Unknown(_)) if !uploads.is_empty() => Ok(()),
-        deleted => Ok(deleted?),
-    }
 }
 
 pub fn time(unix_ms: u64) -> String {

@@ -3,17 +3,12 @@
 mod args;
 mod daemon;
 mod doctor;
-mod dry_run;
 mod follow;
-mod input;
+mod hint;
 mod inspect;
-mod join;
 mod logging;
-mod output;
 mod progress;
-mod rows;
 mod run;
-mod session;
 mod show;
 
 use std::io::{IsTerminal, Write};
@@ -90,8 +85,8 @@ async fn dispatch(Cli { config, command }: Cli) -> Result<Exit> {
         Command::Status { id, json } => inspect::status(&id, json, config()?).await,
         Command::Show { id, path } => show::show(&id, &path.unwrap_or_default(), config()?).await,
         Command::Runs { json } => inspect::runs(json, config()?).await,
-        Command::Pause { id } => inspect::halt(&id, false, config()?).await,
-        Command::Cancel { id } => inspect::halt(&id, true, config()?).await,
+        Command::Pause { id } => inspect::pause(&id, config()?).await,
+        Command::Cancel { id } => inspect::cancel(&id, config()?).await,
         Command::Delete { id } => inspect::delete(&id, config()?).await,
         Command::Orchestrator(args) => daemon::orchestrator(args, config()?).await,
         Command::Worker(args) => background().spawn(daemon::worker(args, config()?)).await?,

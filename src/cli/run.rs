@@ -8,129 +8,92 @@ use anyhow::{Context, Result, bail};
 use fanfold::{Actions, local};
 use fanfold_common::action::QueueName;
 use fanfold_common::ids::RunId;
-use fanfold_common::run::{Batch, Run, State};
+use fanfold_common::run::{Run, State};
 use fanfold_language::Program;
 use fanfold_runtime::config::Config;
-use fanfold_service::client::{ClientError, Options, Resume, Submission};
-use fanfold_service::history::History;
+use fanfold_service::RunHandle;
+use fanfold_service::client::{Options, Resume};
+use fanfold_service::dry_run::{self, DryRun};
+use fanfold_service::export::{Selection, export};
+use fanfold_service::input::Input;
+use fanfold_service::output::{Output, protect};
+use fanfold_service::sources::{self, ChangedSource};
+use fanfold_service::submit::{Request, Submitted, submit};
 
-use super::args::{InputArgs, ResultArgs, ResumeArgs, RunArgs, RunningArgs};
+use super::args::{ResultArgs, ResumeArgs, RunArgs, RunningArgs};
 use super::follow::{Follow, conclude};
-use super::join::join;
-use super::output::{Output, protect};
-use super::session::Session;
+use super::hint::command;
+use super::inspect::{columns, time};
+use super::show::describe;
 use super::{Exit, daemon, note, print};
-
-const ROWS_PER_HANDOVER: usize = 1024;
 
 pub async fn run(
     RunArgs { workflow, input, output, running, id, reuse, dry_run }: RunArgs,
     config: Config,
 ) -> Result<Exit> {
     let program = Arc::new(Program::load(&workflow)?);
+    let input = Input::from(input);
     let reused = match reuse {
         Some(id) => {
-            let session = Session::open(&id, config.clone()).await?;
-            Some((session.client.clone(), session.run().await?))
+            let earlier = RunHandle::open(&id, config.clone()).await?;
+            Some((earlier.client.clone(), earlier.run().await?))
         }
         None => None,
     };
-    if dry_run {
-        return super::dry_run::dry_run(program, &input, &running, reused, &config).await;
-    }
-    check_can_run(&program, &running, &config)?;
-    let given = input
-        .each
-        .iter()
-        .chain(&input.input)
-        .map(|path| if path == Path::new("-") { "/dev/stdin".into() } else { path.clone() });
-    let files = given.chain(program.bundle.0.keys().map(PathBuf::from));
-    let sources =
-        Vec::from_iter(files.filter_map(|path| path.canonicalize().ok()).filter(|path| path.to_str().is_some()));
-    let output = Output::prepare(&output, input.each.is_some(), &sources)?;
-    let events = events_file(running.events.as_deref(), &sources)?;
-    let whole = input.each.is_none().then(|| input.whole(&program)).transpose()?;
-
-    let offers = if id.is_some() { config.offers().collect() } else { Vec::new() };
-    let interrupted = daemon::interruption()?;
-    let mut session = Session::create(&id.unwrap_or_else(RunId::random), config).await?;
     let options = Options {
-        id: Some(session.id.clone()),
+        id,
         name: program.name.clone(),
-        sources,
+        sources: input.files(&program),
         jobs: running.jobs,
         priority: running.priority.unwrap_or(0),
-        events: events.is_some(),
+        events: running.events.is_some(),
         budget: running.budget,
-        text_input: input.text_input(),
-        offers,
         ..Options::default()
     };
-    let mut submission = session.client.begin(&program.bundle);
-    let key = submission.key();
-    let prepare = async {
-        if whole.is_none() || reused.is_some() {
-            session.begin_upload(key, &program.name).await?;
-        }
-        if let Some((client, run)) = reused {
-            submission.reuse(client, run);
-        }
-        let batch = match whole {
-            Some(whole) => submission.push_input(whole).await.map(|()| None)?,
-            None => Some(upload(input, program.clone(), &mut submission).await?),
-        };
-        output.check_size(batch.as_ref(), submission.rows())?;
-        submission.stock().await?;
-        anyhow::Ok(batch)
-    };
-    let submitted = match interrupted.run_until_cancelled(prepare).await.transpose() {
-        Ok(Some(batch)) => {
-            let sealed = interrupted.run_until_cancelled(submission.seal(batch, options)).await;
-            let uncertain = || Err(ClientError::Uncertain(session.id.clone(), "it was interrupted".into()));
-            sealed.unwrap_or_else(uncertain).map(Some).map_err(Into::into)
-        }
-        stopped => {
-            let _else_it_expires = submission.abandon().await;
-            stopped.map(|_| None)
-        }
-    };
-    session.end_upload().await;
-    let Some(run) = submitted? else {
-        note("interrupted before the run was submitted; nothing ran");
-        return Ok(Exit::Interrupted);
-    };
-    if run.spec.key != key {
-        join(&session, &run, &program).await?;
+    if dry_run {
+        return print_dry_run(dry_run::dry_run(program, &input, &options, reused, &config).await?);
     }
+    check_can_run(&program, &running, &config)?;
+    let output = Output::prepare(output.into(), input.each.is_some(), &options.sources)?;
+    let events = events_file(running.events.as_deref(), &options.sources)?;
+    let request = Request { program: program.clone(), input, reused, options, output: &output };
+    let (handle, submitted) = submit(request, config, daemon::interruption).await?;
+    let run = match submitted {
+        Submitted::Created(run) => run,
+        Submitted::Joined(run) => announce_join(&handle, &run, &program).await.map(|()| run)?,
+        Submitted::Interrupted => {
+            note("interrupted before the run was submitted; nothing ran");
+            return Ok(Exit::Interrupted);
+        }
+    };
     if running.detach {
         return print(run.spec.id);
     }
-    Follow { output: Some(output), events, attends: true }.run(&session, run).await
+    Follow { output: Some(output), events, attends: true }.run(&handle, run).await
 }
 
-/// The table is read and checked on a thread of its own while its rows go to the store.
-async fn upload(input: InputArgs, program: Arc<Program>, submission: &mut Submission) -> Result<Batch> {
-    let (sender, mut chunks) = tokio::sync::mpsc::channel(2);
-    let reading = tokio::task::spawn_blocking(move || {
-        let (mut chunk, mut bytes) = (Vec::new(), 0);
-        let batch = input.rows(input.each.as_deref().unwrap_or(Path::new("-")), &program, &mut |row, _| {
-            bytes += row.1.get().len();
-            chunk.push(row);
-            if chunk.len() == ROWS_PER_HANDOVER || bytes > 1 << 20 {
-                bytes = 0;
-                sender.blocking_send(std::mem::take(&mut chunk))?;
-            }
-            Ok(())
-        })?;
-        sender.blocking_send(chunk)?;
-        Ok(batch)
-    });
-    while let Some(chunk) = chunks.recv().await {
-        for row in chunk {
-            submission.push_row(&row).await?;
-        }
+fn print_dry_run(DryRun { requests, findings }: DryRun) -> Result<Exit> {
+    let requests = Vec::from_iter(requests.iter().map(|(path, action)| format!("{path}\n{}", describe(action))));
+    let findings = columns(findings.into_iter().map(Into::into));
+    print(format!("A dry run: nothing was called. The first requests:\n\n{}\n\n{findings}", requests.join("\n\n")))
+}
+
+/// Refuses a run whose results come from something other than what would be called now.
+async fn announce_join(handle: &RunHandle, run: &Run, program: &Program) -> Result<()> {
+    let id = &run.spec.id;
+    if let Some(ChangedSource { queue, earlier_version }) = sources::first_changed(handle, run, program).await? {
+        let was = earlier_version.map(|version| format!(" (it was `{version}`)")).unwrap_or_default();
+        bail!(
+            "the id `{id}` belongs to a run with another model, version or address for {queue}{was}; choose another \
+             id, or read that run's results with {}",
+            command(handle, "result", None)
+        );
     }
-    reading.await?
+    note(format!(
+        "joining run {id}, which was submitted at {} with the same workflow and input; it keeps its own options",
+        time(run.spec.created_ms)
+    ));
+    Ok(())
 }
 
 /// In local mode no other worker will come, so what this process cannot do is refused now.
@@ -180,9 +143,9 @@ fn events_file(path: Option<&Path>, inputs: &[PathBuf]) -> Result<Option<File>> 
 
 pub async fn resume(ResumeArgs { id, fallbacks, output, running }: ResumeArgs, config: Config) -> Result<Exit> {
     check_detach(&running, &config)?;
-    let session = Session::open(&id, config).await?;
-    let Run { spec, .. } = session.run().await?;
-    let output = Output::prepare(&output, spec.batch.is_some(), &spec.sources)?;
+    let handle = RunHandle::open(&id, config).await?;
+    let Run { spec, .. } = handle.run().await?;
+    let output = Output::prepare(output.into(), spec.batch.is_some(), &spec.sources)?;
     output.check_size(spec.batch.as_ref(), spec.rows)?;
     let events = events_file(running.events.as_deref(), &spec.sources)?;
     let resume = Resume {
@@ -192,58 +155,41 @@ pub async fn resume(ResumeArgs { id, fallbacks, output, running }: ResumeArgs, c
         fallbacks,
         events: events.is_some(),
     };
-    let run = session.client.resume(&id, &resume).await?;
-    super::join::note_changed_sources(&session, &spec);
+    let run = handle.client.resume(&id, &resume).await?;
+    // A new model may be the very repair that the run was paused for, so it is not refused.
+    for queue in sources::changed_settings(&spec, &handle.config) {
+        note(format!(
+            "the run was submitted with another model, version or address for {queue}; its results so far are kept, so \
+             run it under a new id if all must come from the same"
+        ));
+    }
     if running.detach {
         print(id)
     } else {
-        Follow { output: Some(output), events, attends: true }.run(&session, run).await
+        Follow { output: Some(output), events, attends: true }.run(&handle, run).await
     }
 }
 
 pub async fn watch(id: &RunId, events: Option<PathBuf>, config: Config) -> Result<Exit> {
-    let session = Session::open(id, config).await?;
-    let run = session.run().await?;
+    let handle = RunHandle::open(id, config).await?;
+    let run = handle.run().await?;
     let events = events_file(events.as_deref(), &run.spec.sources)?;
     if events.is_some() {
-        session.client.record_events(id).await?;
+        handle.client.record_events(id).await?;
     }
-    Follow { events, ..Follow::default() }.run(&session, run).await
+    Follow { events, ..Follow::default() }.run(&handle, run).await
 }
 
 pub async fn result(ResultArgs { id, partial, failed, fell_back, output }: ResultArgs, config: Config) -> Result<Exit> {
-    let session = Session::open(&id, config).await?;
-    let run = session.run().await?;
-    let output = Output::prepare(&output, run.spec.batch.is_some(), &run.spec.sources)?;
+    let handle = RunHandle::open(&id, config).await?;
+    let run = handle.run().await?;
+    let output = Output::prepare(output.into(), run.spec.batch.is_some(), &run.spec.sources)?;
     if !partial && !failed && !fell_back {
         output.check_size(run.spec.batch.as_ref(), run.spec.rows)?;
-        return Follow { output: Some(output), ..Follow::default() }.run(&session, run).await;
+        return Follow { output: Some(output), ..Follow::default() }.run(&handle, run).await;
     }
-    let batch = run
-        .spec
-        .batch
-        .as_ref()
-        .context("--partial, --failed and --fell-back choose rows, and this run is not a batch")?;
-    let is_choosing = failed || fell_back;
-    let mut table = output.table(batch, !is_choosing)?;
-    let history = if fell_back { Some(History::of(&session.client, &run.spec).await?) } else { None };
-    for page in run.spec.pages() {
-        let fallen = match &history {
-            Some(history) => {
-                history.page(page).await?.filter(|row| row.outcome.has_fallen_back).map(|row| row.row).collect()
-            }
-            None => Vec::new(),
-        };
-        for (number, row, result) in session.client.finished_rows(&run.spec, page.rows(run.spec.rows)).await? {
-            if !is_choosing {
-                table.write(&row.1, Some(&result))?;
-            } else if failed && !result.errors.is_empty() || fallen.contains(&number) {
-                table.write(&row.1, None)?;
-            }
-        }
-    }
-    let marked = table.finish()?;
-    output.publish()?;
-    let exit = conclude(&run, &[], marked, &session.command("resume", None));
+    let selection = if failed || fell_back { Selection::Troubled { failed, fell_back } } else { Selection::Finished };
+    let marked = export(&handle.client, &run.spec, selection, output).await?;
+    let exit = conclude(&run, &[], marked, &command(&handle, "resume", None));
     Ok(if run.status.state == State::Running { Exit::Succeeded } else { exit })
 }

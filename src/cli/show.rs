@@ -9,22 +9,22 @@ use fanfold_language::data;
 use fanfold_language::model::Dropped;
 use fanfold_runtime::config::Config;
 use fanfold_service::history::History;
+use fanfold_service::{RunHandle, printable};
 
 use super::inspect::time;
-use super::session::Session;
 use super::{Exit, note, print};
 
 const RESULT_SHOWN: usize = 4096;
 
 pub async fn show(id: &RunId, path: &str, config: Config) -> Result<Exit> {
-    let session = Session::open(id, config).await?;
-    let spec = session.run().await?.spec;
+    let handle = RunHandle::open(id, config).await?;
+    let spec = handle.run().await?.spec;
     let path = &if spec.batch.is_some() && path.parse::<usize>().is_ok() { format!("[{path}]") } else { path.into() };
     let wanted_row = path
         .strip_prefix('[')
         .and_then(|rest| rest.split(']').next()?.parse::<usize>().ok())
         .filter(|_| spec.batch.is_some());
-    let (history, mut has_shown) = (History::of(&session.client, &spec).await?, false);
+    let (history, mut has_shown) = (History::of(&handle.client, &spec).await?, false);
     for page in spec.pages().filter(|page| wanted_row.is_none_or(|row| Page::of(row) == *page)) {
         for row in history.page(page).await?.filter(|row| wanted_row.is_none_or(|wanted| wanted == row.row)) {
             // In a batch, a path without a row means that step in every row.
@@ -118,9 +118,4 @@ fn attempt(slot: &Slot) -> String {
 
 fn indented(text: &str) -> String {
     text.trim_end().replace('\n', "\n      ")
-}
-
-/// Data must not be able to send commands to the terminal.
-pub fn printable(text: &str) -> String {
-    text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "\u{fffd}")
 }

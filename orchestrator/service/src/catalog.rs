@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use fanfold_common::failure::{Code, Failure, StepFailure};
-use fanfold_common::ids::Path;
-use fanfold_common::report::Report;
-use fanfold_common::run::{Page, RowResult, Run, State};
+use fanfold_common::ids::{Path, RunId};
+use fanfold_common::report::{ItemCounts, Report};
+use fanfold_common::run::{Page, RowResult, Run, State, TextInput};
 use fanfold_common::{Json, to_json};
 use fanfold_language::{Problems, Program, data, suggest};
 use fanfold_runtime::config::Config;
@@ -15,6 +15,7 @@ use utoipa::ToSchema;
 
 use crate::Client;
 use crate::client::{ClientError, Options};
+use crate::input::check_whole;
 
 /// A request over HTTP or AMQP.
 pub const REQUEST_BYTES: usize = fanfold_common::limits::ITEM_BYTES;
@@ -22,7 +23,7 @@ pub const REQUEST_BYTES: usize = fanfold_common::limits::ITEM_BYTES;
 #[derive(Clone)]
 pub struct Catalog {
     pub client: Client,
-    programs: Arc<BTreeMap<String, Program>>,
+    programs: Arc<BTreeMap<String, Arc<Program>>>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -51,10 +52,25 @@ pub struct RunView {
     pub tolerated: Vec<StepFailure>,
 }
 
+/// The reply to a request that has no run to show, in the shape of a [`RunView`].
+#[derive(Serialize)]
+pub struct Refusal {
+    id: Option<RunId>,
+    state: State,
+    items: ItemCounts,
+    error: StepFailure,
+}
+
+impl Refusal {
+    pub fn new(id: Option<RunId>, failure: Failure) -> Self {
+        Self { id, state: State::Failed, items: ItemCounts::default(), error: failure.at(&Path::default()) }
+    }
+}
+
 impl Catalog {
     pub fn load(client: Client, config: &Config) -> Result<Self, Problems> {
         let programs =
-            config.workflows.iter().map(|(name, workflow)| Ok((name.clone(), Program::load(&workflow.file)?)));
+            config.workflows.iter().map(|(name, workflow)| Ok((name.clone(), Program::load(&workflow.file)?.into())));
         Ok(Self { client, programs: Arc::new(programs.collect::<Result<_, _>>()?) })
     }
 
@@ -78,7 +94,7 @@ impl Catalog {
             }
             let text = std::str::from_utf8(input).map_err(|error| not_json(error.to_string()))?;
             let value = data::within(data::parse(text).map_err(|error| not_json(error.to_string()))?, usize::MAX)?;
-            program.workflow.accept(value.clone()).map(|_| to_json(&value))
+            check_whole(program, &value, TextInput::None).map(|_| to_json(&value))
         };
         Ok((program, accept().map_err(SubmitError::Input)?))
     }

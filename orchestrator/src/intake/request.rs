@@ -9,11 +9,10 @@ use fanfold_common::ids::{Digest, Path, RunId};
 use fanfold_common::records::Reply;
 use fanfold_common::run::{Origin, Run};
 use fanfold_runtime::backoff::until_answered;
-use fanfold_service::catalog::{Catalog, REQUEST_BYTES, SubmitError};
+use fanfold_service::catalog::{Catalog, REQUEST_BYTES, Refusal, SubmitError};
 use fanfold_service::client::{ClientError, Options};
 use fanfold_store::StoreError;
 use lapin::message::Delivery;
-use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
 use super::replies::Replies;
@@ -52,7 +51,7 @@ impl Clerk {
         let mut answering = std::pin::pin!(async {
             let body = match submitted {
                 Ok(run) => self.outcome(run).await,
-                Err(failure) => refusal(None, failure),
+                Err(failure) => encode(&Refusal::new(None, failure)),
             };
             self.replies.send(&reply, &body).await;
         });
@@ -78,7 +77,7 @@ impl Clerk {
     pub async fn settle(&self, reply: &Reply) {
         let body = match until_answered(async || retried(self.catalog.client.run(&reply.run).await)).await {
             Ok(run) => self.outcome(run).await,
-            Err(failure) => refusal(Some(&reply.run), failure),
+            Err(failure) => encode(&Refusal::new(Some(reply.run.clone()), failure)),
         };
         self.replies.send(reply, &body).await;
         until_answered(|| self.catalog.client.note_reply(reply, false)).await;
@@ -115,7 +114,7 @@ impl Clerk {
                 (view.result, view.tolerated, view.error) = (None, Vec::new(), Some(error.at(&Path::default())));
                 encode(&view)
             }
-            Err(failure) => refusal(Some(&run.spec.id), failure),
+            Err(failure) => encode(&Refusal::new(Some(run.spec.id), failure)),
         }
     }
 }
@@ -126,9 +125,4 @@ fn retried<T>(answer: Result<T, ClientError>) -> Result<Result<T, Failure>, Clie
         Err(error @ ClientError::Uncertain(..)) => Err(error),
         answer => Ok(answer.map_err(|error| Failure::new(Code::RunLost, error.to_string()))),
     }
-}
-
-fn refusal(id: Option<&RunId>, failure: Failure) -> Vec<u8> {
-    let items = json!({ "waiting": 0, "running": 0, "succeeded": 0, "failed": 0 });
-    encode(&json!({ "id": id, "state": "failed", "items": items, "error": failure.at(&Path::default()) }))
 }

@@ -1,4 +1,4 @@
-//! What a dry run prints.
+//! What a dry run has found, in words.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -9,11 +9,10 @@ use fanfold_common::records::Limits;
 
 use super::stand_ins::LIST_LENGTH;
 use super::{Forecast, Load, MODEL_SECONDS, OTHER_SECONDS};
-use crate::cli::args::RunningArgs;
-use crate::cli::inspect::columns;
+use crate::client::Options;
 
 impl Forecast<'_> {
-    pub(super) fn report(&self, running: &RunningArgs) -> String {
+    pub(super) fn findings(&self, options: &Options) -> Vec<(String, String)> {
         let mut lines = vec![("rows".to_owned(), self.rows.to_string()), ("items".into(), self.items().to_string())];
         for (queue, Load { items, usage, .. }) in &self.loads {
             let tokens = match usage.tokens() {
@@ -34,15 +33,14 @@ impl Forecast<'_> {
         });
         let facts = [
             ("reused", (self.reused > 0).then(|| format!("{} more items", self.reused))),
-            ("cost", self.cost(running)),
+            ("cost", self.cost(options)),
             ("uncounted", self.unpriced()),
-            ("time", Some(self.time(running))),
+            ("time", Some(self.time(options))),
             ("assumed", Some(assumed)),
             ("unplanned", unplanned),
         ];
         lines.extend(facts.into_iter().filter_map(|(label, fact)| Some((label.to_owned(), fact?))));
-        let table = columns(lines.into_iter().map(Into::into));
-        format!("A dry run: nothing was called. The first requests:\n\n{}\n\n{table}", self.requests.join("\n\n"))
+        lines
     }
 
     fn items(&self) -> usize {
@@ -50,7 +48,7 @@ impl Forecast<'_> {
     }
 
     /// The figures are called bounds only if every call to a model was planned as it will be made.
-    fn cost(&self, running: &RunningArgs) -> Option<String> {
+    fn cost(&self, options: &Options) -> Option<String> {
         let total = |of: fn(&Load) -> Money| self.loads.values().map(of).fold(Money::ZERO, |sum, cost| sum + cost);
         let (usual, once, most) =
             (total(|load| load.usage.cost), total(|load| load.most_without_retries), total(|load| load.most));
@@ -59,7 +57,7 @@ impl Forecast<'_> {
             None => self.first_error.as_ref().map(|_| "some rows were not planned to their end".into()),
         };
         let over =
-            running.budget.filter(|budget| once > *budget).map(|it| format!("; the budget of {it} may pause it"));
+            options.budget.filter(|budget| once > *budget).map(|it| format!("; the budget of {it} may pause it"));
         let over = over.unwrap_or_default();
         let is_priced = |queue: &QueueName| self.limits(queue).price.is_some();
         match doubt {
@@ -90,10 +88,10 @@ impl Forecast<'_> {
             .then(|| format!("neither this nor --budget counts the cost of calls to {}", names.join(", ")))
     }
 
-    fn time(&self, running: &RunningArgs) -> String {
+    fn time(&self, options: &Options) -> String {
         let global = self.config.concurrency;
         let cap =
-            running.jobs.map_or(global, |jobs| if self.config.redis_url.is_some() { jobs.min(global) } else { jobs });
+            options.jobs.map_or(global, |jobs| if self.config.redis_url.is_some() { jobs.min(global) } else { jobs });
         let busy: f64 = self.loads.values().map(|load| load.busy_seconds).sum();
         let at_once = f64::from(cap.get()).min(self.items().max(1) as f64);
         let mut limits = vec![(busy / at_once, format!("the cap of {cap} at once"))];

@@ -1,25 +1,63 @@
 //! Gathers a run's input from `--input` and `--set`, and refuses whatever the workflow could not use.
 
+mod rows;
+
+use std::num::NonZeroUsize;
 use std::ops::ControlFlow;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
+use encoding_rs::Encoding;
+use fanfold_common::failure::Failure;
 use fanfold_common::limits::ROW_BYTES;
-use fanfold_common::run::{Row, TextInput};
+use fanfold_common::run::{DecimalMark, Row, TextInput};
 use fanfold_common::{Json, to_json};
 use fanfold_language::data::Value;
 use fanfold_language::input::Need;
 use fanfold_language::rows::RowReader;
 use fanfold_language::{Program, data};
-use fanfold_service::table::Format;
-use fanfold_service::table::read::{Source, Wanted};
 
-use super::args::InputArgs;
-use super::rows::Problems;
+use self::rows::Problems;
+use crate::table::Format;
+use crate::table::read::{Quotes, Source, Spaces, Wanted};
 
-impl InputArgs {
-    pub fn source(&self, path: &Path, format: Format) -> Source {
+/// Where a run's input comes from, and how it is read. Each field is the command-line option of that name.
+#[derive(Default)]
+pub struct Input {
+    pub input: Option<PathBuf>,
+    pub set: Vec<(String, String)>,
+    pub each: Option<PathBuf>,
+    pub format: Option<Format>,
+    pub delimiter: Option<u8>,
+    pub quotes: Option<Quotes>,
+    pub spaces: Option<Spaces>,
+    pub decimal: Option<DecimalMark>,
+    pub bad_rows: BadRows,
+    pub encoding: Option<&'static Encoding>,
+    pub sheet: Option<String>,
+    pub limit: Option<NonZeroUsize>,
+    pub sample: Option<NonZeroUsize>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "snake_case")]
+pub enum BadRows {
+    /// Nothing runs.
+    #[default]
+    Refuse,
+    /// The others run, and each of these fails alone.
+    Fail,
+}
+
+/// Checks the input of a run that is not a batch, whichever interface it came by. Returns it as templates will see it.
+pub fn check_whole(program: &Arc<Program>, input: &Value, text_input: TextInput) -> Result<Value, Failure> {
+    let accepted = RowReader::new(program.clone(), None, text_input).whole(input.clone())?;
+    program.check_tests(&accepted).map(|()| accepted)
+}
+
+impl Input {
+    fn source(&self, path: &Path, format: Format) -> Source {
         let Self { delimiter, quotes, spaces, decimal, encoding, .. } = *self;
         Source { path: path.into(), format, delimiter, quotes, spaces, decimal, encoding, sheet: self.sheet.clone() }
     }
@@ -36,15 +74,20 @@ impl InputArgs {
         }
     }
 
+    /// The files that a run of this input reads, which its output must never replace.
+    pub fn files(&self, program: &Program) -> Vec<PathBuf> {
+        let named = |path: &PathBuf| if path == Path::new("-") { "/dev/stdin".into() } else { path.clone() };
+        let files = self.each.iter().chain(&self.input).map(named).chain(program.bundle.0.keys().map(PathBuf::from));
+        files.filter_map(|path| path.canonicalize().ok()).filter(|path| path.to_str().is_some()).collect()
+    }
+
     /// The input of a single run, checked.
     pub fn whole(&self, program: &Arc<Program>) -> Result<Json> {
         let input = self.given(program)?;
         let hint = |cause: String| {
             anyhow!("{cause}; supply it with --input FILE or --set KEY=VALUE, or rows with --each FILE")
         };
-        let accepted = RowReader::new(program.clone(), None, self.text_input()).whole(input.clone());
-        let accepted = accepted.map_err(|failure| hint(failure.to_string()))?;
-        program.check_tests(&accepted)?;
+        let accepted = check_whole(program, &input, self.text_input()).map_err(|failure| hint(failure.to_string()))?;
         let is_missing = |name: &str| data::as_object(&accepted).is_none_or(|fields| !fields.contains_key(name));
         let missing = program.input_fields.iter().find(|(name, need)| **need == Need::Required && is_missing(name));
         // A JSON object may lack a field that only some branch reads. A table as the whole input never has one.
@@ -55,7 +98,7 @@ impl InputArgs {
     }
 
     /// What `--input` and `--set` give.
-    pub fn given(&self, program: &Program) -> Result<Value> {
+    fn given(&self, program: &Program) -> Result<Value> {
         let input = self.input.as_deref().map_or(Ok(data::record([])), |path| self.read_input(path))?;
         if self.set.is_empty() && self.each.is_none() {
             return Ok(input);

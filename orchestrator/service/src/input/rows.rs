@@ -12,12 +12,12 @@ use fanfold_common::to_json;
 use fanfold_language::input::{Need, same_column};
 use fanfold_language::rows::RowReader;
 use fanfold_language::{Program, data};
-use fanfold_service::table::read::{Source, Wanted, format_of};
-use fanfold_service::table::write::note_row;
-use fanfold_service::table::{ERROR_COLUMN, Format, RESULT_COLUMN};
 
-use super::args::{BadRows, InputArgs};
-use super::show::printable;
+use super::{BadRows, Input};
+use crate::printable;
+use crate::table::read::{Source, Wanted, format_of};
+use crate::table::write::note_row;
+use crate::table::{ERROR_COLUMN, Format, RESULT_COLUMN};
 
 const PROBLEMS_SHOWN: usize = 5;
 
@@ -53,7 +53,7 @@ impl Problems {
     }
 }
 
-impl InputArgs {
+impl Input {
     /// Checks the rows and passes them to `take`. Nothing may run unless this then succeeds.
     pub fn rows(
         &self,

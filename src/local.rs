@@ -1,8 +1,5 @@
 //! Local mode: the fleet's orchestrator and worker in one process, over SQLite and a channel.
 
-mod file;
-mod shelf;
-
 use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,13 +7,11 @@ use std::time::Duration;
 use fanfold_broker::channel::ChannelQueue;
 use fanfold_orchestrator::Orchestrator;
 use fanfold_runtime::config::{Config, Retention};
+use fanfold_service::local::RunFile;
 use fanfold_worker::actions::Capacity;
 use fanfold_worker::{Actions, Performer, Shutdown, Worker};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
-
-pub use self::file::RunFile;
-pub use self::shelf::{Shelf, UploadLock};
 
 /// Both parts die together, so no lease is ever meant to run out.
 const FOR_EVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);

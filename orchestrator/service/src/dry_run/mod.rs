@@ -20,18 +20,24 @@ use fanfold_language::data::Value;
 use fanfold_language::rows::RowReader;
 use fanfold_language::{Program, data};
 use fanfold_runtime::config::Config;
-use fanfold_service::Client;
 use fanfold_store::reuse::{NewRows, PrivateStock};
 use serde_json::json;
 
 use self::stand_ins::{example, shapes};
-use super::args::{InputArgs, RunningArgs};
-use super::show::describe;
-use super::{Exit, print};
+use crate::Client;
+use crate::client::Options;
+use crate::input::Input;
 
 const REQUESTS_SHOWN: usize = 5;
 const MODEL_SECONDS: f64 = 2.0;
 const OTHER_SECONDS: f64 = 0.2;
+
+pub struct DryRun {
+    /// The first few rendered actions.
+    pub requests: Vec<(Path, Json)>,
+    /// The counts, the cost and the time, each with its label.
+    pub findings: Vec<(String, String)>,
+}
 
 #[derive(Default)]
 struct Load {
@@ -50,7 +56,7 @@ struct Forecast<'c> {
     stock: Option<PrivateStock>,
     shapes: serde_json::Value,
     reused: usize,
-    requests: Vec<String>,
+    requests: Vec<(Path, Json)>,
     loads: BTreeMap<QueueName, Load>,
     rows: usize,
     cut_short: usize,
@@ -59,11 +65,11 @@ struct Forecast<'c> {
 
 pub async fn dry_run(
     program: Arc<Program>,
-    input: &InputArgs,
-    running: &RunningArgs,
+    input: &Input,
+    options: &Options,
     reused: Option<(Client, Run)>,
     config: &Config,
-) -> Result<Exit> {
+) -> Result<DryRun> {
     let (mut forecast, mut rehearsal) = (Forecast::new(program.clone(), config), Rehearsal::new(program.clone()));
     // Which answer goes to which row is known only once all rows are, so with `--reuse` they wait here.
     let (mut waiting, mut new_rows) = (Vec::new(), NewRows::default());
@@ -89,7 +95,7 @@ pub async fn dry_run(
         forecast.stock = Some(PrivateStock::copy(client.store(), &run, new_rows).await?);
     }
     waiting.into_iter().for_each(|(path, input)| forecast.plan(&mut rehearsal, path, input));
-    print(forecast.report(running))
+    Ok(DryRun { findings: forecast.findings(options), requests: forecast.requests })
 }
 
 impl<'c> Forecast<'c> {
@@ -141,7 +147,7 @@ impl<'c> Forecast<'c> {
             return data::parse(result.get()).unwrap_or_default();
         }
         if self.requests.len() < REQUESTS_SHOWN {
-            self.requests.push(format!("{}\n{}", item.path, describe(&item.rendered.action)));
+            self.requests.push((item.path.clone(), item.rendered.action.clone()));
         }
         let unknown = json!(format!("<the result of {}>", item.path));
         let (seconds, result) = match serde_json::from_str(item.rendered.action.get()) {

@@ -8,9 +8,10 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use fanfold_common::ids::RunId;
 use fanfold_common::run::{Run, State};
-use fanfold_service::Client;
-use fanfold_service::client::ClientError;
 use fanfold_store::sqlite::SqliteStore;
+
+use crate::Client;
+use crate::client::ClientError;
 
 /// Whoever holds this lock runs the run.
 const RUNNING: &str = "-lock";
@@ -82,7 +83,8 @@ impl RunFile {
         Client::new(Arc::new(self.store.clone()))
     }
 
-    pub(super) fn try_lock(&self) -> Option<File> {
+    /// Whoever gets this lock runs the run.
+    pub fn try_lock(&self) -> Option<File> {
         self.location.lock_file(RUNNING).ok().filter(|file| file.try_lock().is_ok())
     }
 

@@ -7,11 +7,18 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use fanfold_common::run::Batch;
-use fanfold_service::table::Format;
-use fanfold_service::table::write::{Writer, check_xlsx_fit, writer};
 use serde_json::value::RawValue;
 
-use super::args::OutputArgs;
+use crate::table::Format;
+use crate::table::write::{Writer, check_xlsx_fit, writer};
+
+/// Without a path, or with `-`, it is standard output.
+#[derive(Default)]
+pub struct Destination {
+    pub path: Option<PathBuf>,
+    /// Whether a result that is text is written as a JSON string.
+    pub always_json: bool,
+}
 
 pub struct Output {
     format: Format,
@@ -23,9 +30,9 @@ pub struct Output {
 
 impl Output {
     /// Fails now, rather than after the work is paid for, if the result could not be written.
-    pub fn prepare(OutputArgs { output, json }: &OutputArgs, is_batch: bool, inputs: &[PathBuf]) -> Result<Self> {
-        let Some(path) = output.as_deref().filter(|path| *path != Path::new("-")) else {
-            return Ok(Self { format: Format::Jsonl, always_json: *json, file: None });
+    pub fn prepare(Destination { path, always_json }: Destination, is_batch: bool, inputs: &[PathBuf]) -> Result<Self> {
+        let Some(path) = path.as_deref().filter(|path| *path != Path::new("-")) else {
+            return Ok(Self { format: Format::Jsonl, always_json, file: None });
         };
         let format = match (Format::of(path), is_batch) {
             (None | Some(Format::Lines), true) => {
@@ -49,7 +56,7 @@ impl Output {
         let draft = tempfile::tempfile_in(resolved(path)?.with_file_name(""));
         let draft = draft
             .map_err(|error| anyhow::anyhow!("cannot write {}: {}; check its folder", path.display(), error.kind()))?;
-        Ok(Self { format, always_json: *json || format != Format::Lines, file: Some((draft, path.into())) })
+        Ok(Self { format, always_json: always_json || format != Format::Lines, file: Some((draft, path.into())) })
     }
 
     pub fn check_size(&self, batch: Option<&Batch>, rows: usize) -> Result<()> {

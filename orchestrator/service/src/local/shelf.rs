@@ -12,9 +12,9 @@ use fanfold_common::run::{Run, Upload};
 use fanfold_common::time::millis;
 use fanfold_runtime::clock::Clock;
 use fanfold_runtime::config::Config;
-use fanfold_service::client::ClientError;
 
 use super::file::{Location, RunFile};
+use crate::client::ClientError;
 
 const EXTENSION: &str = ".sqlite";
 const LONGEST_SWEEP_INTERVAL: Duration = Duration::from_secs(3600);

@@ -1,0 +1,7 @@
+//! Where local mode keeps its runs.
+
+mod file;
+mod shelf;
+
+pub use self::file::RunFile;
+pub use self::shelf::{Shelf, UploadLock};
