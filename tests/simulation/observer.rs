@@ -9,7 +9,7 @@ use fanfold_common::records::{Admission, Commit, Landing};
 use fanfold_common::run::{Controls, State};
 use fanfold_common::slot::{Outcome, SlotAddress};
 use fanfold_common::waiting::{Obstacle, WaitReason};
-use fanfold_store::Store;
+use fanfold_store::RunReader;
 use fanfold_store::sqlite::SqliteStore;
 use parking_lot::Mutex;
 

@@ -111,21 +111,20 @@ macro_rules! remote {
 }
 
 #[async_trait]
-impl Store for SimulatedStore {
+impl Notifications for SimulatedStore {
+    async fn listen(&self, topic: Topic) -> Result<Listener> {
+        remote!(self, server, [], server.current().listen(topic).await)
+    }
+}
+
+#[async_trait]
+impl RunWriter for SimulatedStore {
     async fn upload(&self, run: RunKey, first: usize, rows: &[Json]) -> Result<()> {
         remote!(self, server, [rows], server.current().upload(run, first, &rows).await)
     }
 
     async fn stock(&self, run: RunKey, results: &[(Digest, Json)]) -> Result<()> {
         remote!(self, server, [results], server.current().stock(run, &results).await)
-    }
-
-    async fn stocked(&self, run: RunKey, keys: &[Digest]) -> Result<Vec<Option<Json>>> {
-        remote!(self, server, [keys], server.current().stocked(run, &keys).await)
-    }
-
-    async fn scan_stock(&self, run: RunKey, cursor: u64) -> Result<(u64, Vec<(Digest, Json)>)> {
-        remote!(self, server, [], server.current().scan_stock(run, cursor).await)
     }
 
     async fn discard(&self, run: RunKey) -> Result<()> {
@@ -148,29 +147,16 @@ impl Store for SimulatedStore {
     async fn erase(&self, run: &Run) -> Result<bool> {
         remote!(self, server, [run], server.current().erase(&run).await)
     }
+}
 
+#[async_trait]
+impl RunReader for SimulatedStore {
     async fn run(&self, id: &RunId) -> Result<Option<Run>> {
         remote!(self, server, [id], server.current().run(&id).await)
     }
 
     async fn listings(&self, before: Option<&str>, limit: usize) -> Result<Vec<String>> {
         self.server.current().listings(before, limit).await
-    }
-
-    async fn survey(&self) -> Result<Survey> {
-        self.server.current().survey().await
-    }
-
-    async fn set_cap(&self, cap: Option<NonZeroU32>) -> Result<()> {
-        self.server.current().set_cap(cap).await
-    }
-
-    async fn note_reply(&self, reply: &Reply, is_owed: bool) -> Result<()> {
-        self.server.current().note_reply(reply, is_owed).await
-    }
-
-    async fn owed_replies(&self) -> Result<Vec<Reply>> {
-        self.server.current().owed_replies().await
     }
 
     async fn bundle(&self, run: RunKey) -> Result<Option<Bundle>> {
@@ -189,14 +175,21 @@ impl Store for SimulatedStore {
         remote!(self, server, [], server.current().slots(run, page).await)
     }
 
+    async fn stocked(&self, run: RunKey, keys: &[Digest]) -> Result<Vec<Option<Json>>> {
+        remote!(self, server, [keys], server.current().stocked(run, &keys).await)
+    }
+
+    async fn scan_stock(&self, run: RunKey, cursor: u64) -> Result<(u64, Vec<(Digest, Json)>)> {
+        remote!(self, server, [], server.current().scan_stock(run, cursor).await)
+    }
+
     async fn events(&self, run: RunKey, first: usize) -> Result<Vec<Vec<u8>>> {
         remote!(self, server, [], server.current().events(run, first).await)
     }
+}
 
-    async fn listen(&self, topic: Topic) -> Result<Listener> {
-        remote!(self, server, [], server.current().listen(topic).await)
-    }
-
+#[async_trait]
+impl WorkerStore for SimulatedStore {
     async fn heartbeat(&self, beat: &Heartbeat) -> Result<Pulse> {
         match remote!(self, server, [beat], server.current().heartbeat(&beat).await) {
             Err(_) if self.server.lacks(Fence::Lease) && !beat.joining => {
@@ -228,7 +221,10 @@ impl Store for SimulatedStore {
             Ok(())
         })
     }
+}
 
+#[async_trait]
+impl FleetStore for SimulatedStore {
     async fn lead(&self, candidate: CandidateId, lease: Duration) -> Result<Option<Box<dyn Term>>> {
         let link = self.link.clone();
         remote!(self, server, [], {
@@ -241,6 +237,25 @@ impl Store for SimulatedStore {
 
     async fn has_leader(&self) -> Result<bool> {
         remote!(self, server, [], server.current().has_leader().await)
+    }
+
+    async fn survey(&self) -> Result<Survey> {
+        self.server.current().survey().await
+    }
+
+    async fn set_cap(&self, cap: Option<NonZeroU32>) -> Result<()> {
+        self.server.current().set_cap(cap).await
+    }
+}
+
+#[async_trait]
+impl ReplyStore for SimulatedStore {
+    async fn note_reply(&self, reply: &Reply, is_owed: bool) -> Result<()> {
+        self.server.current().note_reply(reply, is_owed).await
+    }
+
+    async fn owed_replies(&self) -> Result<Vec<Reply>> {
+        self.server.current().owed_replies().await
     }
 }
 

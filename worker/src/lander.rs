@@ -6,7 +6,7 @@ use fanfold_common::limits::MIB;
 use fanfold_common::records::Landing;
 use fanfold_common::slot::Outcome;
 use fanfold_runtime::backoff::until_answered;
-use fanfold_store::Store;
+use fanfold_store::WorkerStore;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::tenure::Tenure;
@@ -34,7 +34,7 @@ pub struct Lander(UnboundedSender<Parcel>);
 
 impl Lander {
     /// Also returns the work of landing, to be spawned.
-    pub fn new(store: Arc<dyn Store>) -> (Self, impl Future<Output = ()>) {
+    pub fn new(store: Arc<dyn WorkerStore>) -> (Self, impl Future<Output = ()>) {
         let (sender, parcels) = unbounded_channel();
         (Self(sender), land(store, parcels))
     }
@@ -44,7 +44,7 @@ impl Lander {
     }
 }
 
-async fn land(store: Arc<dyn Store>, mut parcels: UnboundedReceiver<Parcel>) {
+async fn land(store: Arc<dyn WorkerStore>, mut parcels: UnboundedReceiver<Parcel>) {
     let mut gathered = Vec::new();
     while parcels.recv_many(&mut gathered, usize::MAX).await > 0 {
         // Items that are ready to finish do so first, and share the round trip.

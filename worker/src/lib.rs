@@ -18,7 +18,7 @@ use std::time::Duration;
 use fanfold_broker::Queue;
 use fanfold_runtime::clock::Clock;
 use fanfold_runtime::config::Config;
-use fanfold_store::Store;
+use fanfold_store::WorkerStore;
 use fanfold_telemetry::Health;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -33,7 +33,7 @@ use self::tenure::Tenure;
 const LAST_WORDS: Duration = Duration::from_secs(3);
 
 pub struct Worker {
-    pub store: Arc<dyn Store>,
+    pub store: Arc<dyn WorkerStore>,
     pub queue: Arc<dyn Queue>,
     pub performer: Arc<dyn Performer>,
     pub lease: Duration,
@@ -69,7 +69,12 @@ impl Shutdown {
 }
 
 impl Worker {
-    pub fn new(store: Arc<dyn Store>, queue: Arc<dyn Queue>, performer: Arc<dyn Performer>, config: &Config) -> Self {
+    pub fn new(
+        store: Arc<dyn WorkerStore>,
+        queue: Arc<dyn Queue>,
+        performer: Arc<dyn Performer>,
+        config: &Config,
+    ) -> Self {
         let (metrics, health) = Default::default();
         Self { store, queue, performer, lease: config.lease, clock: Clock::system(), metrics, health }
     }

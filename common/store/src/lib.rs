@@ -44,8 +44,14 @@ pub enum StoreError {
 
 pub type Result<T> = std::result::Result<T, StoreError>;
 
+/// A whole store, in all of its roles.
+pub trait Store: RunWriter + RunReader + WorkerStore + FleetStore + ReplyStore {}
+
+impl<S: RunWriter + RunReader + WorkerStore + FleetStore + ReplyStore> Store for S {}
+
+/// Submits, controls and erases runs.
 #[async_trait]
-pub trait Store: Send + Sync {
+pub trait RunWriter: Send + Sync {
     /// Stores input rows from position `first` on, ahead of [`submit`](Self::submit). Unsubmitted rows are swept.
     async fn upload(&self, run: RunKey, first: usize, rows: &[Json]) -> Result<()>;
     /// Stores results for the run to reuse, likewise ahead of it.
@@ -58,7 +64,10 @@ pub trait Store: Send + Sync {
     async fn steer(&self, run: &Run, controls: &Controls) -> Result<bool>;
     /// Erases the run and all of its data, under the same guard as [`steer`](Self::steer).
     async fn erase(&self, run: &Run) -> Result<bool>;
+}
 
+#[async_trait]
+pub trait RunReader: Send + Sync {
     async fn run(&self, id: &RunId) -> Result<Option<Run>>;
     /// The greatest [listings](Spec::listing) below `before`, in falling order.
     async fn listings(&self, before: Option<&str>, limit: usize) -> Result<Vec<String>>;
@@ -72,9 +81,17 @@ pub trait Store: Send + Sync {
     async fn scan_stock(&self, run: RunKey, cursor: u64) -> Result<(u64, Vec<(Digest, Json)>)>;
     /// Some chunks of JSON lines, from the chunk at `first` on.
     async fn events(&self, run: RunKey, first: usize) -> Result<Vec<Vec<u8>>>;
+}
+
+#[async_trait]
+pub trait Notifications: Send + Sync {
     /// Hears of every change to `topic` from now on.
     async fn listen(&self, topic: Topic) -> Result<Listener>;
+}
 
+/// All that a worker may do.
+#[async_trait]
+pub trait WorkerStore: Notifications {
     /// Starts or renews a worker's lease. A lease that has lapsed is never renewed.
     async fn heartbeat(&self, beat: &Heartbeat) -> Result<Pulse>;
     /// Ends a worker's lease now.
@@ -83,13 +100,21 @@ pub trait Store: Send + Sync {
     async fn claim(&self, worker: WorkerId, tokens: &[Token], announce: bool) -> Result<Vec<bool>>;
     /// For each token that this worker still holds: fills its slot, frees it and tells the leader, all at once.
     async fn land(&self, worker: WorkerId, landings: &[Landing]) -> Result<()>;
+}
 
+/// Who leads, which workers are live, and the live cap.
+#[async_trait]
+pub trait FleetStore: Send + Sync {
     /// Starts a term, unless another candidate's lease is live.
     async fn lead(&self, candidate: CandidateId, lease: Duration) -> Result<Option<Box<dyn Term>>>;
     async fn has_leader(&self) -> Result<bool>;
     async fn survey(&self) -> Result<Survey>;
     async fn set_cap(&self, cap: Option<NonZeroU32>) -> Result<()>;
+}
 
+/// The replies that the intake owes.
+#[async_trait]
+pub trait ReplyStore: Send + Sync {
     /// Records that a request which has left the broker is owed a reply, or no longer is.
     async fn note_reply(&self, reply: &Reply, is_owed: bool) -> Result<()>;
     async fn owed_replies(&self) -> Result<Vec<Reply>>;

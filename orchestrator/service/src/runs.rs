@@ -5,7 +5,7 @@ use fanfold_common::ids::RunId;
 use fanfold_common::report::Report;
 use fanfold_common::run::{Run, Upload};
 use fanfold_runtime::config::Config;
-use fanfold_store::Store;
+use fanfold_store::RunWriter;
 
 use crate::client::ClientError;
 use crate::local::Shelf;

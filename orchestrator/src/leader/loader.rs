@@ -12,7 +12,7 @@ use fanfold_common::run::{Page, Run, Spec};
 use fanfold_engine::{Engine, StoredPage};
 use fanfold_language::Program;
 use fanfold_store::reuse::take_answers;
-use fanfold_store::{Result, Store, StoreError};
+use fanfold_store::{Result, RunReader, StoreError};
 use futures::future::{Either, join, join_all, ready};
 use indexmap::IndexMap;
 use rustc_hash::FxHashMap;
@@ -20,7 +20,7 @@ use rustc_hash::FxHashMap;
 const PROGRAMS_KEPT: usize = 64;
 
 pub struct Loader {
-    store: Arc<dyn Store>,
+    store: Arc<dyn RunReader>,
     /// By the hash of their bundle and their format, oldest first.
     programs: IndexMap<(Digest, u32), Arc<Program>>,
     /// The first row of each run submitted in this turn, which is all of it unless it is a batch.
@@ -29,7 +29,7 @@ pub struct Loader {
 }
 
 impl Loader {
-    pub fn new(store: Arc<dyn Store>) -> Self {
+    pub fn new(store: Arc<dyn RunReader>) -> Self {
         Self { store, programs: IndexMap::new(), read_ahead: FxHashMap::default(), has_met_unreadable_run: false }
     }
 
@@ -125,7 +125,12 @@ impl Loader {
 }
 
 /// Absent if the run is gone.
-async fn read_page(store: &dyn Store, run: RunKey, rows: Range<usize>, is_batch: bool) -> Result<Option<StoredPage>> {
+async fn read_page(
+    store: &dyn RunReader,
+    run: RunKey,
+    rows: Range<usize>,
+    is_batch: bool,
+) -> Result<Option<StoredPage>> {
     let results = async { if is_batch { store.results(run, rows.clone()).await } else { Ok(Vec::new()) } };
     let (inputs, slots, results) =
         futures::try_join!(store.inputs(run, rows.clone()), store.slots(run, Page::of(rows.start)), results)?;

@@ -39,7 +39,10 @@ use self::script::{CHUNK, Id};
 use self::server::Server;
 use self::term::RedisTerm;
 use crate::bell::Bell;
-use crate::{Listener, Result, Store, StoreError, Term, Topic, decode, decode_run};
+use crate::{
+    FleetStore, Listener, Notifications, ReplyStore, Result, RunReader, RunWriter, StoreError, Term, Topic,
+    WorkerStore, decode, decode_run,
+};
 
 const UPLOAD_EXPIRY: Duration = Duration::from_secs(3600);
 /// Long enough for the largest input or result to cross the network.
@@ -193,7 +196,19 @@ fn texts(rows: &[Json]) -> Vec<&str> {
 }
 
 #[async_trait]
-impl Store for RedisStore {
+impl Notifications for RedisStore {
+    async fn listen(&self, topic: Topic) -> Result<Listener> {
+        let (ringer, channel) = match topic {
+            Topic::Run(_) => (&self.run_ringer, &self.keys.run_bell),
+            Topic::Stops => (&self.stop_ringer, &self.keys.stop_bell),
+        };
+        ringer.get_or_try_init(|| self.start_ringer(channel)).await?;
+        Ok(self.bell.listen(topic))
+    }
+}
+
+#[async_trait]
+impl RunWriter for RedisStore {
     async fn upload(&self, run: RunKey, first: usize, rows: &[Json]) -> Result<()> {
         for (chunk, first) in rows.chunks(CHUNK).zip((first..).step_by(CHUNK)) {
             let mut call = script::UPLOAD.on(&[&self.keys.inputs(run)]);
@@ -213,14 +228,6 @@ impl Store for RedisStore {
             accepted(&self.data.call::<String>(&call).await?)?;
         }
         Ok(())
-    }
-
-    async fn stocked(&self, run: RunKey, keys: &[Digest]) -> Result<Vec<Option<Json>>> {
-        self.read_fields(self.keys.stock(run), Vec::from_iter(keys.iter().map(Digest::to_string))).await
-    }
-
-    async fn scan_stock(&self, run: RunKey, cursor: u64) -> Result<(u64, Vec<(Digest, Json)>)> {
-        self.scan(&self.keys.stock(run), cursor, |key| parse(key)).await
     }
 
     async fn discard(&self, run: RunKey) -> Result<()> {
@@ -265,7 +272,10 @@ impl Store for RedisStore {
         ));
         self.data.call(&call).await
     }
+}
 
+#[async_trait]
+impl RunReader for RedisStore {
     async fn run(&self, id: &RunId) -> Result<Option<Run>> {
         let fields = ("spec", "controls", "status");
         let [spec, controls, status]: [Option<Vec<u8>>; 3] =
@@ -303,19 +313,21 @@ impl Store for RedisStore {
         }
     }
 
+    async fn stocked(&self, run: RunKey, keys: &[Digest]) -> Result<Vec<Option<Json>>> {
+        self.read_fields(self.keys.stock(run), Vec::from_iter(keys.iter().map(Digest::to_string))).await
+    }
+
+    async fn scan_stock(&self, run: RunKey, cursor: u64) -> Result<(u64, Vec<(Digest, Json)>)> {
+        self.scan(&self.keys.stock(run), cursor, |key| parse(key)).await
+    }
+
     async fn events(&self, run: RunKey, first: usize) -> Result<Vec<Vec<u8>>> {
         self.data.query(cmd("LRANGE").arg((self.keys.events(run), first, first + EVENT_CHUNKS_PER_READ - 1))).await
     }
+}
 
-    async fn listen(&self, topic: Topic) -> Result<Listener> {
-        let (ringer, channel) = match topic {
-            Topic::Run(_) => (&self.run_ringer, &self.keys.run_bell),
-            Topic::Stops => (&self.stop_ringer, &self.keys.stop_bell),
-        };
-        ringer.get_or_try_init(|| self.start_ringer(channel)).await?;
-        Ok(self.bell.listen(topic))
-    }
-
+#[async_trait]
+impl WorkerStore for RedisStore {
     async fn heartbeat(&self, beat: &Heartbeat) -> Result<Pulse> {
         let keys = &self.keys;
         let mut call = script::HEARTBEAT.on(&[&keys.leases, &keys.offers, &keys.holders, &keys.to_stop, &keys.inbox]);
@@ -355,7 +367,10 @@ impl Store for RedisStore {
         let mut call = script::LAND.on(&[&self.keys.holders, &self.keys.inbox]);
         self.data.call(call.arg(Id(worker.hex())).landings(&self.keys, landings)).await
     }
+}
 
+#[async_trait]
+impl FleetStore for RedisStore {
     async fn lead(&self, candidate: CandidateId, lease: Duration) -> Result<Option<Box<dyn Term>>> {
         let name = format!("{candidate} {}", Epoch::random());
         let mut call = script::LEAD.on(&[&self.keys.leader]);
@@ -365,6 +380,10 @@ impl Store for RedisStore {
             return Ok(None);
         }
         Ok(Some(Box::new(RedisTerm::open(&self.server, &self.keys, name, lease, was_in_use).await?)))
+    }
+
+    async fn has_leader(&self) -> Result<bool> {
+        self.data.query(cmd("EXISTS").arg(&self.keys.leader)).await
     }
 
     async fn survey(&self) -> Result<Survey> {
@@ -379,16 +398,15 @@ impl Store for RedisStore {
     async fn set_cap(&self, cap: Option<NonZeroU32>) -> Result<()> {
         self.data.call(script::LIMIT.on(&[&self.keys.cap, &self.keys.inbox]).arg(cap)).await
     }
+}
 
+#[async_trait]
+impl ReplyStore for RedisStore {
     async fn note_reply(&self, reply: &Reply, is_owed: bool) -> Result<()> {
         self.data.query(cmd(if is_owed { "SADD" } else { "SREM" }).arg((&self.keys.replies, encode(reply)))).await
     }
 
     async fn owed_replies(&self) -> Result<Vec<Reply>> {
         self.read_all(cmd("SMEMBERS").arg(&self.keys.replies)).await
-    }
-
-    async fn has_leader(&self) -> Result<bool> {
-        self.data.query(cmd("EXISTS").arg(&self.keys.leader)).await
     }
 }

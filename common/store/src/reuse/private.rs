@@ -7,7 +7,7 @@ use fanfold_common::{FORMAT, Json, to_json};
 use futures::FutureExt;
 
 use super::{NewRows, Part, Pool, copy_answers, take_answers};
-use crate::Store;
+use crate::{RunWriter, Store};
 use crate::sqlite::SqliteStore;
 
 pub struct PrivateStock {

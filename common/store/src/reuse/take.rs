@@ -6,7 +6,7 @@ use fanfold_common::to_json;
 use indexmap::IndexMap;
 
 use super::{Part, Pool};
-use crate::{Result, Store};
+use crate::{Result, RunReader};
 
 /// A pool, and the items that have yet to get an answer from it.
 struct Search {
@@ -17,7 +17,7 @@ struct Search {
     later: std::ops::Range<u32>,
 }
 
-pub async fn take_answers(store: &dyn Store, run: RunKey, format: u32, wanted: &[Wanted]) -> Result<Taken> {
+pub async fn take_answers(store: &dyn RunReader, run: RunKey, format: u32, wanted: &[Wanted]) -> Result<Taken> {
     let mut taken = Taken { results: vec![None; wanted.len()], stock: Vec::new() };
     for is_own_pool in [true, false] {
         let mut by_pool = IndexMap::<Pool, Vec<usize>>::new();

@@ -24,7 +24,7 @@ use self::ledger::Ledger;
 use self::tables::Tables;
 use self::term::SqliteTerm;
 use crate::bell::Bell;
-use crate::{Listener, Result, Store, Term, Topic};
+use crate::{FleetStore, Listener, Notifications, ReplyStore, Result, RunReader, RunWriter, Term, Topic, WorkerStore};
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -119,21 +119,20 @@ impl SqliteStore {
 }
 
 #[async_trait]
-impl Store for SqliteStore {
+impl Notifications for SqliteStore {
+    async fn listen(&self, topic: Topic) -> Result<Listener> {
+        Ok(self.0.bell.listen(topic))
+    }
+}
+
+#[async_trait]
+impl RunWriter for SqliteStore {
     async fn upload(&self, run: RunKey, first: usize, rows: &[Json]) -> Result<()> {
         self.write(|tables| tables.upload(run, first, rows))
     }
 
     async fn stock(&self, run: RunKey, results: &[(Digest, Json)]) -> Result<()> {
         self.write(|tables| tables.stock(run, results))
-    }
-
-    async fn stocked(&self, run: RunKey, keys: &[Digest]) -> Result<Vec<Option<Json>>> {
-        self.read(|tables| keys.iter().map(|key| tables.stocked(run, *key)).collect())
-    }
-
-    async fn scan_stock(&self, run: RunKey, cursor: u64) -> Result<(u64, Vec<(Digest, Json)>)> {
-        self.read(|tables| tables.scan_stock(run, cursor))
     }
 
     async fn discard(&self, run: RunKey) -> Result<()> {
@@ -156,7 +155,10 @@ impl Store for SqliteStore {
         self.0.bell.ring(Topic::Run(run.spec.key));
         Ok(erased)
     }
+}
 
+#[async_trait]
+impl RunReader for SqliteStore {
     async fn run(&self, id: &RunId) -> Result<Option<Run>> {
         self.read(|tables| tables.run(id))
     }
@@ -187,14 +189,21 @@ impl Store for SqliteStore {
         self.read(|tables| tables.slots(run, page))
     }
 
+    async fn stocked(&self, run: RunKey, keys: &[Digest]) -> Result<Vec<Option<Json>>> {
+        self.read(|tables| keys.iter().map(|key| tables.stocked(run, *key)).collect())
+    }
+
+    async fn scan_stock(&self, run: RunKey, cursor: u64) -> Result<(u64, Vec<(Digest, Json)>)> {
+        self.read(|tables| tables.scan_stock(run, cursor))
+    }
+
     async fn events(&self, run: RunKey, first: usize) -> Result<Vec<Vec<u8>>> {
         self.read(|tables| tables.events(run, first))
     }
+}
 
-    async fn listen(&self, topic: Topic) -> Result<Listener> {
-        Ok(self.0.bell.listen(topic))
-    }
-
+#[async_trait]
+impl WorkerStore for SqliteStore {
     async fn heartbeat(&self, beat: &Heartbeat) -> Result<Pulse> {
         Ok(self.note(|ledger| ledger.heartbeat(beat)))
     }
@@ -211,7 +220,10 @@ impl Store for SqliteStore {
     async fn land(&self, worker: WorkerId, landings: &[Landing]) -> Result<()> {
         self.note(|ledger| self.land_held(ledger, Some(worker), landings))
     }
+}
 
+#[async_trait]
+impl FleetStore for SqliteStore {
     async fn lead(&self, candidate: CandidateId, lease: Duration) -> Result<Option<Box<dyn Term>>> {
         let mut ledger = self.0.ledger.lock();
         if ledger.leader().is_some_and(|(leader, _)| leader != candidate) {
@@ -220,6 +232,10 @@ impl Store for SqliteStore {
         let epoch = Epoch::random();
         ledger.set_leader(candidate, epoch, lease);
         Ok(Some(Box::new(SqliteTerm::new(self.clone(), candidate, epoch, lease)?)))
+    }
+
+    async fn has_leader(&self) -> Result<bool> {
+        Ok(self.0.ledger.lock().leader().is_some())
     }
 
     async fn survey(&self) -> Result<Survey> {
@@ -232,7 +248,10 @@ impl Store for SqliteStore {
         self.note(|ledger| ledger.post(Notice::WorkersChanged));
         Ok(())
     }
+}
 
+#[async_trait]
+impl ReplyStore for SqliteStore {
     async fn note_reply(&self, reply: &Reply, is_owed: bool) -> Result<()> {
         let replies = &mut self.0.ledger.lock().replies;
         let _changed = if is_owed { replies.insert(reply.clone()) } else { replies.remove(reply) };
@@ -241,9 +260,5 @@ impl Store for SqliteStore {
 
     async fn owed_replies(&self) -> Result<Vec<Reply>> {
         Ok(self.0.ledger.lock().replies.iter().cloned().collect())
-    }
-
-    async fn has_leader(&self) -> Result<bool> {
-        Ok(self.0.ledger.lock().leader().is_some())
     }
 }
