@@ -20,7 +20,7 @@ use fanfold_common::run::{Bundle, Controls, Page, RowResult, Run, Spec};
 use fanfold_common::slot::Slot;
 use fanfold_common::time::Millis;
 use fanfold_common::{FORMAT, Json};
-use fanfold_runtime::backoff::Backoff;
+use fanfold_runtime::backoff::retry;
 use serde::de::DeserializeOwned;
 
 pub use self::bell::{Listener, Topic};
@@ -139,15 +139,14 @@ pub trait Term: Send + Sync {
 }
 
 /// Repeats a request whose answer was lost, for half a minute.
-pub async fn patiently<T, F: Future<Output = Result<T>>>(mut request: impl FnMut() -> F) -> Result<T> {
-    const PATIENCE: Duration = Duration::from_secs(30);
-    let (mut backoff, began) = (Backoff::default(), tokio::time::Instant::now());
-    loop {
-        match request().await {
-            Err(StoreError::Unavailable(cause)) if began.elapsed() < PATIENCE => backoff.after(cause).await,
-            answer => return answer,
-        }
-    }
+pub async fn patiently<T, F: Future<Output = Result<T>>>(request: impl FnMut() -> F) -> Result<T> {
+    let give_up = tokio::time::Instant::now() + Duration::from_secs(30);
+    retry(request, |error| matches!(error, StoreError::Unavailable(_)) && tokio::time::Instant::now() < give_up).await
+}
+
+/// Repeats a request for as long as the store is unavailable.
+pub async fn through_outages<T, F: Future<Output = Result<T>>>(request: impl FnMut() -> F) -> Result<T> {
+    retry(request, |error| matches!(error, StoreError::Unavailable(_))).await
 }
 
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {

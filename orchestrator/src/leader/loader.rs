@@ -14,15 +14,15 @@ use fanfold_language::Program;
 use fanfold_store::reuse::take_answers;
 use fanfold_store::{Result, RunReader, StoreError};
 use futures::future::{Either, join, join_all, ready};
-use indexmap::IndexMap;
+use quick_cache::unsync::Cache;
 use rustc_hash::FxHashMap;
 
 const PROGRAMS_KEPT: usize = 64;
 
 pub struct Loader {
     store: Arc<dyn RunReader>,
-    /// By the hash of their bundle and their format, oldest first.
-    programs: IndexMap<(Digest, u32), Arc<Program>>,
+    /// By the hash of their bundle and their format.
+    programs: Cache<(Digest, u32), Arc<Program>>,
     /// The first row of each run submitted in this turn, which is all of it unless it is a batch.
     read_ahead: FxHashMap<RunKey, StoredPage>,
     pub has_met_unreadable_run: bool,
@@ -30,7 +30,12 @@ pub struct Loader {
 
 impl Loader {
     pub fn new(store: Arc<dyn RunReader>) -> Self {
-        Self { store, programs: IndexMap::new(), read_ahead: FxHashMap::default(), has_met_unreadable_run: false }
+        Self {
+            store,
+            programs: Cache::new(PROGRAMS_KEPT),
+            read_ahead: FxHashMap::default(),
+            has_met_unreadable_run: false,
+        }
     }
 
     /// Begins a turn.
@@ -74,10 +79,9 @@ impl Loader {
         let Some(bundle) = self.store.bundle(spec.key).await? else { return Ok(None) };
         let program = Program::from_bundle(&bundle, spec.format)
             .map_err(|problems| StoreError::Unreadable(problems.summary()))?;
-        if self.programs.len() == PROGRAMS_KEPT {
-            self.programs.shift_remove_index(0);
-        }
-        Ok(Some(self.programs.entry((spec.bundle, spec.format)).or_insert(program.into()).clone()))
+        let program = Arc::new(program);
+        self.programs.insert((spec.bundle, spec.format), program.clone());
+        Ok(Some(program))
     }
 
     /// Returns whether anything was looked up.

@@ -7,8 +7,8 @@ use fanfold_common::{FORMAT, Json, to_json};
 use futures::FutureExt;
 
 use super::{NewRows, Part, Pool, copy_answers, take_answers};
-use crate::{RunWriter, Store};
 use crate::sqlite::SqliteStore;
+use crate::{RunWriter, Store};
 
 pub struct PrivateStock {
     store: SqliteStore,

@@ -1,13 +1,12 @@
 //! Our filters, and those of minijinja's that need a bound. Names that start with `_` are inserted by the analysis.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use indexmap::IndexMap;
 use minijinja::value::{Kwargs, Rest, ValueKind};
 use minijinja::{Environment, Error, State, filters};
-use parking_lot::Mutex;
+use quick_cache::sync::Cache;
 use regex::{Regex, RegexBuilder};
-use rustc_hash::FxHashMap;
 
 use super::environment::{Quoting, charge_bytes, defined, invalid, settled, text, weighed};
 use crate::data;
@@ -158,18 +157,12 @@ fn most_common(state: &State, items: &Value) -> Result<Value, Error> {
 }
 
 fn regex_search(state: &State, text: &str, pattern: &str) -> Result<Value, Error> {
-    static COMPILED: LazyLock<Mutex<FxHashMap<String, Regex>>> = LazyLock::new(Mutex::default);
+    static COMPILED: LazyLock<Cache<String, Arc<Regex>>> = LazyLock::new(|| Cache::new(REGEXES_KEPT));
     charge_bytes(state, 8 * text.len())?;
-    let mut compiled = COMPILED.lock();
-    if !compiled.contains_key(pattern) {
-        let regex = RegexBuilder::new(pattern).size_limit(4 << 20).build();
-        let regex = regex.map_err(|error| invalid(format!("`regex_search` has an invalid pattern: {error}")))?;
-        if compiled.len() == REGEXES_KEPT {
-            compiled.clear();
-        }
-        compiled.insert(pattern.into(), regex);
-    }
-    Ok(compiled[pattern].find(text).map_or_else(data::null, |found| found.as_str().into()))
+    let regex = COMPILED
+        .get_or_insert_with(pattern, || RegexBuilder::new(pattern).size_limit(4 << 20).build().map(Arc::new))
+        .map_err(|error| invalid(format!("`regex_search` has an invalid pattern: {error}")))?;
+    Ok(regex.find(text).map_or_else(data::null, |found| found.as_str().into()))
 }
 
 fn from_json(state: &State, text: &str) -> Result<Value, Error> {

@@ -123,7 +123,7 @@ impl Client {
 
     /// Some rows of a batch.
     pub async fn rows(&self, spec: &Spec, rows: Range<usize>) -> Result<Vec<Row>> {
-        let inputs = watch::ride_out(|| self.store.inputs(spec.key, rows.clone())).await?;
+        let inputs = store::through_outages(|| self.store.inputs(spec.key, rows.clone())).await?;
         if inputs.len() != rows.len() {
             return Err(ClientError::Lost(spec.id.clone()));
         }
@@ -145,7 +145,7 @@ impl Client {
         if run.spec.batch.is_some() || run.status.rows_in_order == 0 {
             return Ok(None);
         }
-        let result = watch::ride_out(|| self.store.results(run.spec.key, 0..1)).await?.pop().flatten();
+        let result = store::through_outages(|| self.store.results(run.spec.key, 0..1)).await?.pop().flatten();
         result.map(Some).ok_or_else(|| ClientError::Lost(run.spec.id.clone()))
     }
 

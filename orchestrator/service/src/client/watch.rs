@@ -2,9 +2,8 @@ use std::ops::Range;
 use std::time::Duration;
 
 use fanfold_common::run::{Page, Row, RowResult, Run};
-use fanfold_runtime::backoff::Backoff;
 use fanfold_store as store;
-use fanfold_store::{Listener, StoreError, Topic};
+use fanfold_store::{Listener, Topic};
 
 use super::{Client, ClientError, Result};
 
@@ -22,7 +21,7 @@ pub struct Watch {
 
 impl Client {
     pub async fn watch(&self, run: Run) -> Result<Watch> {
-        let listener = ride_out(|| self.store.listen(Topic::Run(run.spec.key))).await?;
+        let listener = store::through_outages(|| self.store.listen(Topic::Run(run.spec.key))).await?;
         let mut watch = Watch { client: self.clone(), listener, run, results_read: 0, event_chunks_read: 0 };
         watch.refresh().await?;
         Ok(watch)
@@ -78,7 +77,7 @@ impl Watch {
     }
 
     async fn refresh(&mut self) -> Result<()> {
-        let run = ride_out(|| self.client.store.run(&self.run.spec.id)).await?;
+        let run = store::through_outages(|| self.client.store.run(&self.run.spec.id)).await?;
         let run = run.filter(|run| run.spec.key == self.run.spec.key).ok_or_else(|| self.lost())?;
         if run.controls.generation != self.run.controls.generation {
             self.event_chunks_read = 0;
@@ -94,7 +93,7 @@ impl Watch {
             if rows.is_empty() {
                 return Ok(Vec::new());
             }
-            let results = ride_out(|| self.client.store.results(self.run.spec.key, rows.clone())).await?;
+            let results = store::through_outages(|| self.client.store.results(self.run.spec.key, rows.clone())).await?;
             if let Some(results) = results.into_iter().collect() {
                 self.results_read = rows.end;
                 return Ok(results);
@@ -125,7 +124,8 @@ impl Watch {
         if self.run.status.paging.next_row == 0 {
             return Ok(Vec::new());
         }
-        let chunks = ride_out(|| self.client.store.events(self.run.spec.key, self.event_chunks_read)).await?;
+        let chunks =
+            store::through_outages(|| self.client.store.events(self.run.spec.key, self.event_chunks_read)).await?;
         self.event_chunks_read += chunks.len();
         Ok(chunks.concat())
     }
@@ -136,15 +136,5 @@ impl Watch {
 
     fn lost(&self) -> ClientError {
         ClientError::Lost(self.run.spec.id.clone())
-    }
-}
-
-pub(super) async fn ride_out<T, F: Future<Output = store::Result<T>>>(mut read: impl FnMut() -> F) -> store::Result<T> {
-    let mut backoff = Backoff::default();
-    loop {
-        match read().await {
-            Err(StoreError::Unavailable(cause)) => backoff.after(cause).await,
-            answer => return answer,
-        }
     }
 }

@@ -17,8 +17,7 @@ use fanfold_common::{Json, to_json};
 use fanfold_runtime::config;
 use fanfold_runtime::config::ConfigError;
 use indexmap::IndexMap;
-use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
+use quick_cache::sync::Cache;
 use serde_json::{Value, json};
 
 use self::errors::ProviderError;
@@ -35,7 +34,7 @@ pub struct Provider {
     name: String,
     settings: config::Provider,
     service: Service,
-    schemas: Mutex<FxHashMap<String, Arc<AnswerSchema>>>,
+    schemas: Cache<String, Arc<AnswerSchema>>,
 }
 
 impl Provider {
@@ -45,7 +44,7 @@ impl Provider {
         let mut headers = settings.headers.clone();
         headers.extend(key.map(|key| ("authorization".into(), config::Setting::Text(format!("Bearer {key}")))));
         let service = Service::new(name, &section, &settings.base_url, &headers, &settings.query)?;
-        Ok(Self { name: name.into(), settings: settings.clone(), service, schemas: Mutex::default() })
+        Ok(Self { name: name.into(), settings: settings.clone(), service, schemas: Cache::new(SCHEMAS_KEPT) })
     }
 
     pub async fn ask(&self, llm: Llm, message: &Message, secrets: &Secrets) -> Performed {
@@ -101,14 +100,7 @@ impl Provider {
     }
 
     fn schema(&self, text: &str) -> Result<Arc<AnswerSchema>, String> {
-        let mut schemas = self.schemas.lock();
-        if let Some(schema) = schemas.get(text) {
-            return Ok(schema.clone());
-        }
-        if schemas.len() == SCHEMAS_KEPT {
-            schemas.clear();
-        }
-        Ok(schemas.entry(text.into()).or_insert(AnswerSchema::new(text)?.into()).clone())
+        self.schemas.get_or_insert_with(text, || AnswerSchema::new(text).map(Arc::new))
     }
 
     /// It has no optional field that the step did not ask for: each is refused by some model.
