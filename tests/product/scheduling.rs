@@ -6,6 +6,17 @@ use crate::harness::{CALLS, Site, calls, names};
 use crate::in_both_modes;
 use crate::witness::Reply;
 
+fn reaches_and_keeps_to(site: &mut Site, modifier: &str, cap: usize, reason: &str) {
+    site.witness.answer(|call| call.echo().held().after(10));
+    let workflow = format!("steps: {{a: {{repeat: 12, {modifier} http: {{service: witness}}}}}}");
+    let run = site.begin(&workflow, "--id r", Value::Null);
+    site.witness.wait_for_open(cap);
+    site.wait_for_status("r", reason);
+    site.witness.release();
+    run.finish().expect(0, &[]);
+    assert_eq!((site.witness.peak(), site.witness.count()), (cap, 12));
+}
+
 in_both_modes! {
     fn results_are_in_plan_order_whichever_finishes_first(site) {
         site.witness.answer(|call| if call.id() == "i0" { call.echo().held() } else { call.echo() });
@@ -28,12 +39,13 @@ in_both_modes! {
         assert_eq!((site.witness.peak(), site.witness.count()), (5, 60));
     }
 
-    fn a_step_and_a_service_have_caps_of_their_own(site) {
+    fn a_step_has_a_cap_of_its_own(site) {
+        reaches_and_keeps_to(site, "concurrency: 2,", 2, "a step is at its `concurrency` of 2");
+    }
+
+    fn a_service_has_a_cap_of_its_own(site) {
         site.settings.1 = "concurrency = 3".into();
-        site.eval("steps: {a: {repeat: 12, concurrency: 2, http: {service: witness, query: {ms: 50}}}}");
-        assert!(site.witness.peak() <= 2);
-        site.eval("steps: {a: {repeat: 12, http: {service: witness, query: {ms: 50}}}}");
-        assert!(site.witness.peak() <= 3);
+        reaches_and_keeps_to(site, "", 3, "is at its `concurrency` of 3");
     }
 
     fn the_longest_remaining_path_goes_first(site) {

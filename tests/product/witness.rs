@@ -13,8 +13,8 @@ use serde_json::{Value, json};
 
 use crate::servers::until;
 
-/// A hang-up reaches the witness a little after the caller has moved on.
-const HANG_UP_GRACE: Duration = Duration::from_millis(250);
+/// A caller closes its socket a moment after it has moved on. This is shorter than any call of the fault tests.
+const HANG_UP_GRACE: Duration = Duration::from_millis(15);
 
 #[derive(Clone)]
 pub struct Call {
@@ -182,6 +182,10 @@ impl Drop for Open<'_> {
 }
 
 async fn serve(State(record): State<Arc<Record>>, uri: Uri, headers: HeaderMap, bytes: Bytes) -> Response {
+    // A hang-up that came before this call is noticed first, however long this thread has been kept waiting.
+    for _ in 0..2 {
+        tokio::task::yield_now().await;
+    }
     let query = url::form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes()).into_owned().collect();
     let (path, body) = (uri.path().into(), serde_json::from_slice(&bytes).unwrap_or_default());
     let mut call =

@@ -77,8 +77,24 @@ async fn scenario(removed: Option<Fence>) -> Result<String, String> {
 }
 
 async fn strike(world: &mut World, run: &Run) {
-    let (one, id) = (fastrand::usize(..2), &run.spec.id);
     match fastrand::u8(..13) {
+        0..=8 => strike_a_process(world),
+        9 => {
+            let copy = world.server.current().copy().unwrap();
+            sleep(up_to(1000)).await;
+            world.server.roll_back_to(copy);
+            world.observer.filled.lock().clear();
+        }
+        10 => drop(world.client.pause(&run.spec.id).await.unwrap()),
+        11 => drop(world.client.cancel(&run.spec.id).await.unwrap()),
+        _ => drop(world.client.resume(&run.spec.id, &Resume::default()).await.unwrap()),
+    }
+}
+
+/// The store loses nothing by any of these.
+pub fn strike_a_process(world: &mut World) {
+    let one = fastrand::usize(..2);
+    match fastrand::u8(..9) {
         fault @ 0..=2 => {
             let (link, shutdown) = world.workers.swap_remove(one);
             match fault {
@@ -95,16 +111,7 @@ async fn strike(world: &mut World, run: &Run) {
         }
         5..=6 => world.workers[one].0.cut_for(up_to(5000)),
         7 => world.orchestrators[one].0.cut_for(up_to(5000)),
-        8 => world.broker.restart(fastrand::bool()),
-        9 => {
-            let copy = world.server.current().copy().unwrap();
-            sleep(up_to(1000)).await;
-            world.server.roll_back_to(copy);
-            world.observer.filled.lock().clear();
-        }
-        10 => drop(world.client.pause(id).await.unwrap()),
-        11 => drop(world.client.cancel(id).await.unwrap()),
-        _ => drop(world.client.resume(id, &Resume::default()).await.unwrap()),
+        _ => world.broker.restart(fastrand::bool()),
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! `SEEDS=N` sets how many seeds each test tries, and `SEED=N` runs one.
 
+mod batches;
 mod broker;
 mod faults;
 mod link;

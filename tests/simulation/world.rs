@@ -7,7 +7,8 @@ use async_trait::async_trait;
 use fanfold::{Client, Config, Options, Orchestrator, Program, RowResult, Run, Shutdown, Worker, to_json};
 use fanfold_common::action::{Action, QueueName};
 use fanfold_common::message::Message;
-use fanfold_common::records::Offer;
+use fanfold_common::money::{Price, Tokens};
+use fanfold_common::records::{Limits, Offer};
 use fanfold_common::slot::{Outcome, SlotAddress};
 use fanfold_runtime::clock::Clock;
 use fanfold_worker::{Performed, Performer};
@@ -21,8 +22,10 @@ use crate::observer::Observer;
 use crate::store::{Fence, Server, SimulatedStore};
 
 pub const LEASE: Duration = Duration::from_secs(2);
+/// The model repeats its prompt, and uses all of `max_tokens` at a dollar each.
+const PRICE: Price = Price { input: 0.0, output: 1e6 };
 
-/// How long a `sleep` whose result is this value takes, and whether it fails instead.
+/// How long a call whose result is this value takes, and whether it fails instead.
 pub type Behaviour = Arc<dyn Fn(&Message, &Value) -> (Duration, Option<Outcome>) + Send + Sync>;
 
 pub struct World {
@@ -123,22 +126,28 @@ impl Drop for OpenCall<'_> {
 #[async_trait]
 impl Performer for Calls {
     fn offers(&self) -> Vec<Offer> {
-        vec![Offer::new(QueueName::Sleep, self.slots)]
+        let limits = Limits { price: Some(PRICE), ..Limits::default() };
+        let model = Offer { limits, ..Offer::new(QueueName::Provider("default".into()), self.slots) };
+        vec![Offer::new(QueueName::Sleep, self.slots), model]
     }
 
     async fn perform(&self, message: &Message) -> Performed {
-        let Ok(Action::Sleep(action)) = serde_json::from_str(message.action.get()) else {
-            panic!("only `sleep` is simulated")
+        let (result, usage) = match serde_json::from_str(message.action.get()) {
+            Ok(Action::Sleep(sleep)) => (sleep.then, None),
+            Ok(Action::Llm(llm)) => {
+                (to_json(&llm.prompt), Some(Tokens { input_tokens: 1, output_tokens: llm.max_tokens.into() }))
+            }
+            _ => panic!("only `sleep` and `llm` are simulated"),
         };
         let call = async {
             self.observer.call_starts(message);
             let _open = OpenCall(&self.observer, &message.slot);
-            let (duration, failure) = (self.behaviour)(message, &serde_json::from_str(action.then.get()).unwrap());
+            let (duration, failure) = (self.behaviour)(message, &serde_json::from_str(result.get()).unwrap());
             sleep(duration).await;
-            failure.unwrap_or(Outcome::Succeeded(action.then))
+            failure.unwrap_or(Outcome::Succeeded(result))
         };
         match self.link.crashed.run_until_cancelled(call).await {
-            Some(outcome) => outcome.into(),
+            Some(outcome) => Performed { usage, ..outcome.into() },
             None => std::future::pending().await,
         }
     }
