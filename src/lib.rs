@@ -13,7 +13,7 @@ pub use fanfold_runtime::config::Config;
 pub use fanfold_service::client::{Client, ClientError, Options, Resume};
 pub use fanfold_service::{self as service, table};
 pub use fanfold_worker::actions::{Capacity, Handler, HandlerError, Request};
-pub use fanfold_worker::{Actions, Performer, Shutdown, Worker};
+pub use fanfold_worker::{Actions, Executor, Shutdown, Worker};
 
 /// Has the tests compile the manual's Rust.
 #[cfg(doctest)]

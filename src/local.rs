@@ -9,7 +9,7 @@ use fanfold_orchestrator::Orchestrator;
 use fanfold_runtime::config::{Config, Retention};
 use fanfold_service::local::RunFile;
 use fanfold_worker::actions::Capacity;
-use fanfold_worker::{Actions, Performer, Shutdown, Worker};
+use fanfold_worker::{Actions, Executor, Shutdown, Worker};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -71,7 +71,7 @@ async fn run(file: RunFile, orchestrator: Orchestrator, worker: Worker, stop: Ca
     health.ready().await;
     let leading = tokio::spawn(orchestrator.run(resign.clone()));
     stop.cancelled().await;
-    // The leader outlasts the worker, so that the stored status counts all that has landed.
+    // The leader outlasts the worker, so that the stored status counts all that has been reported.
     shutdown.drain();
     if tokio::time::timeout(LAST_CALLS, &mut working).await.is_err() {
         shutdown.hand_back();
@@ -79,7 +79,7 @@ async fn run(file: RunFile, orchestrator: Orchestrator, worker: Worker, stop: Ca
     }
     // Admissions end with this process, and a call that is still reserved for then counts as spent.
     let taken_back = async {
-        while file.client().survey().await.is_ok_and(|survey| !survey.admissions.is_empty()) {
+        while file.client().snapshot().await.is_ok_and(|snapshot| !snapshot.admissions.is_empty()) {
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
     };

@@ -66,7 +66,7 @@ hex_id! {
     RunKey(u64)
 }
 hex_id! {
-    /// One admission of one item. Only its holder can land the result.
+    /// One admission of one item. Only its owner can report the result.
     Token(u64)
 }
 hex_id! {
@@ -78,7 +78,7 @@ hex_id! {
     CandidateId(u64)
 }
 hex_id! {
-    /// One term of one leader. Every write of a leader is checked against it.
+    /// One session of one leader. Every write of a leader is checked against it.
     Epoch(u64)
 }
 hex_id! {

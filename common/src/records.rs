@@ -43,13 +43,13 @@ pub struct Permit {
 
 /// The end of an admission.
 #[derive(Clone, Debug)]
-pub struct Landing {
+pub struct AttemptReport {
     pub token: Token,
     /// Absent when the item never ran, which leaves its slot as it was.
     pub fill: Option<(SlotAddress, Slot)>,
 }
 
-impl Landing {
+impl AttemptReport {
     pub fn empty(token: Token) -> Self {
         Self { token, fill: None }
     }
@@ -109,8 +109,8 @@ pub struct Heartbeat {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Pulse {
-    /// The tokens that the store knows this worker to hold.
+pub enum HeartbeatReply {
+    /// The tokens that the store knows this worker to own.
     Renewed {
         running: Vec<Token>,
         to_stop: Vec<Token>,
@@ -119,19 +119,19 @@ pub enum Pulse {
 }
 
 #[derive(Debug, Default)]
-pub struct Roster {
+pub struct Workers {
     /// The workers whose leases are live.
-    pub workers: Vec<(WorkerId, Vec<Offer>)>,
-    /// Every token that has not landed, with the worker that claimed it.
-    pub holders: Vec<(Token, Option<WorkerId>)>,
+    pub live: Vec<(WorkerId, Vec<Offer>)>,
+    /// Every token that has not been reported, with the worker that claimed it.
+    pub owners: Vec<(Token, Option<WorkerId>)>,
     /// The live cap, which overrides the configured one.
     pub cap: Option<NonZeroU32>,
 }
 
 /// The fleet as anyone may see it.
 #[derive(Debug)]
-pub struct Survey {
-    pub roster: Roster,
+pub struct FleetSnapshot {
+    pub workers: Workers,
     pub admissions: Vec<Admission>,
 }
 
@@ -147,7 +147,7 @@ pub struct Reply {
 
 /// Until when a 429, its `rpm` and its `tpm` keep a queue waiting. A new leader must keep to it too.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Hold {
+pub struct QueuePause {
     pub queue: QueueName,
     pub throttled_until: Millis,
     pub requests_until: Millis,
@@ -156,7 +156,7 @@ pub struct Hold {
 
 #[derive(Debug, Default)]
 pub struct Recovered {
-    pub holds: Vec<Hold>,
+    pub pauses: Vec<QueuePause>,
     pub admissions: Vec<(Token, Admission)>,
     pub runs: Vec<RunId>,
     /// The runs that have an open admission which a later version wrote.
@@ -174,12 +174,12 @@ pub struct Cursor(pub u64, pub u64);
 pub enum Notice {
     /// With the key, its input can be read in the same round trip as the run.
     Submitted(RunId, RunKey),
-    /// It was steered or erased.
+    /// It was controlled or erased.
     RunChanged(RunId),
     /// A worker came, went or changed its offers, or the live cap changed.
     WorkersChanged,
     Claimed(WorkerId, Token),
-    Landed(Token, Option<Slot>),
+    Reported(Token, Option<Slot>),
     /// A report whose result slot a later version wrote.
     Unreadable(Token),
 }
@@ -189,22 +189,22 @@ pub enum Notice {
 pub struct Commit {
     /// The notices up to here have been applied, and can go.
     pub applied: Option<Cursor>,
-    /// Admissions whose landings have been applied.
+    /// Admissions whose reports have been applied.
     pub closed: Vec<Token>,
     /// Those of them that may have been in `to_stop`.
     pub stopped: Vec<Token>,
     pub admitted: Vec<(Token, Admission)>,
-    /// Admissions whose holders should stop them.
+    /// Admissions whose owners should stop them.
     pub to_stop: Vec<Token>,
     /// All of them, if they have changed.
-    pub holds: Option<Vec<Hold>>,
+    pub pauses: Option<Vec<QueuePause>>,
     pub runs: Vec<RunUpdate>,
 }
 
 impl Commit {
     /// Whether it does nothing that anyone waits for. Until it is stored, a successor would apply the same notices.
-    pub fn only_tidies(&self) -> bool {
-        self.admitted.is_empty() && self.to_stop.is_empty() && self.holds.is_none() && self.runs.is_empty()
+    pub fn can_wait(&self) -> bool {
+        self.admitted.is_empty() && self.to_stop.is_empty() && self.pauses.is_none() && self.runs.is_empty()
     }
 }
 
@@ -215,12 +215,12 @@ pub struct RunUpdate {
     pub key: RunKey,
     pub status: Option<Status>,
     /// Whether to wake those who wait. Mere counts can wait until they next look.
-    pub rings: bool,
+    pub notifies: bool,
     /// Verdicts that the leader gave itself.
     pub slots: Vec<(SlotAddress, Slot)>,
     pub results: Vec<(usize, RowResult)>,
-    /// Entries of the stock that answers were taken from, each with what is left of it.
-    pub stock: Vec<(Digest, Option<Json>)>,
+    /// Entries of the cache that answers were taken from, each with what is left of it.
+    pub cache: Vec<(Digest, Option<Json>)>,
     /// Whether to drop the events of earlier generations first.
     pub clear_events: bool,
     /// JSON lines.
@@ -229,15 +229,15 @@ pub struct RunUpdate {
 
 impl RunUpdate {
     pub fn of(Spec { id, key, .. }: &Spec) -> Self {
-        let (slots, results, stock, events) = Default::default();
+        let (slots, results, cache, events) = Default::default();
         Self {
             id: id.clone(),
             key: *key,
             status: None,
-            rings: false,
+            notifies: false,
             slots,
             results,
-            stock,
+            cache,
             clear_events: false,
             events,
         }
@@ -246,13 +246,13 @@ impl RunUpdate {
     pub fn is_empty(&self) -> bool {
         self.status.is_none()
             && self.slots.is_empty()
-            && self.stock.is_empty()
+            && self.cache.is_empty()
             && self.results.is_empty()
             && self.events.is_empty()
     }
 }
 
-/// An item that looks for an answer among those stocked for its run.
+/// An item that looks for an answer among those cached for its run.
 pub struct Wanted {
     pub key: Digest,
     pub path: Path,
@@ -264,5 +264,5 @@ pub struct Taken {
     /// For each item, in order.
     pub results: Vec<Option<Json>>,
     /// What is left of the entries that they came from. It must be stored in one write with the items' slots.
-    pub stock: Vec<(Digest, Option<Json>)>,
+    pub cache: Vec<(Digest, Option<Json>)>,
 }

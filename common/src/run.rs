@@ -57,7 +57,7 @@ pub struct Spec {
     pub batch: Option<Batch>,
     /// The files that it was read from, so that no later `-o` replaces one.
     pub sources: Vec<PathBuf>,
-    /// Whether results of another run were stocked for it.
+    /// Whether results of another run were cached for it.
     pub reuses: bool,
     pub origin: Origin,
     #[serde(default)]
@@ -174,7 +174,8 @@ pub struct Controls {
     /// Likewise, for each step that has paused the run by never succeeding.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub redo_steps_before: BTreeMap<Arc<str>, u32>,
-    pub wish: Wish,
+    #[serde(rename = "wish")]
+    pub desired: DesiredState,
     pub jobs: Option<NonZeroU32>,
     pub priority: i32,
     pub events: bool,
@@ -189,7 +190,7 @@ impl Controls {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Wish {
+pub enum DesiredState {
     #[default]
     Run,
     Pause,
@@ -271,8 +272,8 @@ impl Status {
         Self { expires_ms: self.ended_ms.zip(retention).map(|(ended, retention)| ended + millis(retention)), ..self }
     }
 
-    /// Whether the leader has let go of the run.
-    pub fn is_at_rest(&self) -> bool {
+    /// Whether the leader has unloaded the run.
+    pub fn is_inactive(&self) -> bool {
         self.state != State::Running && self.items_running == 0 && !self.is_pausing
     }
 }
@@ -306,19 +307,19 @@ impl Run {
         Self { spec, controls, status }
     }
 
-    /// Whether the leader has carried out a wish to pause or cancel.
-    pub fn has_obeyed(&self) -> bool {
-        self.is_at_rest() || self.controls.wish != Wish::Cancel && self.status.state != State::Running
+    /// Whether the leader has carried out a request to pause or cancel.
+    pub fn has_stopped_as_asked(&self) -> bool {
+        self.is_inactive() || self.controls.desired != DesiredState::Cancel && self.status.state != State::Running
     }
 
     /// Whether it ended before `cutoff_ms`. An unfinished run never expires.
     pub fn has_expired(&self, cutoff_ms: Millis) -> bool {
-        self.is_at_rest() && self.status.ended_ms.is_some_and(|ended| ended < cutoff_ms)
+        self.is_inactive() && self.status.ended_ms.is_some_and(|ended| ended < cutoff_ms)
     }
 
     /// Whether nothing more will happen until someone asks for it.
-    pub fn is_at_rest(&self) -> bool {
-        self.status.is_at_rest() && (self.controls.wish != Wish::Cancel || self.status.state.has_ended())
+    pub fn is_inactive(&self) -> bool {
+        self.status.is_inactive() && (self.controls.desired != DesiredState::Cancel || self.status.state.has_ended())
     }
 }
 

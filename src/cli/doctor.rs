@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use anyhow::Result;
-use fanfold::{Actions, Capacity, Client, Config, Performer, Program, Run, State, fleet};
+use fanfold::{Actions, Capacity, Client, Config, Executor, Program, Run, State, fleet};
 use fanfold_common::action::QueueName;
 use fanfold_store::redis::RedisStore;
 
@@ -79,14 +79,14 @@ async fn check_fleet(config: &Config, findings: &mut Findings) -> Result<()> {
         print(format!("paused   runs that wait for `fanfold resume`: {count}, such as {}: {reason}", spec.id))?;
     }
 
-    let roster = client.survey().await?.roster;
-    let offers = || roster.workers.iter().flat_map(|(_, offers)| offers);
-    let workers = (!roster.workers.is_empty()).then(|| format!("{} live", roster.workers.len()));
-    findings.add("workers", workers.ok_or("none is live; start `fanfold worker`"), Exit::Failed)?;
+    let workers = client.snapshot().await?.workers;
+    let offers = || workers.live.iter().flat_map(|(_, offers)| offers);
+    let count = (!workers.live.is_empty()).then(|| format!("{} live", workers.live.len()));
+    findings.add("workers", count.ok_or("none is live; start `fanfold worker`"), Exit::Failed)?;
     let queues = std::collections::BTreeSet::<QueueName>::from_iter(
         offers().map(|offer| offer.queue.clone()).chain(config.offers().map(|offer| offer.queue)),
     );
-    for queue in queues.iter().filter(|_| !roster.workers.is_empty()) {
+    for queue in queues.iter().filter(|_| !workers.live.is_empty()) {
         let own = Vec::from_iter(offers().filter(|offer| offer.queue == *queue));
         let finding = match own.first() {
             None => Err("no live worker offers it; check the workers' configuration"),

@@ -55,7 +55,7 @@ impl Follow {
         let outcome = tokio::select! {
             biased;
             cause = broken => Err(anyhow::anyhow!("{cause}\nfinished work is kept; make room, then continue with {resume}")),
-            outcome = self.until_at_rest(handle, run, &resume) => outcome,
+            outcome = self.until_inactive(handle, run, &resume) => outcome,
             () = interrupted.cancelled() => {
                 note(farewell);
                 Ok(Exit::Interrupted)
@@ -70,7 +70,7 @@ impl Follow {
         }))
     }
 
-    async fn until_at_rest(mut self, handle: &RunHandle, run: Run, resume: &str) -> Result<Exit> {
+    async fn until_inactive(mut self, handle: &RunHandle, run: Run, resume: &str) -> Result<Exit> {
         let unwritten = || format!("cannot write the result; {} gives it again", command(handle, "result", None));
         let mut table = self.new_table(&run).with_context(unwritten)?;
         let prints_rows = table.is_some() && self.output.as_ref().is_some_and(Output::is_standard_output);
@@ -94,7 +94,7 @@ impl Follow {
             if let Some(table) = &mut table {
                 write_rows(&mut watch, &mut **table, &mut errors).await.with_context(unwritten)?;
             }
-            if watch.run().is_at_rest() && watch.run().controls.generation == generation {
+            if watch.run().is_inactive() && watch.run().controls.generation == generation {
                 break;
             }
             if progress.is_due()
@@ -156,7 +156,7 @@ impl Follow {
 /// In local mode, runs the run in this process whenever no other does.
 pub fn run_here(handle: &RunHandle, run: &Run) -> Option<Runner> {
     let _in_the_background = background().enter();
-    let file = handle.file().filter(|_| !run.is_at_rest())?;
+    let file = handle.file().filter(|_| !run.is_inactive())?;
     Some(Runner::start(file.clone(), &handle.config, run.controls.jobs))
 }
 

@@ -16,7 +16,7 @@ use super::follow::run_here;
 use super::progress::summary;
 use super::{Exit, note, print};
 
-/// How long `pause` and `cancel` wait to see their wish carried out. It is stored, so it holds either way.
+/// How long `pause` and `cancel` wait to see their request carried out. It is stored, so it holds either way.
 const LEADER_PATIENCE: Duration = Duration::from_secs(3);
 const TOP_ERRORS: usize = 5;
 
@@ -92,7 +92,7 @@ pub async fn limit(cap: Option<NonZeroU32>, resets: bool, config: Config) -> Res
     if changes {
         client.set_cap(cap).await?;
     }
-    let live = client.survey().await?.roster.cap;
+    let live = client.snapshot().await?.workers.cap;
     note(if live.is_some() {
         "this overrides `concurrency` until `fanfold limit --reset`"
     } else {
@@ -114,7 +114,7 @@ pub async fn cancel(id: &RunId, config: Config) -> Result<Exit> {
 async fn wait_until_stopped(handle: &RunHandle, run: Run) -> Result<Exit> {
     let id = &handle.id;
     let runner = run_here(handle, &run);
-    let run = handle.client.wait_up_to(run, LEADER_PATIENCE, Run::has_obeyed).await?;
+    let run = handle.client.wait_up_to(run, LEADER_PATIENCE, Run::has_stopped_as_asked).await?;
     if let Some(runner) = runner {
         runner.stop().await;
     }

@@ -25,7 +25,7 @@ fn new_run(id: &str, count: usize) -> Value {
 }
 
 #[test]
-fn a_standby_takes_lists_steers_and_erases_runs() {
+fn a_standby_takes_lists_controls_and_erases_runs() {
     let mut site = offering(Site::fleet());
     site.staff();
     for _ in 0..2 {

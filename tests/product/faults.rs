@@ -162,7 +162,7 @@ fn a_wiped_redis_is_reported_and_the_fleet_goes_on() {
 }
 
 #[test]
-fn a_full_redis_refuses_new_runs_while_running_work_lands() {
+fn a_full_redis_refuses_new_runs_while_running_work_is_reported() {
     let mut site = fleet();
     let run = busy(&mut site);
     site.redis::<()>(&["CONFIG", "SET", "maxmemory", "1"]);
@@ -268,7 +268,7 @@ fn a_cut_off_worker_hangs_up_before_its_slot_is_reused() {
 }
 
 #[test]
-fn a_late_landing_is_refused() {
+fn a_late_report_is_refused() {
     let mut site = fleet();
     site.orchestrator();
     let relay = behind_relay(&mut site, |site| site.worker(""));

@@ -23,7 +23,7 @@ in_both_modes! {
         site.witness.wait_for_open(0);
     }
 
-    fn a_retry_keeps_its_key_and_holds_no_slot(site) {
+    fn a_retry_keeps_its_key_and_has_no_permit(site) {
         site.witness.answer(|call| if call.number == 0 { call.echo().status(503).header("retry-after", 2) } else { call.echo() });
         let outcome = site.run("steps: {a: {for_each: [x, y], http: {service: witness, query: {id: '{{ item }}'}}}}", "-j 1", Value::Null);
         assert_eq!(outcome.value(0), json!({"a": ["x", "y"]}));

@@ -186,7 +186,7 @@ fn another_model_reuses_nothing() {
 }
 
 #[test]
-fn a_throttled_provider_holds_no_slot_and_delays_no_other_work() {
+fn a_throttled_provider_has_no_permit_and_delays_no_other_work() {
     let mut site = Site::fleet();
     site.cap = 1;
     with_model(&mut site, "");

@@ -86,7 +86,7 @@ fn each_action_keeps_its_hash() {
     let program = fanfold::Program::parse(include_str!("../fixtures/actions.yaml")).unwrap();
     let mut hashes = serde_json::Map::new();
     let input = Ok(fanfold_language::data::record([]));
-    fanfold_engine::Rehearsal::new(program.into()).row(0, Default::default(), input, |item| {
+    fanfold_engine::Replay::new(program.into()).row(0, Default::default(), input, |item| {
         hashes.insert(item.path.to_string(), item.rendered.digest().to_string().into());
         None
     });

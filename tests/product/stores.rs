@@ -48,16 +48,16 @@ macro_rules! on_both_stores {
 struct Stage {
     store: Arc<dyn Store>,
     candidate: CandidateId,
-    term: Box<dyn Term>,
+    session: Box<dyn LeaderSession>,
     run: Run,
 }
 
 impl Stage {
     async fn over(store: Arc<dyn Store>) -> Self {
         let candidate = CandidateId::random();
-        let term = store.lead(candidate, LONG).await.unwrap().unwrap();
+        let session = store.lead(candidate, LONG).await.unwrap().unwrap();
         let run = Client::new(store.clone()).submit(&Bundle::default(), to_json(&1), Options::default()).await.unwrap();
-        Self { store, candidate, term, run }
+        Self { store, candidate, session, run }
     }
 
     fn admission(&self, path: &str) -> Admission {
@@ -74,11 +74,14 @@ impl Stage {
 
     async fn admit(&self, path: &str) -> Token {
         let token = Token::random();
-        self.term.commit(&Commit { admitted: vec![(token, self.admission(path))], ..Commit::default() }).await.unwrap();
+        self.session
+            .commit(&Commit { admitted: vec![(token, self.admission(path))], ..Commit::default() })
+            .await
+            .unwrap();
         token
     }
 
-    async fn beat(&self, worker: WorkerId, lease: Duration, joining: bool) -> Pulse {
+    async fn beat(&self, worker: WorkerId, lease: Duration, joining: bool) -> HeartbeatReply {
         self.store.heartbeat(&Heartbeat { worker, lease, joining, offers: Vec::new() }).await.unwrap()
     }
 
@@ -92,9 +95,9 @@ impl Stage {
         self.store.claim(worker, &[token], false).await.unwrap()[0]
     }
 
-    fn landing(&self, token: Token, path: &str, value: &str) -> Landing {
+    fn report(&self, token: Token, path: &str, value: &str) -> AttemptReport {
         let Admission { slot, attempt, .. } = self.admission(path);
-        Landing { token, fill: Some((slot, Slot::by_leader(attempt, 0, Outcome::Succeeded(to_json(&value))))) }
+        AttemptReport { token, fill: Some((slot, Slot::by_leader(attempt, 0, Outcome::Succeeded(to_json(&value))))) }
     }
 
     async fn values(&self) -> Vec<String> {
@@ -105,11 +108,11 @@ impl Stage {
         slots.into_iter().map(value).collect()
     }
 
-    async fn landed(&self) -> Vec<Token> {
-        let (_, notices) = self.term.notices(Cursor::default()).await.unwrap();
+    async fn reported(&self) -> Vec<Token> {
+        let (_, notices) = self.session.notices(Cursor::default()).await.unwrap();
         notices
             .into_iter()
-            .filter_map(|notice| if let Notice::Landed(token, _) = notice { Some(token) } else { None })
+            .filter_map(|notice| if let Notice::Reported(token, _) = notice { Some(token) } else { None })
             .collect()
     }
 }
@@ -119,40 +122,40 @@ on_both_stores! {
         let (token, first, second) = (stage.admit("a").await, stage.worker().await, stage.worker().await);
         assert!(!stage.claim(WorkerId::random(), token).await && !stage.claim(first, Token::random()).await);
         assert!(stage.claim(first, token).await && stage.claim(first, token).await && !stage.claim(second, token).await);
-        assert_eq!(stage.term.roster().await.unwrap().holders, [(token, Some(first))]);
+        assert_eq!(stage.session.workers().await.unwrap().owners, [(token, Some(first))]);
     }
 
-    async fn only_the_holder_lands_and_only_once(stage) {
-        let (token, holder, other) = (stage.admit("a").await, stage.worker().await, stage.worker().await);
-        stage.claim(holder, token).await;
-        for (worker, value) in [(other, "stolen"), (holder, "first"), (holder, "again")] {
-            stage.store.land(worker, &[stage.landing(token, "a", value)]).await.unwrap();
+    async fn only_the_owner_reports_and_only_once(stage) {
+        let (token, owner, other) = (stage.admit("a").await, stage.worker().await, stage.worker().await);
+        stage.claim(owner, token).await;
+        for (worker, value) in [(other, "stolen"), (owner, "first"), (owner, "again")] {
+            stage.store.report(worker, &[stage.report(token, "a", value)]).await.unwrap();
         }
-        assert_eq!((stage.values().await, stage.landed().await), (vec!["\"first\"".into()], vec![token]));
-        assert!(!stage.claim(holder, token).await);
+        assert_eq!((stage.values().await, stage.reported().await), (vec!["\"first\"".into()], vec![token]));
+        assert!(!stage.claim(owner, token).await);
     }
 
     async fn only_unclaimed_tokens_and_those_of_lapsed_workers_are_revoked(stage) {
         let (claimed, unclaimed, worker) = (stage.admit("a").await, stage.admit("b").await, stage.worker().await);
         stage.claim(worker, claimed).await;
-        stage.term.revoke(None, &[claimed, unclaimed].map(Landing::empty)).await.unwrap();
-        stage.term.revoke(Some(worker), &[Landing::empty(claimed)]).await.unwrap();
-        assert_eq!(stage.landed().await, [unclaimed]);
+        stage.session.revoke(None, &[claimed, unclaimed].map(AttemptReport::empty)).await.unwrap();
+        stage.session.revoke(Some(worker), &[AttemptReport::empty(claimed)]).await.unwrap();
+        assert_eq!(stage.reported().await, [unclaimed]);
 
         stage.beat(worker, Duration::from_millis(1), false).await;
-        while !stage.term.roster().await.unwrap().workers.is_empty() {}
-        assert_eq!(stage.beat(worker, LONG, false).await, Pulse::Lapsed);
-        stage.term.revoke(Some(worker), &[Landing::empty(claimed)]).await.unwrap();
-        stage.store.land(worker, &[stage.landing(claimed, "a", "late")]).await.unwrap();
-        assert_eq!((stage.landed().await, stage.values().await), (vec![unclaimed, claimed], vec![]));
+        while !stage.session.workers().await.unwrap().live.is_empty() {}
+        assert_eq!(stage.beat(worker, LONG, false).await, HeartbeatReply::Lapsed);
+        stage.session.revoke(Some(worker), &[AttemptReport::empty(claimed)]).await.unwrap();
+        stage.store.report(worker, &[stage.report(claimed, "a", "late")]).await.unwrap();
+        assert_eq!((stage.reported().await, stage.values().await), (vec![unclaimed, claimed], vec![]));
     }
 
-    async fn a_new_term_fences_the_old_and_inherits_its_work(stage) {
+    async fn a_new_session_fences_the_old_and_inherits_its_work(stage) {
         let token = stage.admit("a").await;
         assert!(stage.store.lead(CandidateId::random(), LONG).await.unwrap().is_none());
         let successor = stage.store.lead(stage.candidate, LONG).await.unwrap().unwrap();
         let late = Commit { closed: vec![token], ..Commit::default() };
-        for refused in [stage.term.commit(&late).await, stage.term.renew().await, stage.term.resign().await, stage.term.revoke(None, &[Landing::empty(token)]).await] {
+        for refused in [stage.session.commit(&late).await, stage.session.renew().await, stage.session.resign().await, stage.session.revoke(None, &[AttemptReport::empty(token)]).await] {
             assert!(matches!(refused, Err(StoreError::Deposed)));
         }
         assert_eq!(successor.recover().await.unwrap().admissions, [(token, stage.admission("a"))]);
@@ -160,72 +163,72 @@ on_both_stores! {
         assert!(!stage.store.has_leader().await.unwrap());
     }
 
-    async fn a_successor_inherits_what_runs_and_what_has_landed_unseen(stage) {
+    async fn a_successor_inherits_what_runs_and_what_was_reported_unseen(stage) {
         let (worker, admitted) = (stage.worker().await, ["a", "b", "c"].map(|path| (Token::random(), stage.admission(path))));
         let [seen, unseen, running] = admitted.each_ref().map(|(token, _)| *token);
-        stage.term.commit(&Commit { admitted: admitted.into(), ..Commit::default() }).await.unwrap();
+        stage.session.commit(&Commit { admitted: admitted.into(), ..Commit::default() }).await.unwrap();
         stage.store.claim(worker, &[seen, unseen, running], false).await.unwrap();
-        let close = async |term: &dyn Term, closed| {
-            let applied = Some(term.notices(Cursor::default()).await.unwrap().0);
-            term.commit(&Commit { applied, closed, ..Commit::default() }).await.unwrap();
+        let close = async |session: &dyn LeaderSession, closed| {
+            let applied = Some(session.notices(Cursor::default()).await.unwrap().0);
+            session.commit(&Commit { applied, closed, ..Commit::default() }).await.unwrap();
         };
         let take_over = async || {
-            let term = stage.store.lead(stage.candidate, LONG).await.unwrap().unwrap();
-            let open = term.recover().await.unwrap().admissions;
-            (term, BTreeSet::from_iter(open.into_iter().map(|(token, _)| token)))
+            let session = stage.store.lead(stage.candidate, LONG).await.unwrap().unwrap();
+            let open = session.recover().await.unwrap().admissions;
+            (session, BTreeSet::from_iter(open.into_iter().map(|(token, _)| token)))
         };
-        stage.store.land(worker, &[stage.landing(seen, "a", "")]).await.unwrap();
-        close(&*stage.term, vec![seen]).await;
-        stage.store.land(worker, &[stage.landing(unseen, "b", "")]).await.unwrap();
+        stage.store.report(worker, &[stage.report(seen, "a", "")]).await.unwrap();
+        close(&*stage.session, vec![seen]).await;
+        stage.store.report(worker, &[stage.report(unseen, "b", "")]).await.unwrap();
         let (successor, open) = take_over().await;
         assert_eq!(open, [unseen, running].into());
-        stage.store.land(worker, &[stage.landing(running, "c", "")]).await.unwrap();
+        stage.store.report(worker, &[stage.report(running, "c", "")]).await.unwrap();
         close(&*successor, vec![unseen, running]).await;
         assert!(take_over().await.1.is_empty());
     }
 
     async fn notices_stay_until_they_are_committed(stage) {
-        let (cursor, first) = stage.term.notices(Cursor::default()).await.unwrap();
+        let (cursor, first) = stage.session.notices(Cursor::default()).await.unwrap();
         assert!(matches!(&first[..], [Notice::Submitted(id, key)] if (id, key) == (&stage.run.spec.id, &stage.run.spec.key)));
         stage.worker().await;
-        assert_eq!(stage.term.notices(Cursor::default()).await.unwrap().1.len(), 2);
-        stage.term.commit(&Commit { applied: Some(cursor), ..Commit::default() }).await.unwrap();
-        assert!(matches!(stage.term.notices(Cursor::default()).await.unwrap().1[..], [Notice::WorkersChanged]));
+        assert_eq!(stage.session.notices(Cursor::default()).await.unwrap().1.len(), 2);
+        stage.session.commit(&Commit { applied: Some(cursor), ..Commit::default() }).await.unwrap();
+        assert!(matches!(stage.session.notices(Cursor::default()).await.unwrap().1[..], [Notice::WorkersChanged]));
     }
 
-    async fn a_stop_rings_the_bell_and_is_repeated_in_heartbeats(stage) {
+    async fn a_stop_is_announced_and_is_repeated_in_heartbeats(stage) {
         let (kept, stopped, worker) = (stage.admit("a").await, stage.admit("b").await, stage.worker().await);
         stage.store.claim(worker, &[kept, stopped], false).await.unwrap();
-        let mut bell = stage.store.listen(Topic::Stops).await.unwrap();
-        stage.term.commit(&Commit { to_stop: vec![stopped], ..Commit::default() }).await.unwrap();
-        tokio::time::timeout(LONG / 10, bell.wait(LONG)).await.unwrap();
-        assert_eq!(stage.beat(worker, LONG, false).await, Pulse::Renewed { running: vec![kept], to_stop: vec![stopped] });
+        let mut notifier = stage.store.listen(Topic::Stops).await.unwrap();
+        stage.session.commit(&Commit { to_stop: vec![stopped], ..Commit::default() }).await.unwrap();
+        tokio::time::timeout(LONG / 10, notifier.wait(LONG)).await.unwrap();
+        assert_eq!(stage.beat(worker, LONG, false).await, HeartbeatReply::Renewed { running: vec![kept], to_stop: vec![stopped] });
     }
 
-    async fn steering_and_erasing_need_the_controls_that_were_read(stage) {
+    async fn updating_and_erasing_need_the_controls_that_were_read(stage) {
         let Stage { store, run, .. } = &stage;
         let controls = Controls { revision: 1, priority: 5, ..Controls::default() };
-        assert!(store.steer(run, &controls).await.unwrap() && !store.steer(run, &controls).await.unwrap() && !store.erase(run).await.unwrap());
+        assert!(store.update_controls(run, &controls).await.unwrap() && !store.update_controls(run, &controls).await.unwrap() && !store.erase(run).await.unwrap());
         let steered = store.run(&run.spec.id).await.unwrap().unwrap();
         assert!(steered.controls == controls && store.erase(&steered).await.unwrap());
     }
 
     async fn nothing_is_written_for_an_erased_run(stage) {
-        let (token, worker, Stage { store, run, term, .. }) = (stage.admit("a").await, stage.worker().await, &stage);
+        let (token, worker, Stage { store, run, session, .. }) = (stage.admit("a").await, stage.worker().await, &stage);
         stage.claim(worker, token).await;
         let status = Some(Status { state: State::Succeeded, ended_ms: Some(5), ..Status::default() });
         let results = vec![(0, RowResult { value: Some(to_json(&())), errors: Vec::new() })];
         let commit = Commit { runs: vec![RunUpdate { status, results, events: b"x\n".into(), ..RunUpdate::of(&run.spec) }], ..Commit::default() };
-        term.commit(&commit).await.unwrap();
+        session.commit(&commit).await.unwrap();
         assert_eq!(store.results(run.spec.key, 0..1).await.unwrap()[0].as_ref().unwrap().value.as_ref().unwrap().get(), "null");
-        assert_eq!((term.ended_before(5).await.unwrap().len(), term.ended_before(6).await.unwrap().len()), (0, 1));
+        assert_eq!((session.ended_before(5).await.unwrap().len(), session.ended_before(6).await.unwrap().len()), (0, 1));
 
         assert!(store.erase(run).await.unwrap());
-        store.land(worker, &[stage.landing(token, "a", "late")]).await.unwrap();
-        term.commit(&commit).await.unwrap();
+        store.report(worker, &[stage.report(token, "a", "late")]).await.unwrap();
+        session.commit(&commit).await.unwrap();
         assert!(store.run(&run.spec.id).await.unwrap().is_none() && store.listings(None, 9).await.unwrap().is_empty());
         assert!(stage.values().await.is_empty() && store.events(run.spec.key, 0).await.unwrap().is_empty());
-        assert!(store.results(run.spec.key, 0..1).await.unwrap()[0].is_none() && stage.landed().await == [token]);
+        assert!(store.results(run.spec.key, 0..1).await.unwrap()[0].is_none() && stage.reported().await == [token]);
     }
 
     async fn runs_are_paged_and_the_cap_and_replies_are_kept(stage) {
@@ -239,7 +242,7 @@ on_both_stores! {
 
         for cap in [7.try_into().ok(), None] {
             client.set_cap(cap).await.unwrap();
-            assert_eq!((stage.term.roster().await.unwrap().cap, client.survey().await.unwrap().roster.cap), (cap, cap));
+            assert_eq!((stage.session.workers().await.unwrap().cap, client.snapshot().await.unwrap().workers.cap), (cap, cap));
         }
         let reply = Reply { run: stage.run.spec.id.clone(), queue: "q".into(), to: None, correlation_id: Some("c".into()) };
         for (is_owed, count) in [(true, 1), (true, 1), (false, 0)] {
@@ -258,21 +261,21 @@ on_both_stores! {
         assert!(client.rows(&run.spec, 0..20_000).await.unwrap().iter().map(|row| row.0).eq(0..20_000));
 
         let admitted = Vec::from_iter((0..9000).map(|index| (Token::random(), stage.admission(&format!("a[{index}]")))));
-        stage.term.commit(&Commit { admitted: admitted.clone(), ..Commit::default() }).await.unwrap();
+        stage.session.commit(&Commit { admitted: admitted.clone(), ..Commit::default() }).await.unwrap();
         let (worker, tokens) = (stage.worker().await, Vec::from_iter(admitted.iter().map(|(token, _)| *token)));
         assert_eq!(stage.store.claim(worker, &tokens, true).await.unwrap(), [true; 9000]);
-        let landings = Vec::from_iter(admitted.iter().map(|(token, admission)| stage.landing(*token, admission.slot.path.as_str(), "")));
-        stage.store.land(worker, &landings).await.unwrap();
-        assert_eq!((stage.values().await.len(), stage.landed().await), (9000, tokens));
+        let reports = Vec::from_iter(admitted.iter().map(|(token, admission)| stage.report(*token, admission.slot.path.as_str(), "")));
+        stage.store.report(worker, &reports).await.unwrap();
+        assert_eq!((stage.values().await.len(), stage.reported().await), (9000, tokens));
     }
 }
 
 #[tokio::test]
-async fn after_a_restart_redis_gives_no_token_whose_claim_or_landing_it_may_have_forgotten() {
+async fn after_a_restart_redis_gives_no_token_whose_claim_or_report_it_may_have_forgotten() {
     let mut server = Server::redis(&["--appendfsync", "always"]);
     let store = RedisStore::connect(&server.url().parse().unwrap(), &Config::default()).await.unwrap();
     let stage = Stage::over(Arc::new(store)).await;
-    stage.term.recover().await.unwrap();
+    stage.session.recover().await.unwrap();
     let (held, open, worker) = (stage.admit("a").await, stage.admit("b").await, stage.worker().await);
     assert!(stage.claim(worker, held).await);
     server.kill();

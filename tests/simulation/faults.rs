@@ -56,7 +56,7 @@ async fn scenario(removed: Option<Fence>) -> Result<String, String> {
 
     for (run, count) in runs {
         let (mut run, mut result) = world.finish(run).await?;
-        // A wish that was rolled back or made late, or an item that met four lost workers, leaves it to be resumed.
+        // A request that was rolled back or made late, or an item that met four lost workers, leaves it to be resumed.
         while run.status.state != State::Succeeded {
             let is_explained = run.status.state != State::Failed
                 || result.is_some_and(|result| result.errors[0].code == Code::WorkerLost);
@@ -129,7 +129,7 @@ fn a_seed_always_gives_the_same_history() {
 
 #[test]
 fn taking_out_any_fence_breaks_a_promise() {
-    for fence in [Fence::Epoch, Fence::Claim, Fence::Land, Fence::Revoke, Fence::Lease, Fence::Quiet] {
+    for fence in [Fence::Epoch, Fence::Claim, Fence::Report, Fence::Revoke, Fence::Lease, Fence::Quiet] {
         let caught =
             (0..5000).find_map(|seed| Some((seed, simulate(seed, async || scenario(Some(fence)).await).err()?)));
         let (seed, broken) = caught.unwrap_or_else(|| panic!("nothing depends on the {fence:?} fence"));

@@ -1,11 +1,11 @@
-//! Checks the promises at every call, landing and commit.
+//! Checks the promises at every call, report and commit.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
 use fanfold_common::ids::{Digest, Path, RunKey, Token};
 use fanfold_common::message::Message;
-use fanfold_common::records::{Admission, Commit, Landing};
+use fanfold_common::records::{Admission, AttemptReport, Commit};
 use fanfold_common::run::{Controls, State};
 use fanfold_common::slot::{Outcome, SlotAddress};
 use fanfold_common::waiting::{Obstacle, WaitReason};
@@ -67,9 +67,9 @@ impl Observer {
         running.swap_remove(at);
     }
 
-    pub async fn after_landing(&self, store: &SqliteStore, landings: &[Landing]) {
+    pub async fn after_report(&self, store: &SqliteStore, reports: &[AttemptReport]) {
         let mut pages = Vec::from_iter(
-            landings.iter().filter_map(|landing| landing.fill.as_ref()).map(|(address, _)| (address.run, address.page)),
+            reports.iter().filter_map(|report| report.fill.as_ref()).map(|(address, _)| (address.run, address.page)),
         );
         pages.dedup();
         for (run, page) in pages {

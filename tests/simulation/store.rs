@@ -29,8 +29,8 @@ pub enum Fence {
     Epoch,
     /// Only one worker gets a token, and only while it is admitted.
     Claim,
-    /// Only a token's holder lands.
-    Land,
+    /// Only a token's owner reports.
+    Report,
     /// Only a lapsed worker's tokens are revoked.
     Revoke,
     /// A worker that cannot renew its lease stops its items.
@@ -40,20 +40,20 @@ pub enum Fence {
 }
 
 pub struct Server {
-    /// The store, and a signal that ends every term on it, as a restart ends a term's connections.
+    /// The store, and a signal that ends every session on it, as a restart ends a session's connections.
     history: Mutex<(SqliteStore, CancellationToken)>,
     pub removed: Option<Fence>,
     pub observer: Arc<Observer>,
     has_forgotten: Mutex<bool>,
     quiet_until: Mutex<Instant>,
-    latest_term: Mutex<Option<Arc<dyn Term>>>,
+    latest_session: Mutex<Option<Arc<dyn LeaderSession>>>,
 }
 
 impl Server {
     pub fn new(removed: Option<Fence>, observer: Arc<Observer>) -> Self {
         let (history, quiet_until) =
             (Mutex::new((SqliteStore::in_memory().unwrap(), CancellationToken::new())), Mutex::new(Instant::now()));
-        Self { history, removed, observer, has_forgotten: false.into(), quiet_until, latest_term: None.into() }
+        Self { history, removed, observer, has_forgotten: false.into(), quiet_until, latest_session: None.into() }
     }
 
     pub fn current(&self) -> SqliteStore {
@@ -77,17 +77,17 @@ impl Server {
         self.current().claim(worker, tokens, announce).await
     }
 
-    /// What a store without the guard would do: land on whichever admission of the same item is open.
-    async fn land_unguarded(&self, landings: &[Landing]) -> Result<()> {
-        let Some(term) = self.latest_term.lock().clone() else { return Ok(()) };
-        let (admissions, holders) =
-            (term.recover().await?.admissions, BTreeMap::from_iter(term.roster().await?.holders));
+    /// What a store without the guard would do: report on whichever admission of the same item is open.
+    async fn report_unguarded(&self, reports: &[AttemptReport]) -> Result<()> {
+        let Some(session) = self.latest_session.lock().clone() else { return Ok(()) };
+        let (admissions, owners) =
+            (session.recover().await?.admissions, BTreeMap::from_iter(session.workers().await?.owners));
         for (token, admission) in admissions {
-            let stale = landings
+            let stale = reports
                 .iter()
-                .find(|landing| landing.fill.as_ref().is_some_and(|(address, _)| *address == admission.slot));
-            if let (Some(stale), Some(Some(holder))) = (stale, holders.get(&token)) {
-                self.current().land(*holder, &[Landing { token, ..stale.clone() }]).await?;
+                .find(|report| report.fill.as_ref().is_some_and(|(address, _)| *address == admission.slot));
+            if let (Some(stale), Some(Some(owner))) = (stale, owners.get(&token)) {
+                self.current().report(*owner, &[AttemptReport { token, ..stale.clone() }]).await?;
             }
         }
         Ok(())
@@ -123,8 +123,8 @@ impl RunWriter for SimulatedStore {
         remote!(self, server, [rows], server.current().upload(run, first, &rows).await)
     }
 
-    async fn stock(&self, run: RunKey, results: &[(Digest, Json)]) -> Result<()> {
-        remote!(self, server, [results], server.current().stock(run, &results).await)
+    async fn cache(&self, run: RunKey, results: &[(Digest, Json)]) -> Result<()> {
+        remote!(self, server, [results], server.current().cache(run, &results).await)
     }
 
     async fn discard(&self, run: RunKey) -> Result<()> {
@@ -140,8 +140,8 @@ impl RunWriter for SimulatedStore {
         )
     }
 
-    async fn steer(&self, run: &Run, controls: &Controls) -> Result<bool> {
-        remote!(self, server, [run, controls], server.current().steer(&run, &controls).await)
+    async fn update_controls(&self, run: &Run, controls: &Controls) -> Result<bool> {
+        remote!(self, server, [run, controls], server.current().update_controls(&run, &controls).await)
     }
 
     async fn erase(&self, run: &Run) -> Result<bool> {
@@ -175,12 +175,12 @@ impl RunReader for SimulatedStore {
         remote!(self, server, [], server.current().slots(run, page).await)
     }
 
-    async fn stocked(&self, run: RunKey, keys: &[Digest]) -> Result<Vec<Option<Json>>> {
-        remote!(self, server, [keys], server.current().stocked(run, &keys).await)
+    async fn cached(&self, run: RunKey, keys: &[Digest]) -> Result<Vec<Option<Json>>> {
+        remote!(self, server, [keys], server.current().cached(run, &keys).await)
     }
 
-    async fn scan_stock(&self, run: RunKey, cursor: u64) -> Result<(u64, Vec<(Digest, Json)>)> {
-        remote!(self, server, [], server.current().scan_stock(run, cursor).await)
+    async fn scan_cache(&self, run: RunKey, cursor: u64) -> Result<(u64, Vec<(Digest, Json)>)> {
+        remote!(self, server, [], server.current().scan_cache(run, cursor).await)
     }
 
     async fn events(&self, run: RunKey, first: usize) -> Result<Vec<Vec<u8>>> {
@@ -190,12 +190,12 @@ impl RunReader for SimulatedStore {
 
 #[async_trait]
 impl WorkerStore for SimulatedStore {
-    async fn heartbeat(&self, beat: &Heartbeat) -> Result<Pulse> {
+    async fn heartbeat(&self, beat: &Heartbeat) -> Result<HeartbeatReply> {
         match remote!(self, server, [beat], server.current().heartbeat(&beat).await) {
             Err(_) if self.server.lacks(Fence::Lease) && !beat.joining => {
-                Ok(Pulse::Renewed { running: self.claimed.lock().clone(), to_stop: Vec::new() })
+                Ok(HeartbeatReply::Renewed { running: self.claimed.lock().clone(), to_stop: Vec::new() })
             }
-            pulse => pulse,
+            reply => reply,
         }
     }
 
@@ -211,13 +211,13 @@ impl WorkerStore for SimulatedStore {
         Ok(granted.into_iter().map(|is_granted| is_granted || self.server.lacks(Fence::Claim)).collect())
     }
 
-    async fn land(&self, worker: WorkerId, landings: &[Landing]) -> Result<()> {
-        remote!(self, server, [landings], {
-            server.current().land(worker, &landings).await?;
-            if server.lacks(Fence::Land) {
-                server.land_unguarded(&landings).await?;
+    async fn report(&self, worker: WorkerId, reports: &[AttemptReport]) -> Result<()> {
+        remote!(self, server, [reports], {
+            server.current().report(worker, &reports).await?;
+            if server.lacks(Fence::Report) {
+                server.report_unguarded(&reports).await?;
             }
-            server.observer.after_landing(&server.current(), &landings).await;
+            server.observer.after_report(&server.current(), &reports).await;
             Ok(())
         })
     }
@@ -225,13 +225,13 @@ impl WorkerStore for SimulatedStore {
 
 #[async_trait]
 impl FleetStore for SimulatedStore {
-    async fn lead(&self, candidate: CandidateId, lease: Duration) -> Result<Option<Box<dyn Term>>> {
+    async fn lead(&self, candidate: CandidateId, lease: Duration) -> Result<Option<Box<dyn LeaderSession>>> {
         let link = self.link.clone();
         remote!(self, server, [], {
-            let Some(term) = server.current().lead(candidate, lease).await? else { return Ok(None) };
+            let Some(session) = server.current().lead(candidate, lease).await? else { return Ok(None) };
             let restarted = server.history.lock().1.clone();
-            let term = server.latest_term.lock().insert(term.into()).clone();
-            Ok(Some(Box::new(SimulatedTerm { restarted, server, link, term }) as Box<dyn Term>))
+            let session = server.latest_session.lock().insert(session.into()).clone();
+            Ok(Some(Box::new(SimulatedSession { restarted, server, link, session }) as Box<dyn LeaderSession>))
         })
     }
 
@@ -239,8 +239,8 @@ impl FleetStore for SimulatedStore {
         remote!(self, server, [], server.current().has_leader().await)
     }
 
-    async fn survey(&self) -> Result<Survey> {
-        self.server.current().survey().await
+    async fn snapshot(&self) -> Result<FleetSnapshot> {
+        self.server.current().snapshot().await
     }
 
     async fn set_cap(&self, cap: Option<NonZeroU32>) -> Result<()> {
@@ -260,10 +260,10 @@ impl ReplyStore for SimulatedStore {
 }
 
 #[derive(Clone)]
-struct SimulatedTerm {
+struct SimulatedSession {
     server: Arc<Server>,
     link: Link,
-    term: Arc<dyn Term>,
+    session: Arc<dyn LeaderSession>,
     restarted: CancellationToken,
 }
 
@@ -271,7 +271,7 @@ fn disconnected() -> StoreError {
     StoreError::Unavailable("the store has restarted".into())
 }
 
-impl SimulatedTerm {
+impl SimulatedSession {
     async fn call<T: Send + 'static, F: Future<Output = Result<T>> + Send>(
         &self,
         request: impl FnOnce(Self) -> F + Send + 'static,
@@ -282,7 +282,7 @@ impl SimulatedTerm {
                 return Err(disconnected());
             }
             if this.server.lacks(Fence::Epoch) {
-                this.term = this.server.latest_term.lock().clone().unwrap();
+                this.session = this.server.latest_session.lock().clone().unwrap();
             }
             request(this).await
         };
@@ -291,18 +291,18 @@ impl SimulatedTerm {
 }
 
 #[async_trait]
-impl Term for SimulatedTerm {
+impl LeaderSession for SimulatedSession {
     async fn renew(&self) -> Result<()> {
-        self.call(async |this| this.term.renew().await).await
+        self.call(async |this| this.session.renew().await).await
     }
 
     async fn resign(&self) -> Result<()> {
-        self.call(async |this| this.term.resign().await).await
+        self.call(async |this| this.session.resign().await).await
     }
 
     async fn recover(&self) -> Result<Recovered> {
-        self.call(async |Self { server, term, .. }| {
-            let recovered = term.recover().await?;
+        self.call(async |Self { server, session, .. }| {
+            let recovered = session.recover().await?;
             if std::mem::take(&mut *server.has_forgotten.lock()) && !server.lacks(Fence::Quiet) {
                 *server.quiet_until.lock() = Instant::now() + LEASE;
             }
@@ -312,34 +312,34 @@ impl Term for SimulatedTerm {
         .await
     }
 
-    async fn roster(&self) -> Result<Roster> {
-        let mut roster = self.call(async |this| this.term.roster().await).await?;
-        roster.workers.retain(|_| !self.server.lacks(Fence::Revoke) || fastrand::u8(..8) > 0);
-        Ok(roster)
+    async fn workers(&self) -> Result<Workers> {
+        let mut workers = self.call(async |this| this.session.workers().await).await?;
+        workers.live.retain(|_| !self.server.lacks(Fence::Revoke) || fastrand::u8(..8) > 0);
+        Ok(workers)
     }
 
     async fn notices(&self, cursor: Cursor) -> Result<(Cursor, Vec<Notice>)> {
         tokio::select! {
             biased;
             () = self.restarted.cancelled() => Err(disconnected()),
-            notices = self.term.notices(cursor) => self.link.call(async { notices }).await,
+            notices = self.session.notices(cursor) => self.link.call(async { notices }).await,
         }
     }
 
-    async fn revoke(&self, holder: Option<WorkerId>, landings: &[Landing]) -> Result<()> {
-        let landings = landings.to_vec();
-        self.call(async move |Self { server, term, .. }| match holder {
-            Some(worker) if server.lacks(Fence::Revoke) => server.current().land(worker, &landings).await,
-            _ => term.revoke(holder, &landings).await,
+    async fn revoke(&self, owner: Option<WorkerId>, reports: &[AttemptReport]) -> Result<()> {
+        let reports = reports.to_vec();
+        self.call(async move |Self { server, session, .. }| match owner {
+            Some(worker) if server.lacks(Fence::Revoke) => server.current().report(worker, &reports).await,
+            _ => session.revoke(owner, &reports).await,
         })
         .await
     }
 
     async fn commit(&self, commit: &Commit) -> Result<()> {
         let commit = commit.clone();
-        self.call(async move |Self { server, term, .. }| {
-            let open = term.recover().await?.admissions;
-            term.commit(&commit).await?;
+        self.call(async move |Self { server, session, .. }| {
+            let open = session.recover().await?.admissions;
+            session.commit(&commit).await?;
             server.observer.after_commit(&open, &commit);
             Ok(())
         })
@@ -347,6 +347,6 @@ impl Term for SimulatedTerm {
     }
 
     async fn ended_before(&self, before_ms: Millis) -> Result<Vec<RunId>> {
-        self.call(async move |this| this.term.ended_before(before_ms).await).await
+        self.call(async move |this| this.session.ended_before(before_ms).await).await
     }
 }

@@ -11,7 +11,7 @@ use fanfold_common::money::{Price, Tokens};
 use fanfold_common::records::{Limits, Offer};
 use fanfold_common::slot::{Outcome, SlotAddress};
 use fanfold_runtime::clock::Clock;
-use fanfold_worker::{Performed, Performer};
+use fanfold_worker::{Execution, Executor};
 use serde_json::Value;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -80,13 +80,13 @@ impl World {
 
     pub fn add_worker(&mut self, slots: u32) {
         let ((link, store, queue), shutdown) = (self.connect(), Shutdown::default());
-        let performer = Arc::new(Calls {
+        let executor = Arc::new(Calls {
             slots,
             link: link.clone(),
             observer: self.observer.clone(),
             behaviour: self.behaviour.clone(),
         });
-        let worker = Worker { clock: self.clock, ..Worker::new(store, queue, performer, &self.config) };
+        let worker = Worker { clock: self.clock, ..Worker::new(store, queue, executor, &self.config) };
         tokio::spawn(link.crashed.clone().run_until_cancelled_owned(worker.run(shutdown.clone())));
         self.workers.push((link, shutdown));
     }
@@ -124,14 +124,14 @@ impl Drop for OpenCall<'_> {
 }
 
 #[async_trait]
-impl Performer for Calls {
+impl Executor for Calls {
     fn offers(&self) -> Vec<Offer> {
         let limits = Limits { price: Some(PRICE), ..Limits::default() };
         let model = Offer { limits, ..Offer::new(QueueName::Provider("default".into()), self.slots) };
         vec![Offer::new(QueueName::Sleep, self.slots), model]
     }
 
-    async fn perform(&self, message: &Message) -> Performed {
+    async fn execute(&self, message: &Message) -> Execution {
         let (result, usage) = match serde_json::from_str(message.action.get()) {
             Ok(Action::Sleep(sleep)) => (sleep.then, None),
             Ok(Action::Llm(llm)) => {
@@ -147,7 +147,7 @@ impl Performer for Calls {
             failure.unwrap_or(Outcome::Succeeded(result))
         };
         match self.link.crashed.run_until_cancelled(call).await {
-            Some(outcome) => Performed { usage, ..outcome.into() },
+            Some(outcome) => Execution { usage, ..outcome.into() },
             None => std::future::pending().await,
         }
     }

@@ -1,4 +1,4 @@
-//! Consumes one queue. Prefetch equals free slots and a delivery is acknowledged once its item has landed, so no item
+//! Consumes one queue. Prefetch equals free slots and a delivery is acknowledged once its item has been reported, so no item
 //! waits in a busy worker while another is idle.
 
 use std::sync::Arc;
@@ -14,8 +14,8 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::{Instant, sleep};
 
 use crate::item;
-use crate::lander::{Delivered, Receipt};
-use crate::tenure::Tenure;
+use crate::reporter::{Delivered, Receipt};
+use crate::session::WorkerSession;
 
 /// RabbitMQ closes a channel that holds a delivery for 30 minutes. Subscribing afresh returns every delivery, and
 /// those that are running are then acknowledged as repeats by whoever gets them.
@@ -24,28 +24,28 @@ const LONGEST_SUBSCRIPTION: Duration = Duration::from_secs(600);
 const LONGEST_ACKNOWLEDGEMENT_DELAY: Duration = Duration::from_millis(20);
 
 struct Feed<'t> {
-    tenure: &'t Arc<Tenure>,
+    session: &'t Arc<WorkerSession>,
     offer: Arc<Offer>,
     subscription: u64,
     running: u32,
     receipts: UnboundedSender<Delivered>,
-    landed: UnboundedReceiver<Delivered>,
+    reported: UnboundedReceiver<Delivered>,
     durations: Histogram,
 }
 
-/// Returns once the tenure is closing and all that came from this queue has landed.
-pub async fn run(tenure: &Arc<Tenure>, offer: Offer) {
-    let ((receipts, landed), durations) = (unbounded_channel(), tenure.worker.metrics.item_duration(&offer.queue));
-    let mut feed = Feed { tenure, offer: offer.into(), subscription: 0, running: 0, receipts, landed, durations };
+/// Returns once the session is closing and all that came from this queue has been reported.
+pub async fn run(session: &Arc<WorkerSession>, offer: Offer) {
+    let ((receipts, reported), durations) = (unbounded_channel(), session.worker.metrics.item_duration(&offer.queue));
+    let mut feed = Feed { session, offer: offer.into(), subscription: 0, running: 0, receipts, reported, durations };
     let mut backoff = Backoff::default();
-    while !tenure.closing.is_cancelled() {
+    while !session.closing.is_cancelled() {
         if let Err(error) = feed.consume(&mut backoff).await {
             feed.offer_no_more();
-            tenure.closing.run_until_cancelled(backoff.after(error)).await;
+            session.closing.run_until_cancelled(backoff.after(error)).await;
         }
     }
     feed.offer_no_more();
-    while feed.running > 0 && feed.landed.recv().await.is_some() {
+    while feed.running > 0 && feed.reported.recv().await.is_some() {
         feed.running -= 1;
         feed.offer_no_more();
     }
@@ -54,49 +54,49 @@ pub async fn run(tenure: &Arc<Tenure>, offer: Offer) {
 impl Feed<'_> {
     /// The slots in use stay on offer, because the leader counts their items against the fleet's room.
     fn offer_no_more(&mut self) {
-        while self.landed.try_recv().is_ok() {
+        while self.reported.try_recv().is_ok() {
             self.running -= 1;
         }
-        self.tenure.set_consuming(Offer { slots: self.running, ..Offer::clone(&self.offer) }, false);
+        self.session.set_consuming(Offer { slots: self.running, ..Offer::clone(&self.offer) }, false);
     }
 
     async fn consume(&mut self, backoff: &mut Backoff) -> broker::Result<()> {
-        let subscribing = self.tenure.worker.queue.subscribe(&self.offer.queue);
-        let Some(subscription) = self.tenure.closing.run_until_cancelled(subscribing).await else { return Ok(()) };
+        let subscribing = self.session.worker.queue.subscribe(&self.offer.queue);
+        let Some(subscription) = self.session.closing.run_until_cancelled(subscribing).await else { return Ok(()) };
         let mut subscription = subscription?;
         self.subscription += 1;
         widen(&mut *subscription, self.offer.slots.saturating_sub(self.running)).await?;
-        self.tenure.set_consuming(Offer::clone(&self.offer), true);
+        self.session.set_consuming(Offer::clone(&self.offer), true);
         backoff.reset();
 
         let mut expiry = std::pin::pin!(sleep(LONGEST_SUBSCRIPTION));
-        let mut closing = std::pin::pin!(self.tenure.closing.cancelled());
+        let mut closing = std::pin::pin!(self.session.closing.cancelled());
         let mut overdue = std::pin::pin!(sleep(Duration::ZERO));
-        let (mut landed, mut settled) = (Vec::new(), Vec::new());
+        let (mut reported, mut to_acknowledge) = (Vec::new(), Vec::new());
         loop {
-            let was_square = settled.is_empty();
+            let had_none_to_acknowledge = to_acknowledge.is_empty();
             tokio::select! {
                 biased;
                 () = &mut closing => return Ok(()),
                 () = &mut expiry, if self.running > 0 => return Ok(()),
-                () = &mut overdue, if !was_square => subscription.acknowledge(&std::mem::take(&mut settled)).await?,
-                _ = self.landed.recv_many(&mut landed, usize::MAX) => {
-                    self.running -= landed.len() as u32;
-                    let earlier = landed.extract_if(.., |delivered| delivered.subscription != self.subscription).count();
-                    settled.extend(landed.drain(..).map(|delivered| delivered.tag));
+                () = &mut overdue, if !had_none_to_acknowledge => subscription.acknowledge(&std::mem::take(&mut to_acknowledge)).await?,
+                _ = self.reported.recv_many(&mut reported, usize::MAX) => {
+                    self.running -= reported.len() as u32;
+                    let earlier = reported.extract_if(.., |delivered| delivered.subscription != self.subscription).count();
+                    to_acknowledge.extend(reported.drain(..).map(|delivered| delivered.tag));
                     widen(&mut *subscription, earlier as u32).await?;
                 }
                 deliveries = subscription.receive() => {
                     if self.running == 0 {
                         expiry.as_mut().reset(Instant::now() + LONGEST_SUBSCRIPTION);
                     }
-                    settled.extend(self.take(deliveries?).await);
+                    to_acknowledge.extend(self.take(deliveries?).await);
                 }
             }
             let free_slots = self.offer.slots.saturating_sub(self.running) as usize;
-            if !settled.is_empty() && 2 * settled.len() >= free_slots {
-                subscription.acknowledge(&std::mem::take(&mut settled)).await?;
-            } else if was_square && !settled.is_empty() {
+            if !to_acknowledge.is_empty() && 2 * to_acknowledge.len() >= free_slots {
+                subscription.acknowledge(&std::mem::take(&mut to_acknowledge)).await?;
+            } else if had_none_to_acknowledge && !to_acknowledge.is_empty() {
                 overdue.as_mut().reset(Instant::now() + LONGEST_ACKNOWLEDGEMENT_DELAY);
             }
         }
@@ -105,27 +105,27 @@ impl Feed<'_> {
     /// Claims and starts what it can. Returns the tags of the rest, which are dropped: the leader publishes again
     /// whatever should still run.
     async fn take(&mut self, deliveries: Vec<Delivery>) -> Vec<u64> {
-        let (tenure, mut unwanted, mut held) = (self.tenure, Vec::new(), Vec::new());
+        let (session, mut unwanted, mut owned) = (self.session, Vec::new(), Vec::new());
         for Delivery { tag, body, trace } in deliveries {
             let message = serde_json::from_slice::<Message>(&body)
                 .inspect_err(|_| tracing::warn!("dropping a message that is not an item"));
-            match message.ok().and_then(|message| Some((tenure.hold(message.token)?, message))) {
-                Some((stop, message)) => held.push((tag, stop, Message { trace, ..message })),
+            match message.ok().and_then(|message| Some((session.own(message.token)?, message))) {
+                Some((stop, message)) => owned.push((tag, stop, Message { trace, ..message })),
                 None => unwanted.push(tag),
             }
         }
-        if held.is_empty() {
+        if owned.is_empty() {
             return unwanted;
         }
-        let tokens = Vec::from_iter(held.iter().map(|(.., message)| message.token));
-        let announce = held.iter().any(|(.., message)| message.announce);
-        let granted = until_answered(|| tenure.worker.store.claim(tenure.id, &tokens, announce)).await;
+        let tokens = Vec::from_iter(owned.iter().map(|(.., message)| message.token));
+        let announce = owned.iter().any(|(.., message)| message.announce);
+        let granted = until_answered(|| session.worker.store.claim(session.id, &tokens, announce)).await;
         let answered = |answer: bool| {
             tokens.iter().zip(&granted).filter(move |(_, is_granted)| **is_granted == answer).map(|(token, _)| *token)
         };
-        tenure.confirm(answered(true));
-        tenure.release(answered(false));
-        for ((tag, stop, message), is_granted) in held.into_iter().zip(&granted) {
+        session.confirm(answered(true));
+        session.release(answered(false));
+        for ((tag, stop, message), is_granted) in owned.into_iter().zip(&granted) {
             if !is_granted {
                 unwanted.push(tag);
                 continue;
@@ -133,7 +133,14 @@ impl Feed<'_> {
             self.running += 1;
             let receipt =
                 Receipt { feed: self.receipts.clone(), delivered: Delivered { subscription: self.subscription, tag } };
-            tokio::spawn(item::run(tenure.clone(), message, stop, receipt, self.offer.clone(), self.durations.clone()));
+            tokio::spawn(item::run(
+                session.clone(),
+                message,
+                stop,
+                receipt,
+                self.offer.clone(),
+                self.durations.clone(),
+            ));
         }
         unwanted
     }

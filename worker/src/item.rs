@@ -1,4 +1,4 @@
-//! One attempt of a claimed item, up to its landing.
+//! One attempt of a claimed item, up to its report.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use fanfold_common::failure::{Code, Failure};
 use fanfold_common::message::Message;
-use fanfold_common::records::{Landing, Offer};
+use fanfold_common::records::{AttemptReport, Offer};
 use fanfold_common::slot::{Outcome, Slot};
 use fanfold_common::trace::TraceParent;
 use fanfold_telemetry::traces::Span;
@@ -15,36 +15,36 @@ use prometheus::Histogram;
 use tokio::sync::oneshot::error::TryRecvError;
 use tokio::time::{Instant, timeout};
 
-use crate::Performed;
-use crate::lander::Receipt;
-use crate::tenure::{Stop, Tenure};
+use crate::Execution;
+use crate::reporter::Receipt;
+use crate::session::{Stop, WorkerSession};
 
 pub async fn run(
-    tenure: Arc<Tenure>,
+    session: Arc<WorkerSession>,
     mut message: Message,
     mut stop: Stop,
     receipt: Receipt,
     offer: Arc<Offer>,
     durations: Histogram,
 ) {
-    if stop.try_recv() != Err(TryRecvError::Empty) || !tenure.is_valid() {
-        return tenure.land(Landing::empty(message.token), Some(receipt));
+    if stop.try_recv() != Err(TryRecvError::Empty) || !session.is_valid() {
+        return session.report(AttemptReport::empty(message.token), Some(receipt));
     }
-    let (clock, began) = (tenure.worker.clock, Instant::now());
+    let (clock, began) = (session.worker.clock, Instant::now());
     let (started_ms, parent) = (clock.now(), message.trace);
     message.trace = parent.map(TraceParent::child);
-    let Performed { outcome, usage, output } = tokio::select! {
+    let Execution { outcome, usage, output } = tokio::select! {
         biased;
-        performed = perform(&tenure, &message) => performed,
+        execution = execute(&session, &message) => execution,
         _ = stop => Outcome::Stopped.into(),
     };
     durations.observe(began.elapsed().as_secs_f64());
     if let Outcome::Blocked(Failure { code, .. }) = &outcome {
-        tracing::info!(worker = %tenure.id, path = %message.slot.path, %code, "an attempt here has paused its run");
+        tracing::info!(worker = %session.id, path = %message.slot.path, %code, "an attempt here has paused its run");
     }
     let slot = Slot {
         attempt: message.attempt,
-        worker: Some(tenure.id),
+        worker: Some(session.id),
         started_ms,
         ended_ms: clock.now(),
         outcome,
@@ -60,21 +60,21 @@ pub async fn run(
         Span { id, parent, name: path.without_indices(), started_ms, ended_ms: slot.ended_ms, attributes, error }
             .record();
     }
-    tenure.land(Landing { token: message.token, fill: Some((message.slot, slot)) }, Some(receipt));
+    session.report(AttemptReport { token: message.token, fill: Some((message.slot, slot)) }, Some(receipt));
 }
 
-async fn perform(tenure: &Tenure, message: &Message) -> Performed {
-    let failed = |code, cause: String| Performed::from(Outcome::retryable(Failure::new(code, cause)));
+async fn execute(session: &WorkerSession, message: &Message) -> Execution {
+    let failed = |code, cause: String| Execution::from(Outcome::retryable(Failure::new(code, cause)));
     // A panic that ended the task would leave the token held for as long as the worker lives.
-    let performing = AssertUnwindSafe(tenure.worker.performer.perform(message)).catch_unwind();
-    let performed = match message.timeout_ms.map(Duration::from_millis) {
-        Some(limit) => timeout(limit, performing).await.unwrap_or_else(|_| {
+    let executing = AssertUnwindSafe(session.worker.executor.execute(message)).catch_unwind();
+    let execution = match message.timeout_ms.map(Duration::from_millis) {
+        Some(limit) => timeout(limit, executing).await.unwrap_or_else(|_| {
             Ok(failed(
                 Code::Timeout,
                 format!("it was still running after its `timeout` of {}", humantime::format_duration(limit)),
             ))
         }),
-        None => performing.await,
+        None => executing.await,
     };
-    performed.unwrap_or_else(|_| failed(Code::HandlerDied, "the action panicked; see the worker's log".into()))
+    execution.unwrap_or_else(|_| failed(Code::HandlerDied, "the action panicked; see the worker's log".into()))
 }

@@ -1,16 +1,16 @@
-//! Takes items from the queue, claims them in the store, runs their actions and lands the outcomes.
+//! Takes items from the queue, claims them in the store, runs their actions and reports the outcomes.
 //!
 //! A worker lives through a series of *tenures*. Each has an identity and a lease, a `heartbeat` that renews the
-//! lease, and a `feed` for each queue. One `lander` serves them all, because a result is worth landing even after the
+//! lease, and a `feed` for each queue. One `reporter` serves them all, because a result is worth report even after the
 //! lease under which it was made has lapsed.
 
 pub mod actions;
 mod feed;
 mod heartbeat;
 mod item;
-mod lander;
 mod metrics;
-mod tenure;
+mod reporter;
+mod session;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,10 +24,10 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
-pub use self::actions::{Actions, Performed, Performer};
-use self::lander::Lander;
+pub use self::actions::{Actions, Execution, Executor};
 pub use self::metrics::Metrics;
-use self::tenure::Tenure;
+use self::reporter::Reporter;
+use self::session::WorkerSession;
 
 /// How long a worker that must exit tries to tell the store what it has handed back. Its lease covers the rest.
 const LAST_WORDS: Duration = Duration::from_secs(3);
@@ -35,7 +35,7 @@ const LAST_WORDS: Duration = Duration::from_secs(3);
 pub struct Worker {
     pub store: Arc<dyn WorkerStore>,
     pub queue: Arc<dyn Queue>,
-    pub performer: Arc<dyn Performer>,
+    pub executor: Arc<dyn Executor>,
     pub lease: Duration,
     pub clock: Clock,
     pub metrics: Metrics,
@@ -72,27 +72,27 @@ impl Worker {
     pub fn new(
         store: Arc<dyn WorkerStore>,
         queue: Arc<dyn Queue>,
-        performer: Arc<dyn Performer>,
+        executor: Arc<dyn Executor>,
         config: &Config,
     ) -> Self {
         let (metrics, health) = Default::default();
-        Self { store, queue, performer, lease: config.lease, clock: Clock::system(), metrics, health }
+        Self { store, queue, executor, lease: config.lease, clock: Clock::system(), metrics, health }
     }
 
     /// Works, through any outage, until it is shut down.
     pub async fn run(self, shutdown: Shutdown) {
         let worker = Arc::new(self);
-        let (lander, landing) = Lander::new(worker.store.clone());
-        let _landing = AbortOnDropHandle::new(tokio::spawn(landing));
-        let tenures = TaskTracker::new();
+        let (reporter, report) = Reporter::new(worker.store.clone());
+        let _reporting = AbortOnDropHandle::new(tokio::spawn(report));
+        let sessions = TaskTracker::new();
         while !shutdown.draining.is_cancelled() {
-            let tenure = Arc::new(Tenure::new(worker.clone(), lander.clone(), &shutdown));
-            tenures.spawn(tenure.clone().serve());
-            tenure.ended().await;
+            let session = Arc::new(WorkerSession::new(worker.clone(), reporter.clone(), &shutdown));
+            sessions.spawn(session.clone().serve());
+            session.ended().await;
         }
-        tenures.close();
-        if shutdown.handing_back.run_until_cancelled(tenures.wait()).await.is_none() {
-            let _told = timeout(LAST_WORDS, tenures.wait()).await;
+        sessions.close();
+        if shutdown.handing_back.run_until_cancelled(sessions.wait()).await.is_none() {
+            let _told = timeout(LAST_WORDS, sessions.wait()).await;
         }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Every operation can be repeated safely, because an answer can be lost after the write was made.
 
-mod bell;
+mod notifier;
 pub mod redis;
 pub mod reuse;
 pub mod sqlite;
@@ -14,7 +14,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 use fanfold_common::ids::{CandidateId, Digest, Path, RunId, RunKey, Token, WorkerId};
 use fanfold_common::records::{
-    Commit, Cursor, Heartbeat, Landing, Notice, Pulse, Recovered, Reply, Roster, Submitted, Survey,
+    AttemptReport, Commit, Cursor, FleetSnapshot, Heartbeat, HeartbeatReply, Notice, Recovered, Reply, Submitted,
+    Workers,
 };
 use fanfold_common::run::{Bundle, Controls, Page, RowResult, Run, Spec};
 use fanfold_common::slot::Slot;
@@ -23,7 +24,7 @@ use fanfold_common::{FORMAT, Json};
 use fanfold_runtime::backoff::retry;
 use serde::de::DeserializeOwned;
 
-pub use self::bell::{Listener, Topic};
+pub use self::notifier::{Listener, Topic};
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
@@ -55,14 +56,14 @@ pub trait RunWriter: Send + Sync {
     /// Stores input rows from position `first` on, ahead of [`submit`](Self::submit). Unsubmitted rows are swept.
     async fn upload(&self, run: RunKey, first: usize, rows: &[Json]) -> Result<()>;
     /// Stores results for the run to reuse, likewise ahead of it.
-    async fn stock(&self, run: RunKey, results: &[(Digest, Json)]) -> Result<()>;
+    async fn cache(&self, run: RunKey, results: &[(Digest, Json)]) -> Result<()>;
     /// Drops the uploaded rows of a run that will not be submitted.
     async fn discard(&self, run: RunKey) -> Result<()>;
     /// Creates the run from its uploaded rows and `last_rows`, unless its id is taken.
     async fn submit(&self, spec: &Spec, controls: &Controls, bundle: &Json, last_rows: &[Json]) -> Result<Submitted>;
     /// Replaces the run's controls. False if they, or the run, have changed since `run` was read.
-    async fn steer(&self, run: &Run, controls: &Controls) -> Result<bool>;
-    /// Erases the run and all of its data, under the same guard as [`steer`](Self::steer).
+    async fn update_controls(&self, run: &Run, controls: &Controls) -> Result<bool>;
+    /// Erases the run and all of its data, under the same guard as [`update_controls`](Self::update_controls).
     async fn erase(&self, run: &Run) -> Result<bool>;
 }
 
@@ -76,9 +77,9 @@ pub trait RunReader: Send + Sync {
     async fn inputs(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Json>>;
     async fn results(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Option<RowResult>>>;
     async fn slots(&self, run: RunKey, page: Page) -> Result<Vec<(Path, Slot)>>;
-    async fn stocked(&self, run: RunKey, keys: &[Digest]) -> Result<Vec<Option<Json>>>;
-    /// Some of the stock, and the cursor of the rest. Zero is both the first cursor and the last.
-    async fn scan_stock(&self, run: RunKey, cursor: u64) -> Result<(u64, Vec<(Digest, Json)>)>;
+    async fn cached(&self, run: RunKey, keys: &[Digest]) -> Result<Vec<Option<Json>>>;
+    /// Some of the cache, and the cursor of the rest. Zero is both the first cursor and the last.
+    async fn scan_cache(&self, run: RunKey, cursor: u64) -> Result<(u64, Vec<(Digest, Json)>)>;
     /// Some chunks of JSON lines, from the chunk at `first` on.
     async fn events(&self, run: RunKey, first: usize) -> Result<Vec<Vec<u8>>>;
 }
@@ -93,22 +94,22 @@ pub trait Notifications: Send + Sync {
 #[async_trait]
 pub trait WorkerStore: Notifications {
     /// Starts or renews a worker's lease. A lease that has lapsed is never renewed.
-    async fn heartbeat(&self, beat: &Heartbeat) -> Result<Pulse>;
+    async fn heartbeat(&self, beat: &Heartbeat) -> Result<HeartbeatReply>;
     /// Ends a worker's lease now.
     async fn leave(&self, worker: WorkerId) -> Result<()>;
-    /// For each token, whether this worker now holds it. With `announce`, the leader hears of the claims.
+    /// For each token, whether this worker now owns it. With `announce`, the leader hears of the claims.
     async fn claim(&self, worker: WorkerId, tokens: &[Token], announce: bool) -> Result<Vec<bool>>;
-    /// For each token that this worker still holds: fills its slot, frees it and tells the leader, all at once.
-    async fn land(&self, worker: WorkerId, landings: &[Landing]) -> Result<()>;
+    /// For each token that this worker still owns: fills its slot, frees it and tells the leader, all at once.
+    async fn report(&self, worker: WorkerId, reports: &[AttemptReport]) -> Result<()>;
 }
 
 /// Who leads, which workers are live, and the live cap.
 #[async_trait]
 pub trait FleetStore: Send + Sync {
-    /// Starts a term, unless another candidate's lease is live.
-    async fn lead(&self, candidate: CandidateId, lease: Duration) -> Result<Option<Box<dyn Term>>>;
+    /// Starts a session, unless another candidate's lease is live.
+    async fn lead(&self, candidate: CandidateId, lease: Duration) -> Result<Option<Box<dyn LeaderSession>>>;
     async fn has_leader(&self) -> Result<bool>;
-    async fn survey(&self) -> Result<Survey>;
+    async fn snapshot(&self) -> Result<FleetSnapshot>;
     async fn set_cap(&self, cap: Option<NonZeroU32>) -> Result<()>;
 }
 
@@ -120,19 +121,19 @@ pub trait ReplyStore: Send + Sync {
     async fn owed_replies(&self) -> Result<Vec<Reply>>;
 }
 
-/// A leader's fenced access to the store. After any error the term is over: its holder must forget what it knows and
+/// A leader's fenced access to the store. After any error the session is over: its owner must forget what it knows and
 /// start another.
 #[async_trait]
-pub trait Term: Send + Sync {
+pub trait LeaderSession: Send + Sync {
     async fn renew(&self) -> Result<()>;
     async fn resign(&self) -> Result<()>;
     /// What earlier leaders left unfinished.
     async fn recover(&self) -> Result<Recovered>;
-    async fn roster(&self) -> Result<Roster>;
+    async fn workers(&self) -> Result<Workers>;
     /// Waits for notices after `cursor`. They stay in the inbox until a commit says that they were applied.
     async fn notices(&self, cursor: Cursor) -> Result<(Cursor, Vec<Notice>)>;
-    /// Lands for `holder`, if its lease has run out. With no holder, takes back tokens that nobody has claimed.
-    async fn revoke(&self, holder: Option<WorkerId>, landings: &[Landing]) -> Result<()>;
+    /// Reports for `owner`, if its lease has run out. With no owner, takes back tokens that nobody has claimed.
+    async fn revoke(&self, owner: Option<WorkerId>, reports: &[AttemptReport]) -> Result<()>;
     async fn commit(&self, commit: &Commit) -> Result<()>;
     /// Some of the runs that ended before `before_ms`.
     async fn ended_before(&self, before_ms: Millis) -> Result<Vec<RunId>>;

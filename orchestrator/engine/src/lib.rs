@@ -9,7 +9,7 @@ mod events;
 mod node;
 pub mod observation;
 mod planner;
-mod rehearsal;
+mod replay;
 mod run;
 mod scheduler;
 mod scope;
@@ -23,8 +23,8 @@ use std::time::Duration;
 use fanfold_common::action::QueueName;
 use fanfold_common::ids::{RunId, RunKey, Token, WorkerId};
 use fanfold_common::money::Money;
-use fanfold_common::records::{Admission, Commit, Hold, Offer, RunUpdate, Taken, Wanted};
-use fanfold_common::run::{Page, Run, Spec, State, Status, Wish};
+use fanfold_common::records::{Admission, Commit, Offer, QueuePause, RunUpdate, Taken, Wanted};
+use fanfold_common::run::{DesiredState, Page, Run, Spec, State, Status};
 use fanfold_common::slot::{Outcome, Slot};
 use fanfold_common::time::Millis;
 use fanfold_common::waiting::WaitReason;
@@ -33,10 +33,10 @@ use indexmap::IndexMap;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use self::admissions::Admissions;
-pub use self::admissions::Ticket;
+pub use self::admissions::OpenAdmission;
 use self::node::NodeId;
 use self::observation::Observation;
-pub use self::rehearsal::{PlannedItem, Rehearsal, Rehearsed};
+pub use self::replay::{PlannedItem, Replay, Replayed};
 pub use self::run::StoredPage;
 use self::run::{LiveRun, Planning};
 use self::scheduler::Scheduler;
@@ -67,7 +67,7 @@ pub struct Settings {
     pub retention: Option<Duration>,
 }
 
-/// Items of one run that look for results in its stock.
+/// Items of one run that look for results in its cache.
 pub struct Lookup {
     pub run: RunKey,
     pub format: u32,
@@ -76,18 +76,18 @@ pub struct Lookup {
 }
 
 pub struct Engine {
-    desk: Desk,
+    context: Context,
     runs: FxHashMap<RunKey, LiveRun>,
     keys: FxHashMap<RunId, RunKey>,
     /// The runs that have changed since the last turn ended, each with what it has left to plan.
     touched: IndexMap<RunKey, Planning, FxBuildHasher>,
     /// When runs need a turn. An entry that is out of date costs only an idle turn.
     wakes: BTreeSet<(Millis, RunKey)>,
-    stored_holds: Vec<Hold>,
+    stored_pauses: Vec<QueuePause>,
 }
 
 /// What all runs share.
-struct Desk {
+struct Context {
     now: Millis,
     scheduler: Scheduler<NodeId>,
     admissions: Admissions,
@@ -104,7 +104,7 @@ struct Desk {
 impl Engine {
     /// Tokens and the jitter of retries are drawn from `random`.
     pub fn new(Settings { cap, only_queues, retention }: Settings, random: fastrand::Rng) -> Self {
-        let desk = Desk {
+        let context = Context {
             now: 0,
             scheduler: Scheduler::new(cap),
             admissions: Admissions::default(),
@@ -117,17 +117,17 @@ impl Engine {
             retention,
         };
         Self {
-            desk,
+            context,
             runs: FxHashMap::default(),
             keys: FxHashMap::default(),
             touched: IndexMap::default(),
             wakes: BTreeSet::new(),
-            stored_holds: Vec::new(),
+            stored_pauses: Vec::new(),
         }
     }
 
     pub fn set_time(&mut self, now: Millis) {
-        self.desk.now = now;
+        self.context.now = now;
         while let Some((_, run)) = self.wakes.first().copied().filter(|(at, _)| *at <= now) {
             self.wakes.pop_first();
             self.touch(run);
@@ -141,14 +141,14 @@ impl Engine {
 
     /// When the engine next needs a turn, if no notice comes first.
     pub fn next_turn(&self) -> Option<Millis> {
-        let at_once = self.is_planning().then_some(self.desk.now);
+        let at_once = self.is_planning().then_some(self.context.now);
         let wake = self.wakes.first().map(|(at, _)| *at);
-        [at_once, wake, self.desk.scheduler.next_opening(self.desk.now)].into_iter().flatten().min()
+        [at_once, wake, self.context.scheduler.next_opening(self.context.now)].into_iter().flatten().min()
     }
 
     /// Takes the cap and the offers of all the live workers, and looks again at why each run waits.
-    pub fn set_supply<'o>(&mut self, cap: usize, offers: impl Iterator<Item = &'o Offer>) {
-        let Desk { scheduler, observations, now, .. } = &mut self.desk;
+    pub fn set_offers<'o>(&mut self, cap: usize, offers: impl Iterator<Item = &'o Offer>) {
+        let Context { scheduler, observations, now, .. } = &mut self.context;
         scheduler.set_cap(cap);
         scheduler.set_offers(offers);
         observations
@@ -159,32 +159,32 @@ impl Engine {
 
     /// Admits nothing while there is a reason.
     pub fn set_halt(&mut self, reason: Option<WaitReason>) {
-        self.desk.halt = reason;
+        self.context.halt = reason;
     }
 
     /// Counts an earlier leader's admission against the limits.
     pub fn inherit(&mut self, token: Token, admission: Admission) {
-        let ticket = self.desk.admissions.open(token, admission, None);
-        self.desk.scheduler.hold(
-            ticket.admission.slot.run,
-            &ticket.lane(),
-            ticket.admission.reserved.unwrap_or_default(),
-            self.desk.now,
+        let open = self.context.admissions.open(token, admission, None);
+        self.context.scheduler.acquire(
+            open.admission.slot.run,
+            &open.lane(),
+            open.admission.reserved.unwrap_or_default(),
+            self.context.now,
         );
     }
 
-    pub fn inherit_holds(&mut self, holds: Vec<Hold>) {
-        holds.iter().for_each(|hold| self.desk.scheduler.supply(&hold.queue).keep_to(hold));
-        self.stored_holds = holds;
+    pub fn inherit_pauses(&mut self, pauses: Vec<QueuePause>) {
+        pauses.iter().for_each(|pause| self.context.scheduler.queue_state(&pause.queue).inherit_pause(pause));
+        self.stored_pauses = pauses;
     }
 
-    pub fn admission(&self, token: Token) -> Option<&Ticket> {
-        self.desk.admissions.get(token)
+    pub fn admission(&self, token: Token) -> Option<&OpenAdmission> {
+        self.context.admissions.get(token)
     }
 
     /// Stops the items of every run that is not in memory, such as one that was deleted.
     pub fn stop_unwanted(&mut self) {
-        self.desk.admissions.stop_runs(|run| !self.runs.contains_key(&run));
+        self.context.admissions.stop_runs(|run| !self.runs.contains_key(&run));
     }
 
     /// Takes what the store now has under `id`. Returns the run if it must be [started](Self::start).
@@ -194,84 +194,84 @@ impl Engine {
             let live = self.runs.get_mut(&key)?;
             match &mut stored {
                 Some(run) if run.spec.key == key && run.controls.generation == live.controls.generation => {
-                    live.steer(run.controls.clone(), &mut self.desk);
+                    live.update_controls(run.controls.clone(), &mut self.context);
                     return None;
                 }
-                // What has landed in this turn is not in the stored status yet.
+                // What has been reported in this turn is not in the stored status yet.
                 Some(run) if run.spec.key == key => {
                     run.status.spent = live.spent;
                     run.status.reserved = Money::ZERO;
                     run.status.overruns = live.overruns.clone();
                 }
-                _ => self.desk.admissions.stop_runs(|run| run == key),
+                _ => self.context.admissions.stop_runs(|run| run == key),
             }
-            self.let_go(key);
+            self.unload(key);
         }
-        stored.filter(|run| !run.is_at_rest())
+        stored.filter(|run| !run.is_inactive())
     }
 
     pub fn start(&mut self, run: Run, program: Arc<Program>) {
         let key = run.spec.key;
         if run.status.generation > 0 && run.status.paging.next_row == 0 {
-            self.desk.scheduler.forgive_all(self.desk.now);
+            self.context.scheduler.reset_throttles(self.context.now);
         }
         self.keys.insert(run.spec.id.clone(), key);
-        self.runs.insert(key, LiveRun::new(run, program, &mut self.desk));
+        self.runs.insert(key, LiveRun::new(run, program, &mut self.context));
         self.touch(key);
     }
 
     /// Pauses a run that this version cannot run, and leaves its data as it is.
     pub fn refuse(&mut self, Run { spec, controls, status }: Run, reason: String) {
         let status = Status { items_running: 0, is_pausing: false, waiting: None, ..status };
-        let status = match controls.wish {
-            Wish::Cancel => Status { state: State::Cancelled, ended_ms: Some(self.desk.now), ..status }
-                .kept_for(self.desk.retention),
-            Wish::Run | Wish::Pause => Status { state: State::Paused, reason: Some(reason), ..status },
+        let status = match controls.desired {
+            DesiredState::Cancel => Status { state: State::Cancelled, ended_ms: Some(self.context.now), ..status }
+                .kept_for(self.context.retention),
+            DesiredState::Run | DesiredState::Pause => Status { state: State::Paused, reason: Some(reason), ..status },
         };
-        self.let_go(spec.key);
-        self.desk.commit.runs.push(RunUpdate { status: Some(status), ..RunUpdate::of(&spec) });
+        self.unload(spec.key);
+        self.context.commit.runs.push(RunUpdate { status: Some(status), ..RunUpdate::of(&spec) });
     }
 
     pub fn claimed(&mut self, worker: WorkerId, token: Token) {
-        let Some(key) = self.admission(token).map(|ticket| ticket.admission.slot.run) else { return };
+        let Some(key) = self.admission(token).map(|open| open.admission.slot.run) else { return };
         self.touch(key);
-        if let (Some(ticket), Some(run)) = (self.desk.admissions.get(token), self.runs.get_mut(&key)) {
-            ticket.item.into_iter().for_each(|item| run.claimed(item, worker, &ticket.admission));
+        if let (Some(open), Some(run)) = (self.context.admissions.get(token), self.runs.get_mut(&key)) {
+            open.item.into_iter().for_each(|item| run.claimed(item, worker, &open.admission));
         }
     }
 
     /// A token that is not open has been seen before, and changes nothing.
-    pub fn landed(&mut self, token: Token, slot: Option<Slot>) {
-        let Some(ticket) = self.desk.admissions.close(token) else { return };
-        let key = ticket.admission.slot.run;
-        self.desk.commit.closed.push(token);
-        self.desk.commit.stopped.extend(ticket.may_be_stopping().then_some(token));
-        let reserved = ticket.admission.reserved.unwrap_or_default();
+    pub fn reported(&mut self, token: Token, slot: Option<Slot>) {
+        let Some(open) = self.context.admissions.close(token) else { return };
+        let key = open.admission.slot.run;
+        self.context.commit.closed.push(token);
+        self.context.commit.stopped.extend(open.may_be_stopping().then_some(token));
+        let reserved = open.admission.reserved.unwrap_or_default();
         // A call that was made and whose usage is unknown may have used all that was reserved for it.
-        let supply = self.desk.scheduler.supply(&ticket.admission.permit.queue);
-        let price = ticket.admission.attempt.price.or(supply.limits.price);
+        let queue_state = self.context.scheduler.queue_state(&open.admission.permit.queue);
+        let price = open.admission.attempt.price.or(queue_state.limits.price);
         let used = slot.as_ref().map(|slot| slot.usage.map_or(reserved, |tokens| tokens.at(price))).unwrap_or_default();
-        if ticket.admission.reserved.is_some() {
-            supply.settle(reserved.tokens(), used.tokens(), self.desk.now);
-            self.desk.observations.push(Observation::Used(ticket.admission.permit.queue.clone(), used));
+        if open.admission.reserved.is_some() {
+            queue_state.reconcile(reserved.tokens(), used.tokens(), self.context.now);
+            self.context.observations.push(Observation::Used(open.admission.permit.queue.clone(), used));
         }
-        self.desk.scheduler.release(key, &ticket.lane(), reserved);
+        self.context.scheduler.release(key, &open.lane(), reserved);
         self.touch(key);
         match self.runs.get_mut(&key) {
             Some(run) => {
-                run.charge(&ticket.admission, used, slot.as_ref().is_some_and(Slot::has_answer));
-                run.landed(ticket.item, ticket.admission, slot, &mut self.desk);
+                run.charge(&open.admission, used, slot.as_ref().is_some_and(Slot::has_answer));
+                run.reported(open.item, open.admission, slot, &mut self.context);
             }
-            None => self.desk.scheduler.forget(key),
+            None => self.context.scheduler.forget(key),
         }
     }
 
     /// Closes an admission whose report cannot be read, and pauses its run. The result slot is left as it is.
-    pub fn landed_unreadable(&mut self, token: Token, reason: String) {
-        let Some(Ticket { admission, .. }) = self.admission(token) else { return };
-        let slot = Slot::by_leader(admission.attempt, self.desk.now, Outcome::Stopped);
+    pub fn reported_unreadable(&mut self, token: Token, reason: String) {
+        let Some(OpenAdmission { admission, .. }) = self.admission(token) else { return };
+        let slot = Slot::by_leader(admission.attempt, self.context.now, Outcome::Stopped);
         self.pause(admission.slot.run, reason);
-        self.landed(token, Some(slot));
+        self.reported(token, Some(slot));
     }
 
     /// Starts nothing more of a run that is in memory.
@@ -292,8 +292,8 @@ impl Engine {
         let mut wanted = Vec::new();
         for (key, planning) in &mut self.touched {
             let (Some(run), began) = (self.runs.get_mut(key), stopwatch()) else { continue };
-            run.begin_turn(self.desk.now);
-            *planning = run.plan(&mut self.desk, || stopwatch() - began > SLICE);
+            run.begin_turn(self.context.now);
+            *planning = run.plan(&mut self.context, || stopwatch() - began > SLICE);
             if let Planning::Needs(page) = planning {
                 wanted.push((run.spec.clone(), *page));
             }
@@ -305,7 +305,7 @@ impl Engine {
     pub fn lookups(&mut self) -> Vec<Lookup> {
         let lookup = |key: &RunKey| {
             let run = self.runs.get_mut(key)?;
-            let (items, wanted): (Vec<_>, _) = run.take_seekers(&mut self.desk).into_iter().unzip();
+            let (items, wanted): (Vec<_>, _) = run.take_lookups(&mut self.context).into_iter().unzip();
             (!items.is_empty()).then_some(Lookup { run: *key, format: run.spec.format, items, wanted })
         };
         self.touched.keys().filter_map(lookup).collect()
@@ -313,7 +313,7 @@ impl Engine {
 
     pub fn found(&mut self, lookup: Lookup, taken: Taken) {
         if let Some(run) = self.runs.get_mut(&lookup.run) {
-            run.found(lookup.items, taken, &mut self.desk);
+            run.found(lookup.items, taken, &mut self.context);
         }
     }
 
@@ -325,13 +325,13 @@ impl Engine {
 
     /// Admits what may go now, and gathers all that must be stored. It follows [`plan`](Self::plan).
     pub fn end_turn(&mut self, stopwatch: Stopwatch) -> Turn {
-        let to_stop = self.desk.admissions.take_stops();
+        let to_stop = self.context.admissions.take_stops();
         let began = stopwatch();
-        while self.desk.halt.is_none()
-            && let Some((key, item)) = self.desk.scheduler.next(self.desk.now)
+        while self.context.halt.is_none()
+            && let Some((key, item)) = self.context.scheduler.next(self.context.now)
         {
-            let run = self.runs.get_mut(&key).expect("a run that is let go leaves the scheduler");
-            run.admit(item, &mut self.desk);
+            let run = self.runs.get_mut(&key).expect("a run that is unloaded leaves the scheduler");
+            run.admit(item, &mut self.context);
             let is_late = stopwatch() - began > SLICE;
             let planning = self.touched.entry(key).or_insert(Planning::Done);
             if is_late || run.is_planning() {
@@ -344,20 +344,20 @@ impl Engine {
         for (key, planning) in std::mem::take(&mut self.touched) {
             let other_runs = self.runs.len().saturating_sub(1);
             let Some(run) = self.runs.get_mut(&key) else { continue };
-            let wake = run.report(other_runs, &mut self.desk);
-            if run.is_at_rest() {
-                self.let_go(key);
-            } else if planning != Planning::Done || run.is_planning() || run.can_seek(&self.desk) {
+            let wake = run.write_status(other_runs, &mut self.context);
+            if run.is_inactive() {
+                self.unload(key);
+            } else if planning != Planning::Done || run.is_planning() || run.has_lookups(&self.context) {
                 self.touched.insert(key, planning);
             } else {
                 self.wakes.extend(wake.map(|at| (at, key)));
             }
         }
-        let Desk { commit, messages, observations, scheduler, now, .. } = &mut self.desk;
-        let holds = scheduler.holds(*now);
-        if holds.iter().any(|hold| !self.stored_holds.contains(hold)) {
-            commit.holds = Some(holds.clone());
-            self.stored_holds = holds;
+        let Context { commit, messages, observations, scheduler, now, .. } = &mut self.context;
+        let pauses = scheduler.pauses(*now);
+        if pauses.iter().any(|pause| !self.stored_pauses.contains(pause)) {
+            commit.pauses = Some(pauses.clone());
+            self.stored_pauses = pauses;
         }
         Turn {
             commit: Commit { to_stop, ..std::mem::take(commit) },
@@ -368,23 +368,23 @@ impl Engine {
 
     /// Takes back a commit that was not stored, to be part of the next.
     pub fn postpone(&mut self, commit: Commit) {
-        self.desk.commit = commit;
+        self.context.commit = commit;
     }
 
     fn touch(&mut self, key: RunKey) {
         if let Some(run) = self.runs.get_mut(&key) {
-            run.begin_turn(self.desk.now);
+            run.begin_turn(self.context.now);
             self.touched.entry(key).or_insert(Planning::Done);
         }
     }
 
-    fn let_go(&mut self, key: RunKey) {
+    fn unload(&mut self, key: RunKey) {
         let Some(run) = self.runs.remove(&key) else { return };
         self.keys.remove(&run.spec.id);
-        if self.desk.scheduler.held_by(key) > 0 {
-            self.desk.admissions.orphan(key);
+        if self.context.scheduler.permits_of(key) > 0 {
+            self.context.admissions.unassign(key);
         }
-        self.desk.scheduler.forget(key);
+        self.context.scheduler.forget(key);
     }
 }
 

@@ -45,7 +45,7 @@ impl Failures {
 }
 
 /// The ordered slots of one fan-out.
-pub struct Slots {
+pub struct Elements {
     values: Vec<Option<Value>>,
     unfilled: usize,
     errors: BTreeMap<usize, Vec<StepFailure>>,
@@ -55,7 +55,7 @@ pub struct Slots {
     pub missing: Missing,
 }
 
-impl Slots {
+impl Elements {
     pub fn new(count: usize, tolerance: Tolerance) -> Self {
         let (errors, gaps) = Default::default();
         Self {
@@ -202,15 +202,15 @@ mod tests {
 
         #[test]
         fn any_order_and_any_repeats_release_plan_order_once_after_the_last_slot((fails, order) in arrivals()) {
-            let mut slots = Slots::new(fails.len(), Tolerance::UpTo(FailureLimit::Percent(100.0)));
-            let (mut landed, mut releases) = (BTreeSet::new(), Vec::new());
+            let mut slots = Elements::new(fails.len(), Tolerance::UpTo(FailureLimit::Percent(100.0)));
+            let (mut reported, mut releases) = (BTreeSet::new(), Vec::new());
             for index in order {
-                let ended = match landed.insert(index) {
+                let ended = match reported.insert(index) {
                     true if fails[index] => failed(index),
                     true => Ended::with(index.into()),
                     false => Ended::with("a repeat".into()),
                 };
-                releases.extend(slots.fill(index, ended, &"a".into()).map(|whole| (landed.len(), whole)));
+                releases.extend(slots.fill(index, ended, &"a".into()).map(|whole| (reported.len(), whole)));
             }
             let [(landed_by_then, whole)] = &releases[..] else { panic!("released {} times", releases.len()) };
             prop_assert_eq!(*landed_by_then, fails.len());

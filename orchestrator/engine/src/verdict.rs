@@ -1,4 +1,4 @@
-//! What a filled slot means for its item. A landing and a slot read back after a takeover are judged alike.
+//! What a filled slot means for its item. A report and a slot read back after a takeover are judged alike.
 
 use std::ops::RangeInclusive;
 

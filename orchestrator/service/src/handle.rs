@@ -9,8 +9,8 @@ use fanfold_runtime::clock::Clock;
 use fanfold_runtime::config::Config;
 use fanfold_store::redis::RedisStore;
 
-use crate::local::{RunFile, Shelf, UploadLock};
-use crate::runs::{dated, local_shelf};
+use crate::local::{LocalRuns, RunFile, UploadLock};
+use crate::runs::{dated, local_runs};
 use crate::{Client, fleet};
 
 pub struct RunHandle {
@@ -27,8 +27,8 @@ enum Home {
 
 impl RunHandle {
     pub async fn open(id: &RunId, config: Config) -> Result<Self> {
-        let home = match local_shelf(&config).await {
-            Some(shelf) => Home::Local(shelf.open(id)?, None),
+        let home = match local_runs(&config).await {
+            Some(runs) => Home::Local(runs.open(id)?, None),
             None => Home::Fleet(fleet::store(&config).await?),
         };
         Ok(Self::at(home, id, config))
@@ -36,8 +36,8 @@ impl RunHandle {
 
     /// For a run that is about to be submitted. [`end_upload`](Self::end_upload) must follow.
     pub(crate) async fn create(id: &RunId, config: Config) -> Result<Self> {
-        let home = match local_shelf(&config).await {
-            Some(shelf) => shelf.create(id).await.map(|(file, lock)| Home::Local(file, Some(lock)))?,
+        let home = match local_runs(&config).await {
+            Some(runs) => runs.create(id).await.map(|(file, lock)| Home::Local(file, Some(lock)))?,
             None => Home::Fleet(fleet::store(&config).await?),
         };
         Ok(Self::at(home, id, config))
@@ -67,7 +67,7 @@ impl RunHandle {
     pub(crate) async fn end_upload(&mut self) {
         let Home::Local(_, lock) = &mut self.home else { return };
         *lock = None;
-        let _else_it_is_swept = Shelf::new(&self.config).tidy(&self.id).await;
+        let _else_it_is_swept = LocalRuns::new(&self.config).tidy(&self.id).await;
     }
 
     /// The run, with what only a client can know of why it stands still.

@@ -6,7 +6,7 @@ use fanfold_common::Json;
 use fanfold_common::ids::Path;
 use fanfold_common::run::{Page, Spec};
 use fanfold_common::slot::{Outcome, Slot};
-use fanfold_engine::{PlannedItem, Rehearsal, Rehearsed};
+use fanfold_engine::{PlannedItem, Replay, Replayed};
 use fanfold_language::rows::RowReader;
 use fanfold_language::{Program, data};
 use fanfold_store::StoreError;
@@ -27,7 +27,7 @@ pub struct RowHistory {
     pub input: Json,
     /// In the order planned, each with its attempts, oldest first.
     pub items: Vec<(PlannedItem, Vec<Slot>)>,
-    pub outcome: Rehearsed,
+    pub outcome: Replayed,
 }
 
 impl History {
@@ -47,11 +47,11 @@ impl History {
             (path.clone().of_item() == *path, attempt.generation, attempt.number, *ended_ms)
         });
         slots.into_iter().for_each(|(path, slot)| attempts.entry(path.of_item()).or_default().push(slot));
-        let (mut rehearsal, reader) = (Rehearsal::new(program.clone()), RowReader::of(program, &spec));
+        let (mut replay, reader) = (Replay::new(program.clone()), RowReader::of(program, &spec));
         Ok(page.rows(spec.rows).zip(inputs).map(move |(row, input)| {
             let (path, accepted) = reader.stored(row, &input);
             let mut items = Vec::new();
-            let outcome = rehearsal.row(row, path, accepted, |item| {
+            let outcome = replay.row(row, path, accepted, |item| {
                 let mut made = attempts.remove(&item.path).unwrap_or_default();
                 let action = item.rendered.digest();
                 made.retain(|slot| slot.attempt.action == action);

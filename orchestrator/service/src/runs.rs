@@ -8,13 +8,13 @@ use fanfold_runtime::config::Config;
 use fanfold_store::RunWriter;
 
 use crate::client::ClientError;
-use crate::local::Shelf;
+use crate::local::LocalRuns;
 use crate::{Client, fleet};
 
 /// Every run and unfinished upload, oldest first.
 pub async fn list(config: &Config) -> Result<Vec<Report>> {
-    let (runs, uploads) = match local_shelf(config).await {
-        Some(shelf) => shelf.list().await?,
+    let (runs, uploads) = match local_runs(config).await {
+        Some(runs) => runs.list().await?,
         None => fleet_runs(config).await?,
     };
     let of_runs = runs.into_iter().map(|run| crate::report(&dated(run, config)));
@@ -39,7 +39,7 @@ async fn fleet_runs(config: &Config) -> Result<(Vec<Run>, Vec<Upload>)> {
 pub async fn delete(id: &RunId, config: &Config) -> Result<()> {
     match config.redis_url {
         Some(_) => delete_on_fleet(id, config).await,
-        None => Shelf::new(config).delete(id).await,
+        None => LocalRuns::new(config).delete(id).await,
     }
 }
 
@@ -61,10 +61,10 @@ pub fn dated(run: Run, config: &Config) -> Run {
 }
 
 /// Absent on the fleet. Local runs have no leader to sweep them, so each command does.
-pub(crate) async fn local_shelf(config: &Config) -> Option<Shelf> {
-    let shelf = config.redis_url.is_none().then(|| Shelf::new(config))?;
-    if let Err(error) = shelf.sweep().await {
+pub(crate) async fn local_runs(config: &Config) -> Option<LocalRuns> {
+    let runs = config.redis_url.is_none().then(|| LocalRuns::new(config))?;
+    if let Err(error) = runs.sweep().await {
         tracing::warn!("cannot remove expired runs: {error:#}");
     }
-    Some(shelf)
+    Some(runs)
 }

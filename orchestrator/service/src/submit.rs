@@ -64,7 +64,7 @@ pub async fn submit(
             None => Some(upload(input, program.clone(), &mut submission).await?),
         };
         output.check_size(batch.as_ref(), submission.rows())?;
-        submission.stock().await?;
+        submission.cache().await?;
         anyhow::Ok(batch)
     };
     let submitted = match interrupted.run_until_cancelled(prepare).await.transpose() {

@@ -33,7 +33,7 @@ pub async fn stream(
     let last_id = headers.get("last-event-id").and_then(|value| value.to_str().ok()?.split_once('-'));
     let after = last_id.and_then(|(generation, line)| generation.parse().ok().zip(line.parse().ok()));
     let watch = client.watch(client.record_events(&id).await?).await?;
-    let is_over = watch.run().is_at_rest();
+    let is_over = watch.run().is_inactive();
     let mut reader = Reader { watch, generation: 0, lines_read: 0, after: after.unwrap_or_default() };
     let first = if is_over { reader.next().await? } else { Some(Vec::new()) };
     // This is what stops a browser from reconnecting for ever.
@@ -66,7 +66,7 @@ impl Reader {
             }
             match (events.is_empty(), lines.is_empty()) {
                 (false, _) => return Ok(Some(events)),
-                (_, true) if self.watch.run().is_at_rest() => return Ok(None),
+                (_, true) if self.watch.run().is_inactive() => return Ok(None),
                 (_, true) => self.watch.changed().await?,
                 (_, false) => {}
             }

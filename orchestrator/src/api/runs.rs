@@ -19,7 +19,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::problem::{Named, Problem, Result};
 
 const LONGEST_WAIT: Duration = Duration::from_secs(300);
-/// How long `pause` and `cancel` wait to see their wish carried out. It is stored, so it holds either way.
+/// How long `pause` and `cancel` wait to see their request carried out. It is stored, so it holds either way.
 const LEADER_PATIENCE: Duration = Duration::from_secs(2);
 const USUAL_PAGE: usize = 100;
 const LARGEST_PAGE: usize = 1000;
@@ -144,7 +144,7 @@ pub async fn submit(
     };
     let run =
         catalog.submit(&new.workflow, new.input.as_deref().map_or("{}", |json| json.get()).as_bytes(), options).await?;
-    let view = view_after(&catalog, run, wait, Run::is_at_rest).await?;
+    let view = view_after(&catalog, run, wait, Run::is_inactive).await?;
     let status = if view.report.state.has_ended() && !wait.is_zero() { StatusCode::OK } else { StatusCode::ACCEPTED };
     Ok((status, [(LOCATION, format!("/v1/runs/{}", view.report.id))], view))
 }
@@ -178,7 +178,7 @@ on_a_run! {
     get "/v1/runs/{id}" with Waiting =>
     pub async fn read(State(catalog): State<Catalog>, Named(id): Named, waiting: Parsed<Waiting>) -> Result<Json<RunView>> {
         let wait = waiting?.duration()?;
-        view_after(&catalog, catalog.client.run(&id).await?, wait, Run::is_at_rest).await
+        view_after(&catalog, catalog.client.run(&id).await?, wait, Run::is_inactive).await
     }
 }
 
@@ -186,7 +186,7 @@ on_a_run! {
     /// Start nothing more of a run
     post "/v1/runs/{id}/pause" =>
     pub async fn pause(State(catalog): State<Catalog>, Named(id): Named) -> Result<Json<RunView>> {
-        view_after(&catalog, catalog.client.pause(&id).await?, LEADER_PATIENCE, Run::has_obeyed).await
+        view_after(&catalog, catalog.client.pause(&id).await?, LEADER_PATIENCE, Run::has_stopped_as_asked).await
     }
 }
 
@@ -194,7 +194,7 @@ on_a_run! {
     /// Start nothing more of a run, and stop what is running
     post "/v1/runs/{id}/cancel" =>
     pub async fn cancel(State(catalog): State<Catalog>, Named(id): Named) -> Result<Json<RunView>> {
-        view_after(&catalog, catalog.client.cancel(&id).await?, LEADER_PATIENCE, Run::has_obeyed).await
+        view_after(&catalog, catalog.client.cancel(&id).await?, LEADER_PATIENCE, Run::has_stopped_as_asked).await
     }
 }
 

@@ -23,14 +23,14 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use self::replies::Replies;
-use self::request::Clerk;
+use self::request::RequestHandler;
 
 const POLL: Duration = Duration::from_millis(500);
 const FEWEST_AT_ONCE: usize = 16;
 const MOST_AT_ONCE: usize = 1024;
 
 pub struct Intake {
-    clerk: Arc<Clerk>,
+    handler: Arc<RequestHandler>,
     broker: Broker,
     configured_cap: NonZeroU32,
     health: Part,
@@ -42,8 +42,9 @@ impl Intake {
         let intakes = config.workflows.iter().filter_map(|(name, workflow)| {
             let (queue, replies) = (workflow.queue.clone()?, Replies::new(broker.clone(), workflow.results.clone()));
             let health = health.part(&format!("the intake queue {queue}"));
-            let clerk = Clerk { catalog: catalog.clone(), workflow: name.clone(), queue: queue.into(), replies };
-            Some(Self { clerk: clerk.into(), broker: broker.clone(), configured_cap: config.concurrency, health })
+            let handler =
+                RequestHandler { catalog: catalog.clone(), workflow: name.clone(), queue: queue.into(), replies };
+            Some(Self { handler: handler.into(), broker: broker.clone(), configured_cap: config.concurrency, health })
         });
         intakes.collect()
     }
@@ -74,7 +75,8 @@ impl Intake {
 
     /// Enough runs to keep the cap full, whether that is live or configured.
     async fn at_once(&self) -> usize {
-        let cap = until_answered(|| self.clerk.catalog.client.survey()).await.roster.cap.unwrap_or(self.configured_cap);
+        let cap =
+            until_answered(|| self.handler.catalog.client.snapshot()).await.workers.cap.unwrap_or(self.configured_cap);
         (2 * cap.get() as usize).clamp(FEWEST_AT_ONCE, MOST_AT_ONCE)
     }
 
@@ -88,11 +90,13 @@ impl Intake {
     ) {
         let (room, mut backoff) = (Arc::new(Semaphore::new(at_once.unwrap_or(0))), Backoff::default());
         if at_once.is_some() {
-            let owed = until_answered(|| self.clerk.catalog.client.owed_replies()).await;
-            for reply in owed.into_iter().filter(|reply| reply.queue == self.clerk.queue) {
-                let (clerk, permit) = (self.clerk.clone(), room.clone().try_acquire_owned());
-                tasks
-                    .spawn(stop.clone().run_until_cancelled_owned(async move { (clerk.settle(&reply).await, permit) }));
+            let owed = until_answered(|| self.handler.catalog.client.owed_replies()).await;
+            for reply in owed.into_iter().filter(|reply| reply.queue == self.handler.queue) {
+                let (handler, permit) = (self.handler.clone(), room.clone().try_acquire_owned());
+                tasks.spawn(
+                    stop.clone()
+                        .run_until_cancelled_owned(async move { (handler.send_owed_reply(&reply).await, permit) }),
+                );
             }
         }
         loop {
@@ -114,7 +118,7 @@ impl Intake {
 
     async fn open(&self) -> Result<(Connection, Channel)> {
         let connection = self.broker.connect().await?;
-        for queue in [&*self.clerk.queue].into_iter().chain(self.clerk.replies.results()) {
+        for queue in [&*self.handler.queue].into_iter().chain(self.handler.replies.results()) {
             declare_if_missing(&self.broker, &connection, queue).await?;
         }
         let channel = self.broker.answer(connection.create_channel()).await?;
@@ -140,7 +144,7 @@ impl Intake {
         let subscribing = async {
             channel.basic_qos(prefetch as u16, Default::default()).await?;
             channel
-                .basic_consume((*self.clerk.queue).into(), Default::default(), Default::default(), Default::default())
+                .basic_consume((*self.handler.queue).into(), Default::default(), Default::default(), Default::default())
                 .await
         };
         let mut deliveries = match self.broker.answer(subscribing).await {
@@ -149,12 +153,12 @@ impl Intake {
         };
         self.health.set(true);
         while let Some(Ok(delivery)) = deliveries.next().await {
-            let (clerk, stop, permit) = (self.clerk.clone(), stop.clone(), room.clone().acquire_owned().await);
+            let (handler, stop, permit) = (self.handler.clone(), stop.clone(), room.clone().acquire_owned().await);
             // After a long wait for room the channel may be gone, and the message back in the queue.
             if !channel.status().connected() {
                 break;
             }
-            tasks.spawn(async move { (clerk.handle(delivery, &stop).await, permit) });
+            tasks.spawn(async move { (handler.handle(delivery, &stop).await, permit) });
         }
         self.broker.error("the intake's consumer has ended")
     }

@@ -21,14 +21,14 @@ use super::replies::Replies;
 /// broker's timeout on deliveries is still far off.
 pub const PARK_AFTER: Duration = Duration::from_secs(2);
 
-pub struct Clerk {
+pub struct RequestHandler {
     pub catalog: Catalog,
     pub workflow: String,
     pub queue: Arc<str>,
     pub replies: Replies,
 }
 
-impl Clerk {
+impl RequestHandler {
     pub async fn handle(&self, delivery: Delivery, stop: &CancellationToken) {
         let text = |property: &Option<lapin::types::ShortString>| {
             property.as_ref().map(ToString::to_string).filter(|text| !text.is_empty())
@@ -74,7 +74,7 @@ impl Clerk {
     }
 
     /// Sends a reply that an earlier leader owed.
-    pub async fn settle(&self, reply: &Reply) {
+    pub async fn send_owed_reply(&self, reply: &Reply) {
         let body = match until_answered(async || retried(self.catalog.client.run(&reply.run).await)).await {
             Ok(run) => self.outcome(run).await,
             Err(failure) => encode(&Refusal::new(Some(reply.run.clone()), failure)),

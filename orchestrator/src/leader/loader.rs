@@ -1,6 +1,6 @@
 //! Reads runs and their pages from the store, for the engine.
 //!
-//! The leader waits for each read before it applies another notice. So a landing is either in the page that was read
+//! The leader waits for each read before it applies another notice. So a report is either in the page that was read
 //! or in a notice that comes after it, and none is missed.
 
 use std::ops::Range;

@@ -1,11 +1,11 @@
 //! Connects an [`Engine`](fanfold_engine::Engine) to the store and the queue, for as long as this process leads.
 //!
-//! There is one way to recover. Start-up, a takeover and any doubt about the store all begin a new term, with a new
+//! There is one way to recover. Start-up, a takeover and any doubt about the store all begin a new session, with a new
 //! engine that is rebuilt from the store.
 
+mod leader_loop;
 mod loader;
 mod publisher;
-mod reign;
 mod sweeper;
 
 use std::sync::Arc;
@@ -75,15 +75,17 @@ impl Orchestrator {
         let mut follows_outage = false;
         while !shutdown.is_cancelled() {
             let stood: store::Result<()> = async {
-                let Some(term) = shutdown.run_until_cancelled(self.store.lead(candidate, self.lease)).await else {
+                let Some(session) = shutdown.run_until_cancelled(self.store.lead(candidate, self.lease)).await else {
                     return Ok(());
                 };
-                let term = term?;
+                let session = session?;
                 store_health.set(true);
-                self.leading.send_if_modified(|leads| std::mem::replace(leads, term.is_some()) != term.is_some());
+                self.leading.send_if_modified(|leads| std::mem::replace(leads, session.is_some()) != session.is_some());
                 let follows_outage = std::mem::take(&mut follows_outage);
-                match term {
-                    Some(term) => reign::reign(&self, term.into(), &publisher, follows_outage, &shutdown).await,
+                match session {
+                    Some(session) => {
+                        leader_loop::lead(&self, session.into(), &publisher, follows_outage, &shutdown).await
+                    }
                     None => {
                         tokio::time::sleep(STANDBY_POLL).await;
                         Ok(())

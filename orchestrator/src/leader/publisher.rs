@@ -1,4 +1,4 @@
-//! Publishes on a task of its own, so that a slow or blocked broker never keeps the leader from landings and cancels.
+//! Publishes on a task of its own, so that a slow or blocked broker never keeps the leader from reports and cancels.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};

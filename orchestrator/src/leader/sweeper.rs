@@ -1,19 +1,19 @@
-//! Takes back admissions that will never land, and erases runs that have outlived `retention`.
+//! Takes back admissions that will never be reported, and erases runs that have outlived `retention`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use fanfold_common::action::QueueName;
 use fanfold_common::ids::WorkerId;
-use fanfold_common::records::{Landing, Roster};
+use fanfold_common::records::{AttemptReport, Workers};
 use fanfold_common::slot::{Outcome, Slot};
 use fanfold_common::time::{Millis, millis};
-use fanfold_engine::{Engine, Ticket};
-use fanfold_store::{Result, StoreError, Term};
+use fanfold_engine::{Engine, OpenAdmission};
+use fanfold_store::{LeaderSession, Result, StoreError};
 
 use super::Orchestrator;
 
-/// After an outage of the store, workers get this long to land the results that they finished meanwhile.
+/// After an outage of the store, workers get this long to report the results that they finished meanwhile.
 const RECONNECT_GRACE_MS: Millis = 1500;
 const LONGEST_RETENTION_INTERVAL: Duration = Duration::from_secs(60);
 const SHORTEST_RETENTION_INTERVAL: Duration = Duration::from_millis(250);
@@ -38,38 +38,43 @@ impl Sweeper {
         self.messages_doubted_through = now;
     }
 
-    /// The landings to make for each lost worker and, under no worker, the tokens that nobody is going to claim.
-    pub fn overdue(&self, roster: &Roster, engine: &Engine, now: Millis) -> BTreeMap<Option<WorkerId>, Vec<Landing>> {
-        let live = BTreeSet::from_iter(roster.workers.iter().map(|(worker, _)| *worker));
+    /// The reports to make for each lost worker and, under no worker, the tokens that nobody is going to claim.
+    pub fn overdue(
+        &self,
+        workers: &Workers,
+        engine: &Engine,
+        now: Millis,
+    ) -> BTreeMap<Option<WorkerId>, Vec<AttemptReport>> {
+        let live = BTreeSet::from_iter(workers.live.iter().map(|(worker, _)| *worker));
         let doubted_through = self.messages_doubted_through.max(now.saturating_sub(self.lease_ms));
         let is_offered =
-            |queue: &QueueName| roster.workers.iter().flat_map(|(_, offers)| offers).any(|offer| offer.queue == *queue);
+            |queue: &QueueName| workers.live.iter().flat_map(|(_, offers)| offers).any(|offer| offer.queue == *queue);
         let mut overdue = BTreeMap::<_, Vec<_>>::new();
-        for &(token, holder) in &roster.holders {
-            let Some(Ticket { admission, is_inherited, .. }) = engine.admission(token) else { continue };
+        for &(token, owner) in &workers.owners {
+            let Some(OpenAdmission { admission, is_inherited, .. }) = engine.admission(token) else { continue };
             let may_have_no_message = *is_inherited || admission.at_ms <= doubted_through;
-            let landing = match holder {
-                None if may_have_no_message || !is_offered(&admission.permit.queue) => Landing::empty(token),
+            let report = match owner {
+                None if may_have_no_message || !is_offered(&admission.permit.queue) => AttemptReport::empty(token),
                 None => continue,
                 Some(worker) if live.contains(&worker) || now < self.patient_until => continue,
                 Some(_) => {
                     let outcome = if now < self.blameless_until { Outcome::Stopped } else { Outcome::Lost };
-                    let slot = Slot { worker: holder, ..Slot::by_leader(admission.attempt, now, outcome) };
-                    Landing { token, fill: Some((admission.slot.clone(), slot)) }
+                    let slot = Slot { worker: owner, ..Slot::by_leader(admission.attempt, now, outcome) };
+                    AttemptReport { token, fill: Some((admission.slot.clone(), slot)) }
                 }
             };
-            overdue.entry(holder).or_default().push(landing);
+            overdue.entry(owner).or_default().push(report);
         }
         overdue
     }
 }
 
 /// Returns only when the store fails.
-pub async fn enforce_retention(orchestrator: &Orchestrator, term: &dyn Term) -> StoreError {
+pub async fn enforce_retention(orchestrator: &Orchestrator, session: &dyn LeaderSession) -> StoreError {
     let Some(retention) = orchestrator.retention else { return std::future::pending().await };
     loop {
         tokio::time::sleep((retention / 4).clamp(SHORTEST_RETENTION_INTERVAL, LONGEST_RETENTION_INTERVAL)).await;
-        if let Err(error) = erase_expired(orchestrator, retention, term).await {
+        if let Err(error) = erase_expired(orchestrator, retention, session).await {
             return error;
         }
     }
@@ -78,12 +83,12 @@ pub async fn enforce_retention(orchestrator: &Orchestrator, term: &dyn Term) -> 
 async fn erase_expired(
     Orchestrator { store, clock, .. }: &Orchestrator,
     retention: Duration,
-    term: &dyn Term,
+    session: &dyn LeaderSession,
 ) -> Result<()> {
     let cutoff = clock.now().saturating_sub(millis(retention));
     let mut has_erased = true;
     while std::mem::take(&mut has_erased) {
-        for id in term.ended_before(cutoff).await? {
+        for id in session.ended_before(cutoff).await? {
             match store.run(&id).await {
                 // It may have been resumed since it was listed. The store refuses if that happens from here on.
                 Ok(Some(run)) if run.has_expired(cutoff) => has_erased |= store.erase(&run).await?,

@@ -12,9 +12,9 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::process::Command;
 
 use super::child::Group;
-use super::performed::OUTPUT_KEPT;
+use super::execution::OUTPUT_KEPT;
 use super::secrets::Secrets;
-use super::{Performed, excerpt, result_of, too_large};
+use super::{Execution, excerpt, result_of, too_large};
 
 const LINGER: std::time::Duration = std::time::Duration::from_secs(2);
 /// More than is kept, so that a secret which straddles the cut is still recognised.
@@ -40,7 +40,7 @@ impl Commands {
         command
     }
 
-    pub async fn run(&self, exec: Exec, message: &Message, secrets: &Secrets) -> Performed {
+    pub async fn run(&self, exec: Exec, message: &Message, secrets: &Secrets) -> Execution {
         let program = exec.command.first().map_or("", String::as_str);
         let mut command = self.command(&exec.command);
         command.env("FANFOLD_ITEM_KEY", message.idempotency_key().to_string());
@@ -102,7 +102,7 @@ impl Commands {
                 Outcome::Failed(Failure::new(Code::InvalidOutput, message))
             }
         };
-        Performed::from(outcome).noting(&complaints, secrets)
+        Execution::from(outcome).noting(&complaints, secrets)
     }
 }
 

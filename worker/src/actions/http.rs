@@ -19,7 +19,7 @@ use url::Url;
 
 use super::reply::Reply;
 use super::secrets::Secrets;
-use super::{Performed, result_of, secrets, too_large};
+use super::{Execution, result_of, secrets, too_large};
 
 const MOST_REDIRECTS: usize = 10;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -94,10 +94,10 @@ impl Service {
         })
     }
 
-    pub async fn call(&self, call: Http, message: &Message, secrets: &Secrets) -> Performed {
+    pub async fn call(&self, call: Http, message: &Message, secrets: &Secrets) -> Execution {
         match self.send(&call, Context { key: Some(message.idempotency_key()), trace: message.trace }).await {
-            Ok(reply) => Performed::from(self.read(&call, &reply, secrets)).noting_if_failed(&reply.body, secrets),
-            Err(performed) => Performed { usage: None, ..*performed },
+            Ok(reply) => Execution::from(self.read(&call, &reply, secrets)).noting_if_failed(&reply.body, secrets),
+            Err(execution) => Execution { usage: None, ..*execution },
         }
     }
 
@@ -120,9 +120,9 @@ impl Service {
         result_of("the response", body, is_json, secrets)
     }
 
-    pub async fn send(&self, call: &Http, context: Context) -> Result<Reply, Box<Performed>> {
+    pub async fn send(&self, call: &Http, context: Context) -> Result<Reply, Box<Execution>> {
         let failed = |outcome, was_sent: bool| {
-            Box::new(if was_sent { Performed::from(outcome) } else { Performed::free(outcome) })
+            Box::new(if was_sent { Execution::from(outcome) } else { Execution::free(outcome) })
         };
         let unreachable = |error: reqwest::Error| {
             let was_sent = !error.is_connect();

@@ -2,10 +2,10 @@
 
 mod child;
 mod exec;
+mod execution;
 mod handler;
 mod http;
 mod llm;
-mod performed;
 mod pool;
 mod reply;
 mod secrets;
@@ -23,11 +23,11 @@ use fanfold_runtime::config::{Config, ConfigError};
 use rustc_hash::FxHashMap;
 
 use self::exec::Commands;
+pub use self::execution::Execution;
+use self::execution::{excerpt, result_of, succeeded, too_large};
 pub use self::handler::{Handler, HandlerError, Request};
 use self::http::Service;
 use self::llm::Provider;
-pub use self::performed::Performed;
-use self::performed::{excerpt, result_of, succeeded, too_large};
 use self::pool::Pool;
 use self::secrets::Secrets;
 
@@ -35,10 +35,10 @@ const USUAL_SLOTS: u32 = 64;
 
 /// Runs the actions of some queues.
 #[async_trait]
-pub trait Performer: Send + Sync {
+pub trait Executor: Send + Sync {
     fn offers(&self) -> Vec<Offer>;
     /// Dropping the future must stop the work, because its slot is then given to another item.
-    async fn perform(&self, message: &Message) -> Performed;
+    async fn execute(&self, message: &Message) -> Execution;
 }
 
 /// The built-in actions, and those in a configuration.
@@ -138,7 +138,7 @@ impl Actions {
     }
 
     /// The larger futures are boxed, so that every item does not pay for their size.
-    async fn run(&self, action: Action, message: &Message) -> Option<Performed> {
+    async fn run(&self, action: Action, message: &Message) -> Option<Execution> {
         let (Self { commands, secrets, .. }, target) = (self, self.targets.get(&action.queue()));
         Some(match (action, target) {
             (Action::Http(call), Some(Target::Service(service))) => {
@@ -165,20 +165,20 @@ impl Actions {
 }
 
 #[async_trait]
-impl Performer for Actions {
+impl Executor for Actions {
     fn offers(&self) -> Vec<Offer> {
         self.offers.clone()
     }
 
-    async fn perform(&self, message: &Message) -> Performed {
-        let performed =
+    async fn execute(&self, message: &Message) -> Execution {
+        let execution =
             match serde_json::from_str(message.action.get()).ok().filter(|_| message.format == Message::FORMAT) {
                 Some(action) => self.run(action, message).await,
                 None => None,
             };
-        performed.unwrap_or_else(|| {
+        execution.unwrap_or_else(|| {
             let cause = format!("a worker cannot run this action, in format {}; upgrade the workers", message.format);
-            Performed::free(Outcome::Blocked(Failure::new(Code::UnknownFormat, cause)))
+            Execution::free(Outcome::Blocked(Failure::new(Code::UnknownFormat, cause)))
         })
     }
 }

@@ -25,7 +25,7 @@ use super::child::Group;
 use super::exec::{Commands, cannot_start, read_tail};
 use super::handler::HandlerError;
 use super::secrets::Secrets;
-use super::{Performed, excerpt, result_of, secrets};
+use super::{Execution, excerpt, result_of, secrets};
 
 /// How long a process that has closed its output gets to finish its last words.
 const LAST_WORDS: Duration = Duration::from_millis(500);
@@ -91,7 +91,7 @@ impl Pool {
         })
     }
 
-    pub async fn call(&self, call: Call, message: &Message, commands: &Commands, secrets: &Secrets) -> Performed {
+    pub async fn call(&self, call: Call, message: &Message, commands: &Commands, secrets: &Secrets) -> Execution {
         let (id, (sender, answer)) = (self.last_id.fetch_add(1, Ordering::Relaxed) + 1, oneshot::channel());
         let process = match self.assign(id, sender, commands) {
             Ok(process) => process,
@@ -110,7 +110,7 @@ impl Pool {
         match answer.await.unwrap_or_else(|_| Err(ended())) {
             Ok(Answer { error: Some(error), retry, .. }) => {
                 let message = error.as_str().map_or_else(|| error.to_string(), str::to_owned);
-                Performed::from(HandlerError { message: message.clone(), retry }.outcome(&self.name, secrets))
+                Execution::from(HandlerError { message: message.clone(), retry }.outcome(&self.name, secrets))
                     .noting(&message, secrets)
             }
             Ok(Answer { output, .. }) => {
@@ -118,7 +118,7 @@ impl Pool {
             }
             Err(Ending { code, cause, output }) => {
                 let failure = Failure::new(code, format!("`{}` {cause}{}", self.name, excerpt(&output, secrets)));
-                Performed::from(if code == Code::TooLarge && self.in_flight == 1 {
+                Execution::from(if code == Code::TooLarge && self.in_flight == 1 {
                     Outcome::Failed(failure)
                 } else {
                     Outcome::retryable(failure)

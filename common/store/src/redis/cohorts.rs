@@ -1,7 +1,7 @@
 //! The admissions of one commit are stored as one value, since Redis spends more on a field than on its bytes.
 //!
 //! A cohort stays until the last of its admissions is closed. Of those in it, the open ones are those that are still
-//! among the holders, or whose landing is still in the inbox.
+//! among the owners, or whose report is still in the inbox.
 
 use std::sync::Arc;
 

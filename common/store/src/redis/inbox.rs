@@ -36,7 +36,7 @@ fn try_read_entry(fields: &[(Vec<u8>, Vec<u8>)], notices: &mut Vec<Notice>) -> R
             while let Some((token, slot)) = parts.next().zip(parts.next()) {
                 let token = parse(token)?;
                 notices.push(match (!slot.is_empty()).then(|| decode(slot.as_bytes())).transpose() {
-                    Ok(slot) => Notice::Landed(token, slot),
+                    Ok(slot) => Notice::Reported(token, slot),
                     Err(_) => Notice::Unreadable(token),
                 });
             }

@@ -1,4 +1,4 @@
-//! Every Redis key. They share one hash tag, because a landing touches the namespace's keys and a run's at once.
+//! Every Redis key. They share one hash tag, because a report touches the namespace's keys and a run's at once.
 
 use fanfold_common::ids::{RunId, RunKey};
 use fanfold_common::run::Page;
@@ -13,16 +13,16 @@ pub struct Keys {
     pub inbox: String,
     /// Hash of cohorts of admissions. Only the leader writes it.
     pub admissions: String,
-    /// Hash of token to the worker that claimed it, or to the empty string. A token leaves it by landing.
-    pub holders: String,
-    /// Set of tokens that their holders should stop.
+    /// Hash of token to the worker that claimed it, or to the empty string. A token leaves it when it is reported.
+    pub owners: String,
+    /// Set of tokens that their owners should stop.
     pub to_stop: String,
     /// Sorted set of workers, by the end of their leases.
     pub leases: String,
     /// Hash of worker to its offers.
     pub offers: String,
     /// String: until when queues are held back.
-    pub holds: String,
+    pub pauses: String,
     /// String: the live cap.
     pub cap: String,
     /// Set of the replies that the intake owes.
@@ -36,9 +36,9 @@ pub struct Keys {
     /// Sorted set of run ids, by when they ended.
     pub ended: String,
     /// Pub/sub channel of the runs that have changed.
-    pub run_bell: String,
-    /// Pub/sub channel that rings for a stop. It is apart, so that workers are not woken by every run.
-    pub stop_bell: String,
+    pub run_channel: String,
+    /// Pub/sub channel that announces a stop. It is apart, so that workers are not woken by every run.
+    pub stop_channel: String,
 }
 
 impl Keys {
@@ -50,19 +50,19 @@ impl Keys {
             server: key("server"),
             inbox: key("inbox"),
             admissions: key("admissions"),
-            holders: key("holders"),
+            owners: key("holders"),
             to_stop: key("to_stop"),
             leases: key("leases"),
             offers: key("offers"),
-            holds: key("holds"),
+            pauses: key("holds"),
             cap: key("cap"),
             replies: key("replies"),
             runs: key("runs"),
             uploads: key("uploads"),
             active: key("active"),
             ended: key("ended"),
-            run_bell: key("run_bell"),
-            stop_bell: key("stop_bell"),
+            run_channel: key("run_bell"),
+            stop_channel: key("stop_bell"),
             prefix,
         }
     }
@@ -83,7 +83,7 @@ impl Keys {
     }
 
     /// Hash of the answers that the run may still reuse.
-    pub fn stock(&self, run: RunKey) -> String {
+    pub fn cache(&self, run: RunKey) -> String {
         format!("{}:stock:{run}", self.prefix)
     }
 

@@ -6,7 +6,7 @@ mod keys;
 mod link;
 mod script;
 mod server;
-mod term;
+mod session;
 
 use std::num::NonZeroU32;
 use std::ops::Range;
@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use fanfold_common::ids::{CandidateId, Digest, Epoch, Path, RunId, RunKey, Token, WorkerId};
-use fanfold_common::records::{Heartbeat, Landing, Pulse, Reply, Submitted, Survey};
+use fanfold_common::records::{AttemptReport, FleetSnapshot, Heartbeat, HeartbeatReply, Reply, Submitted};
 use fanfold_common::run::{Bundle, Controls, Page, RowResult, Run, Spec, Upload};
 use fanfold_common::slot::Slot;
 use fanfold_common::time::millis;
@@ -37,10 +37,10 @@ use self::keys::Keys;
 use self::link::Link;
 use self::script::{CHUNK, Id};
 use self::server::Server;
-use self::term::RedisTerm;
-use crate::bell::Bell;
+use self::session::RedisSession;
+use crate::notifier::Notifier;
 use crate::{
-    FleetStore, Listener, Notifications, ReplyStore, Result, RunReader, RunWriter, StoreError, Term, Topic,
+    FleetStore, LeaderSession, Listener, Notifications, ReplyStore, Result, RunReader, RunWriter, StoreError, Topic,
     WorkerStore, decode, decode_run,
 };
 
@@ -56,9 +56,9 @@ pub struct RedisStore {
     data: Arc<Link>,
     /// Leases have a connection of their own, so that a large result cannot hold up a renewal.
     leases: Arc<Link>,
-    bell: Bell,
-    run_ringer: OnceCell<AbortOnDropHandle<()>>,
-    stop_ringer: OnceCell<AbortOnDropHandle<()>>,
+    notifier: Notifier,
+    run_subscriber: OnceCell<AbortOnDropHandle<()>>,
+    stop_subscriber: OnceCell<AbortOnDropHandle<()>>,
     _sentinel_watch: Option<AbortOnDropHandle<()>>,
     /// Once this is set, an empty namespace means that Redis has lost it.
     seen_in_use: AtomicBool,
@@ -76,9 +76,9 @@ impl RedisStore {
             keys: Arc::new(Keys::new(&config.namespace)),
             data,
             leases,
-            bell: Bell::default(),
-            run_ringer: OnceCell::new(),
-            stop_ringer: OnceCell::new(),
+            notifier: Notifier::default(),
+            run_subscriber: OnceCell::new(),
+            stop_subscriber: OnceCell::new(),
             _sentinel_watch: watch.map(|watch| AbortOnDropHandle::new(tokio::spawn(watch))),
             seen_in_use: AtomicBool::new(false),
         })
@@ -110,7 +110,7 @@ impl RedisStore {
         let mut uploads = Vec::new();
         for (key, upload) in noted {
             let (key, upload): (RunKey, Upload) = (parse(key)?, decode(&upload)?);
-            let data = (self.keys.inputs(key), self.keys.stock(key));
+            let data = (self.keys.inputs(key), self.keys.cache(key));
             let is_recent = Clock::system().now() < upload.started_ms + millis(UPLOAD_EXPIRY);
             if is_recent || self.data.query::<u32>(cmd("EXISTS").arg(data)).await? > 0 {
                 uploads.push((key, upload));
@@ -141,17 +141,17 @@ impl RedisStore {
         values.iter().map(|value| value.as_deref().map(decode).transpose()).collect()
     }
 
-    async fn start_ringer(&self, channel: &str) -> Result<AbortOnDropHandle<()>> {
-        let (server, channel, bell) = (self.server.clone(), channel.to_owned(), self.bell.clone());
+    async fn start_subscriber(&self, channel: &str) -> Result<AbortOnDropHandle<()>> {
+        let (server, channel, notifier) = (self.server.clone(), channel.to_owned(), self.notifier.clone());
         let mut subscription = server.subscribe(&channel).await?;
         Ok(AbortOnDropHandle::new(tokio::spawn(async move {
             loop {
-                let mut rings = subscription.into_on_message();
-                while let Some(ring) = rings.next().await {
-                    decode(ring.get_payload_bytes()).into_iter().for_each(|topic| bell.ring(topic));
+                let mut notifies = subscription.into_on_message();
+                while let Some(notify) = notifies.next().await {
+                    decode(notify.get_payload_bytes()).into_iter().for_each(|topic| notifier.notify(topic));
                 }
                 subscription = until_answered(|| server.subscribe(&channel)).await;
-                bell.ring_all();
+                notifier.notify_all();
             }
         })))
     }
@@ -198,12 +198,12 @@ fn texts(rows: &[Json]) -> Vec<&str> {
 #[async_trait]
 impl Notifications for RedisStore {
     async fn listen(&self, topic: Topic) -> Result<Listener> {
-        let (ringer, channel) = match topic {
-            Topic::Run(_) => (&self.run_ringer, &self.keys.run_bell),
-            Topic::Stops => (&self.stop_ringer, &self.keys.stop_bell),
+        let (subscriber, channel) = match topic {
+            Topic::Run(_) => (&self.run_subscriber, &self.keys.run_channel),
+            Topic::Stops => (&self.stop_subscriber, &self.keys.stop_channel),
         };
-        ringer.get_or_try_init(|| self.start_ringer(channel)).await?;
-        Ok(self.bell.listen(topic))
+        subscriber.get_or_try_init(|| self.start_subscriber(channel)).await?;
+        Ok(self.notifier.listen(topic))
     }
 }
 
@@ -218,9 +218,9 @@ impl RunWriter for RedisStore {
         Ok(())
     }
 
-    async fn stock(&self, run: RunKey, results: &[(Digest, Json)]) -> Result<()> {
+    async fn cache(&self, run: RunKey, results: &[(Digest, Json)]) -> Result<()> {
         for chunk in results.chunks(CHUNK) {
-            let mut call = script::STOCK.on(&[&self.keys.stock(run)]);
+            let mut call = script::CACHE.on(&[&self.keys.cache(run)]);
             call.arg((
                 millis(UPLOAD_EXPIRY),
                 Vec::from_iter(chunk.iter().map(|(key, json)| (key.to_string(), json.get()))),
@@ -232,7 +232,7 @@ impl RunWriter for RedisStore {
 
     async fn discard(&self, run: RunKey) -> Result<()> {
         let keys = &self.keys;
-        let mut call = script::DISCARD.on(&[&keys.bundle(run), &keys.inputs(run), &keys.stock(run), &keys.uploads]);
+        let mut call = script::DISCARD.on(&[&keys.bundle(run), &keys.inputs(run), &keys.cache(run), &keys.uploads]);
         self.data.call(call.arg(run.to_string())).await
     }
 
@@ -240,7 +240,7 @@ impl RunWriter for RedisStore {
         let (early, last) = last_rows.split_at(last_rows.len().saturating_sub(CHUNK));
         self.upload(spec.key, spec.rows - last_rows.len(), early).await?;
         let keys = &self.keys;
-        let data = [keys.run(&spec.id), keys.bundle(spec.key), keys.inputs(spec.key), keys.stock(spec.key)];
+        let data = [keys.run(&spec.id), keys.bundle(spec.key), keys.inputs(spec.key), keys.cache(spec.key)];
         let mut call =
             script::SUBMIT.on(&[&data[0], &data[1], &data[2], &data[3], &keys.runs, &keys.inbox, &keys.uploads]);
         call.arg((spec.id.as_str(), spec.key.to_string(), controls.revision, encode(spec), encode(controls)));
@@ -248,9 +248,9 @@ impl RunWriter for RedisStore {
         accepted(&self.data.call::<String>(&call).await?)
     }
 
-    async fn steer(&self, run: &Run, controls: &Controls) -> Result<bool> {
+    async fn update_controls(&self, run: &Run, controls: &Controls) -> Result<bool> {
         let Spec { id, key, .. } = &run.spec;
-        let mut call = script::STEER.on(&[&self.keys.run(id), &self.keys.inbox]);
+        let mut call = script::UPDATE_CONTROLS.on(&[&self.keys.run(id), &self.keys.inbox]);
         call.arg((id.as_str(), key.to_string(), run.controls.revision, controls.revision, encode(controls)));
         self.data.call(&call).await
     }
@@ -258,7 +258,7 @@ impl RunWriter for RedisStore {
     async fn erase(&self, run: &Run) -> Result<bool> {
         let (keys, id, key) = (&self.keys, &run.spec.id, run.spec.key);
         let record = keys.run(id);
-        let mut data = vec![keys.bundle(key), keys.inputs(key), keys.stock(key), keys.results(key), keys.events(key)];
+        let mut data = vec![keys.bundle(key), keys.inputs(key), keys.cache(key), keys.results(key), keys.events(key)];
         data.extend(run.spec.pages().map(|page| keys.slots(key, page)));
         let all = [&record, &keys.inbox, &keys.runs, &keys.active, &keys.ended].into_iter().chain(&data);
         let mut call = script::ERASE.on(&all.collect::<Vec<_>>());
@@ -267,7 +267,7 @@ impl RunWriter for RedisStore {
             key.to_string(),
             run.controls.revision,
             run.spec.listing(),
-            &keys.run_bell,
+            &keys.run_channel,
             encode(&Topic::Run(key)),
         ));
         self.data.call(&call).await
@@ -313,12 +313,12 @@ impl RunReader for RedisStore {
         }
     }
 
-    async fn stocked(&self, run: RunKey, keys: &[Digest]) -> Result<Vec<Option<Json>>> {
-        self.read_fields(self.keys.stock(run), Vec::from_iter(keys.iter().map(Digest::to_string))).await
+    async fn cached(&self, run: RunKey, keys: &[Digest]) -> Result<Vec<Option<Json>>> {
+        self.read_fields(self.keys.cache(run), Vec::from_iter(keys.iter().map(Digest::to_string))).await
     }
 
-    async fn scan_stock(&self, run: RunKey, cursor: u64) -> Result<(u64, Vec<(Digest, Json)>)> {
-        self.scan(&self.keys.stock(run), cursor, |key| parse(key)).await
+    async fn scan_cache(&self, run: RunKey, cursor: u64) -> Result<(u64, Vec<(Digest, Json)>)> {
+        self.scan(&self.keys.cache(run), cursor, |key| parse(key)).await
     }
 
     async fn events(&self, run: RunKey, first: usize) -> Result<Vec<Vec<u8>>> {
@@ -328,13 +328,15 @@ impl RunReader for RedisStore {
 
 #[async_trait]
 impl WorkerStore for RedisStore {
-    async fn heartbeat(&self, beat: &Heartbeat) -> Result<Pulse> {
+    async fn heartbeat(&self, beat: &Heartbeat) -> Result<HeartbeatReply> {
         let keys = &self.keys;
-        let mut call = script::HEARTBEAT.on(&[&keys.leases, &keys.offers, &keys.holders, &keys.to_stop, &keys.inbox]);
+        let mut call = script::HEARTBEAT.on(&[&keys.leases, &keys.offers, &keys.owners, &keys.to_stop, &keys.inbox]);
         call.arg((Id(beat.worker.hex()), millis(beat.lease), beat.joining, encode(&beat.offers)));
         Ok(match self.leases.call(&call).await? {
-            Some((running, to_stop)) => Pulse::Renewed { running: parse_all(running)?, to_stop: parse_all(to_stop)? },
-            None => Pulse::Lapsed,
+            Some((running, to_stop)) => {
+                HeartbeatReply::Renewed { running: parse_all(running)?, to_stop: parse_all(to_stop)? }
+            }
+            None => HeartbeatReply::Lapsed,
         })
     }
 
@@ -347,8 +349,8 @@ impl WorkerStore for RedisStore {
         let mut granted = Vec::with_capacity(tokens.len());
         for chunk in tokens.chunks(CHUNK) {
             let call = |process: &str| {
-                let Keys { holders, leases, inbox, server, .. } = &*self.keys;
-                let mut call = script::CLAIM.on(&[holders, leases, inbox, server]);
+                let Keys { owners, leases, inbox, server, .. } = &*self.keys;
+                let mut call = script::CLAIM.on(&[owners, leases, inbox, server]);
                 call.arg((
                     Id(worker.hex()),
                     announce,
@@ -363,15 +365,15 @@ impl WorkerStore for RedisStore {
         Ok(granted)
     }
 
-    async fn land(&self, worker: WorkerId, landings: &[Landing]) -> Result<()> {
-        let mut call = script::LAND.on(&[&self.keys.holders, &self.keys.inbox]);
-        self.data.call(call.arg(Id(worker.hex())).landings(&self.keys, landings)).await
+    async fn report(&self, worker: WorkerId, reports: &[AttemptReport]) -> Result<()> {
+        let mut call = script::REPORT.on(&[&self.keys.owners, &self.keys.inbox]);
+        self.data.call(call.arg(Id(worker.hex())).reports(&self.keys, reports)).await
     }
 }
 
 #[async_trait]
 impl FleetStore for RedisStore {
-    async fn lead(&self, candidate: CandidateId, lease: Duration) -> Result<Option<Box<dyn Term>>> {
+    async fn lead(&self, candidate: CandidateId, lease: Duration) -> Result<Option<Box<dyn LeaderSession>>> {
         let name = format!("{candidate} {}", Epoch::random());
         let mut call = script::LEAD.on(&[&self.keys.leader]);
         let won: bool = self.leases.call(call.arg((candidate.to_string(), &name, millis(lease)))).await?;
@@ -379,20 +381,20 @@ impl FleetStore for RedisStore {
         if !won {
             return Ok(None);
         }
-        Ok(Some(Box::new(RedisTerm::open(&self.server, &self.keys, name, lease, was_in_use).await?)))
+        Ok(Some(Box::new(RedisSession::open(&self.server, &self.keys, name, lease, was_in_use).await?)))
     }
 
     async fn has_leader(&self) -> Result<bool> {
         self.data.query(cmd("EXISTS").arg(&self.keys.leader)).await
     }
 
-    async fn survey(&self) -> Result<Survey> {
-        let roster = term::read_roster(self.data.call(&term::roster_call(&self.keys)).await?)?;
-        let held = FxHashSet::from_iter(roster.holders.iter().map(|(token, _)| *token));
+    async fn snapshot(&self) -> Result<FleetSnapshot> {
+        let workers = session::read_workers(self.data.call(&session::workers_call(&self.keys)).await?)?;
+        let held = FxHashSet::from_iter(workers.owners.iter().map(|(token, _)| *token));
         let cohorts: Vec<Vec<u8>> = self.data.query(cmd("HVALS").arg(&self.keys.admissions)).await?;
         let admissions =
             cohorts.iter().flat_map(|stored| read_cohort(stored)).filter(|(token, _)| held.contains(token));
-        Ok(Survey { roster, admissions: admissions.filter_map(|(_, admission)| admission.ok()).collect() })
+        Ok(FleetSnapshot { workers, admissions: admissions.filter_map(|(_, admission)| admission.ok()).collect() })
     }
 
     async fn set_cap(&self, cap: Option<NonZeroU32>) -> Result<()> {

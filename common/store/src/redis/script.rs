@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use fanfold_common::encode;
 use fanfold_common::ids::Hex;
-use fanfold_common::records::Landing;
+use fanfold_common::records::AttemptReport;
 use redis::{Cmd, RedisWrite, ToRedisArgs};
 
 use super::keys::Keys;
@@ -29,20 +29,20 @@ macro_rules! scripts {
 scripts! {
     UPLOAD = "upload.lua",
     NOTE_UPLOAD = "note_upload.lua",
-    STOCK = "stock.lua",
+    CACHE = "cache.lua",
     SUBMIT = "submit.lua",
     DISCARD = "discard.lua",
-    STEER = "steer.lua",
+    UPDATE_CONTROLS = "update_controls.lua",
     ERASE = "erase.lua",
     HEARTBEAT = "heartbeat.lua",
     LEAVE = "leave.lua",
     CLAIM = "claim.lua",
-    LAND = "land.lua",
+    REPORT = "report.lua",
     REVOKE = "revoke.lua",
     LIMIT = "limit.lua",
     LEAD = "lead.lua",
     RECOVER = "recover.lua",
-    ROSTER = "roster.lua",
+    WORKERS = "workers.lua",
     FENCED = "fenced.lua",
 }
 
@@ -66,15 +66,15 @@ impl Call {
         self
     }
 
-    /// Adds landings in the form that `land` in the prelude reads.
-    pub fn landings(&mut self, keys: &Keys, landings: &[Landing]) -> &mut Self {
-        let page = |landing: &Landing| landing.fill.as_ref().map(|(address, _)| (address.run, address.page));
-        for section in landings.chunk_by(|a, b| page(a) == page(b)).flat_map(|section| section.chunks(CHUNK)) {
+    /// Adds reports in the form that `report` in the prelude reads.
+    pub fn reports(&mut self, keys: &Keys, reports: &[AttemptReport]) -> &mut Self {
+        let page = |report: &AttemptReport| report.fill.as_ref().map(|(address, _)| (address.run, address.page));
+        for section in reports.chunk_by(|a, b| page(a) == page(b)).flat_map(|section| section.chunks(CHUNK)) {
             let place = page(&section[0]).map(|(run, page)| (keys.bundle(run), keys.slots(run, page)));
             self.arg(place.unwrap_or_default()).arg(section.len());
-            section.iter().for_each(|landing| _ = self.arg(Id(landing.token.hex())));
-            for landing in section {
-                match &landing.fill {
+            section.iter().for_each(|report| _ = self.arg(Id(report.token.hex())));
+            for report in section {
+                match &report.fill {
                     Some((address, slot)) => self.arg((address.path.as_str(), encode(slot))),
                     None => self.arg(("", "")),
                 };

@@ -1,4 +1,4 @@
-//! Fills a new run's stock from an earlier run.
+//! Fills a new run's cache from an earlier run.
 
 use fanfold_common::ids::{Digest, RunKey};
 use fanfold_common::limits::MIB;
@@ -68,8 +68,8 @@ pub async fn copy_answers(
     run: RunKey,
 ) -> crate::Result<()> {
     let (spec, mut pairing) = (&earlier.spec, Pairing::new(rows));
-    let mut stock = Stock { store: to, run, parts: FxHashMap::default() };
-    // The entries of the earlier stock that are accounted for. Format 1 left in it what its items had taken.
+    let mut cache = Cache { store: to, run, parts: FxHashMap::default() };
+    // The entries of the earlier cache that are accounted for. Format 1 left in it what its items had taken.
     let mut seen = FxHashSet::default();
     for page in spec.pages() {
         if spec.batch.is_some() {
@@ -91,32 +91,32 @@ pub async fn copy_answers(
                 seen.insert(key);
             }
         }
-        stock.add(answers).await?;
+        cache.add(answers).await?;
     }
-    // A run that did not get to its end has not taken up all that was stocked for it.
+    // A run that did not get to its end has not taken up all that was cached for it.
     let mut cursor = (spec.reuses && earlier.status.state != State::Succeeded).then_some(0);
     while let Some(at) = cursor {
-        let (next, entries) = patiently(|| from.scan_stock(spec.key, at)).await?;
+        let (next, entries) = patiently(|| from.scan_cache(spec.key, at)).await?;
         let mut answers = Vec::new();
         for (address, entry) in entries.into_iter().filter(|(address, _)| seen.insert(*address)) {
             let part = Part::read(spec.format, address, entry)?;
             let pool = pairing.pool(part.pool.key, part.pool.row);
             answers.extend(part.answers.into_iter().map(|answer| (pool, answer)));
         }
-        stock.add(answers).await?;
+        cache.add(answers).await?;
         cursor = (next != 0).then_some(next);
     }
-    stock.link_parts().await
+    cache.link_parts().await
 }
 
-struct Stock<'s> {
+struct Cache<'s> {
     store: &'s dyn Store,
     run: RunKey,
     /// How many parts each pool has.
     parts: FxHashMap<Pool, u32>,
 }
 
-impl Stock<'_> {
+impl Cache<'_> {
     async fn add(&mut self, answers: Vec<(Pool, Answer)>) -> crate::Result<()> {
         let mut pools = IndexMap::<Pool, Vec<Answer>>::new();
         answers.into_iter().for_each(|(pool, answer)| pools.entry(pool).or_default().push(answer));
@@ -133,7 +133,7 @@ impl Stock<'_> {
                 *parts += 1;
             }
         }
-        patiently(|| self.store.stock(self.run, &entries)).await
+        patiently(|| self.store.cache(self.run, &entries)).await
     }
 
     /// Tells the first part of each pool of the others.
@@ -141,13 +141,13 @@ impl Stock<'_> {
         let split = Vec::from_iter(self.parts.into_iter().filter(|(_, parts)| *parts > 1));
         for pools in split.chunks(PART_ANSWERS) {
             let addresses = Vec::from_iter(pools.iter().map(|(pool, _)| pool.address(0)));
-            let firsts = patiently(|| self.store.stocked(self.run, &addresses)).await?;
+            let firsts = patiently(|| self.store.cached(self.run, &addresses)).await?;
             let mut entries = Vec::new();
             for ((address, first), (_, parts)) in addresses.into_iter().zip(firsts).zip(pools) {
                 let Some(first) = first else { continue };
                 entries.push((address, to_json(&Part { later: 1..*parts, ..Part::read(FORMAT, address, first)? })));
             }
-            patiently(|| self.store.stock(self.run, &entries)).await?;
+            patiently(|| self.store.cache(self.run, &entries)).await?;
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! `--reuse`. An earlier run's answers are copied into the new run's *stock* when it is submitted, and the leader moves
+//! `--reuse`. An earlier run's answers are copied into the new run's *cache* when it is submitted, and the leader moves
 //! each from there into the slot of at most one item.
 //!
 //! The answers to one action form a *pool*. A row that the new input has too gets a pool of its own, so that it keeps
@@ -15,7 +15,7 @@ use fanfold_common::ids::{Digest, Fingerprint, Path};
 use serde::{Deserialize, Serialize};
 
 pub use self::copy::{NewRows, copy_answers};
-pub use self::private::PrivateStock;
+pub use self::private::PrivateCache;
 pub use self::take::take_answers;
 use crate::decode;
 
@@ -27,7 +27,7 @@ struct Pool {
 }
 
 impl Pool {
-    /// Where one of its parts is in the stock.
+    /// Where one of its parts is in the cache.
     fn address(self, part: u32) -> Digest {
         match (self.row, part) {
             (None, 0) => self.key,
@@ -36,7 +36,7 @@ impl Pool {
     }
 }
 
-/// One entry of the stock. A large pool is split, so that taking an answer rewrites little.
+/// One entry of the cache. A large pool is split, so that taking an answer rewrites little.
 #[derive(Serialize, Deserialize)]
 struct Part {
     pool: Pool,
@@ -58,7 +58,7 @@ impl Part {
         if format > 1 {
             return decode(entry.get().as_bytes());
         }
-        // Format 1 stocked one bare result under each reuse key.
+        // Format 1 cached one bare result under each reuse key.
         let answers = vec![Answer { place: Path::default(), fingerprint: None, result: entry }];
         Ok(Self { pool: Pool { key: address, row: None }, answers, later: 0..0 })
     }

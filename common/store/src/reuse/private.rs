@@ -1,4 +1,4 @@
-//! A stock in this process's memory, from which `--dry-run` takes answers as the leader would.
+//! A cache in this process's memory, from which `--dry-run` takes answers as the leader would.
 
 use fanfold_common::ids::RunKey;
 use fanfold_common::records::Wanted;
@@ -10,12 +10,12 @@ use super::{NewRows, Part, Pool, copy_answers, take_answers};
 use crate::sqlite::SqliteStore;
 use crate::{RunWriter, Store};
 
-pub struct PrivateStock {
+pub struct PrivateCache {
     store: SqliteStore,
     run: RunKey,
 }
 
-impl PrivateStock {
+impl PrivateCache {
     pub async fn copy(from: &dyn Store, earlier: &Run, rows: NewRows) -> crate::Result<Self> {
         let (store, run) = (SqliteStore::in_memory()?, RunKey::random());
         copy_answers(from, earlier, rows, &store, run).await?;
@@ -26,8 +26,8 @@ impl PrivateStock {
         let empty = to_json(&Part { pool: Pool { key: wanted.key, row: None }, answers: Vec::new(), later: 0..0 });
         let taking = async {
             let mut taken = take_answers(&self.store, self.run, FORMAT, &[wanted]).await.ok()?;
-            let rest = taken.stock.into_iter().map(|(address, rest)| (address, rest.unwrap_or_else(|| empty.clone())));
-            self.store.stock(self.run, &Vec::from_iter(rest)).await.ok()?;
+            let rest = taken.cache.into_iter().map(|(address, rest)| (address, rest.unwrap_or_else(|| empty.clone())));
+            self.store.cache(self.run, &Vec::from_iter(rest)).await.ok()?;
             taken.results.pop()?
         };
         taking.now_or_never().expect("SQLite never waits")

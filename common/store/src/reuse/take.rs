@@ -1,4 +1,4 @@
-//! Finds items' answers in a run's stock.
+//! Finds items' answers in a run's cache.
 
 use fanfold_common::ids::RunKey;
 use fanfold_common::records::{Taken, Wanted};
@@ -18,7 +18,7 @@ struct Search {
 }
 
 pub async fn take_answers(store: &dyn RunReader, run: RunKey, format: u32, wanted: &[Wanted]) -> Result<Taken> {
-    let mut taken = Taken { results: vec![None; wanted.len()], stock: Vec::new() };
+    let mut taken = Taken { results: vec![None; wanted.len()], cache: Vec::new() };
     for is_own_pool in [true, false] {
         let mut by_pool = IndexMap::<Pool, Vec<usize>>::new();
         for (at, item) in wanted.iter().enumerate().filter(|(at, _)| taken.results[*at].is_none()) {
@@ -31,7 +31,7 @@ pub async fn take_answers(store: &dyn RunReader, run: RunKey, format: u32, wante
             Vec::from_iter(by_pool.into_iter().map(|(pool, items)| Search { pool, items, part: 0, later: 0..0 }));
         while !searches.is_empty() {
             let addresses = Vec::from_iter(searches.iter().map(|search| search.pool.address(search.part)));
-            let entries = store.stocked(run, &addresses).await?;
+            let entries = store.cached(run, &addresses).await?;
             for ((search, address), entry) in std::mem::take(&mut searches).into_iter().zip(addresses).zip(entries) {
                 let Some(entry) = entry else { continue };
                 searches.extend(search.take_from(Part::read(format, address, entry)?, wanted, &mut taken));
@@ -57,7 +57,7 @@ impl Search {
         }
         match self.part {
             0 => self.later = part.later,
-            part => taken.stock.push((self.pool.address(part), None)),
+            part => taken.cache.push((self.pool.address(part), None)),
         }
         if !self.items.is_empty()
             && let Some(part) = self.later.next()
@@ -66,7 +66,7 @@ impl Search {
         }
         let is_empty = answers.is_empty() && self.later.is_empty();
         let rest = (!is_empty).then(|| to_json(&Part { pool: self.pool, answers, later: self.later }));
-        taken.stock.push((self.pool.address(0), rest));
+        taken.cache.push((self.pool.address(0), rest));
         None
     }
 }

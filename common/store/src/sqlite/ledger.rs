@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use fanfold_common::ids::{CandidateId, Epoch, Token, WorkerId};
 use fanfold_common::records::{
-    Admission, Commit, Cursor, Heartbeat, Hold, Landing, Notice, Offer, Pulse, Reply, Roster,
+    Admission, AttemptReport, Commit, Cursor, Heartbeat, HeartbeatReply, Notice, Offer, QueuePause, Reply, Workers,
 };
 use rustc_hash::FxHashMap;
 use tokio::time::Instant;
@@ -19,9 +19,9 @@ pub struct Ledger {
     leader: Option<(CandidateId, Epoch, Instant)>,
     workers: BTreeMap<WorkerId, (Instant, Vec<Offer>)>,
     pub admissions: FxHashMap<Token, Admission>,
-    holders: FxHashMap<Token, Option<WorkerId>>,
+    owners: FxHashMap<Token, Option<WorkerId>>,
     to_stop: BTreeSet<Token>,
-    pub holds: Vec<Hold>,
+    pub pauses: Vec<QueuePause>,
     pub cap: Option<NonZeroU32>,
     pub replies: BTreeSet<Reply>,
     inbox: VecDeque<Notice>,
@@ -46,17 +46,17 @@ impl Ledger {
         self.workers.get(&worker).is_some_and(|(until, _)| *until > Instant::now())
     }
 
-    pub fn heartbeat(&mut self, beat: &Heartbeat) -> Pulse {
+    pub fn heartbeat(&mut self, beat: &Heartbeat) -> HeartbeatReply {
         if !beat.joining && !self.is_live(beat.worker) {
-            return Pulse::Lapsed;
+            return HeartbeatReply::Lapsed;
         }
         let before = self.workers.insert(beat.worker, (Instant::now() + beat.lease, beat.offers.clone()));
         if before.is_none_or(|(_, offers)| offers != beat.offers) {
             self.post(Notice::WorkersChanged);
         }
-        let held = self.holders.iter().filter(|(_, holder)| **holder == Some(beat.worker)).map(|(token, _)| *token);
+        let held = self.owners.iter().filter(|(_, owner)| **owner == Some(beat.worker)).map(|(token, _)| *token);
         let (to_stop, running) = held.partition(|token| self.to_stop.contains(token));
-        Pulse::Renewed { running, to_stop }
+        HeartbeatReply::Renewed { running, to_stop }
     }
 
     pub fn leave(&mut self, worker: WorkerId) {
@@ -66,33 +66,33 @@ impl Ledger {
 
     pub fn claim(&mut self, worker: WorkerId, tokens: &[Token], announce: bool) -> Vec<bool> {
         let live = self.is_live(worker);
-        let claim = |token: &Token| match self.holders.get_mut(token).filter(|_| live) {
-            Some(holder @ None) => {
-                *holder = Some(worker);
+        let claim = |token: &Token| match self.owners.get_mut(token).filter(|_| live) {
+            Some(owner @ None) => {
+                *owner = Some(worker);
                 self.inbox.extend(announce.then_some(Notice::Claimed(worker, *token)));
                 true
             }
-            Some(holder) => *holder == Some(worker),
+            Some(owner) => *owner == Some(worker),
             None => false,
         };
         tokens.iter().map(claim).collect()
     }
 
-    pub fn holds(&self, holder: Option<WorkerId>, token: Token) -> bool {
-        self.holders.get(&token) == Some(&holder)
+    pub fn owns(&self, owner: Option<WorkerId>, token: Token) -> bool {
+        self.owners.get(&token) == Some(&owner)
     }
 
-    pub fn land(&mut self, landing: &Landing) {
-        self.holders.remove(&landing.token);
-        self.post(Notice::Landed(landing.token, landing.fill.as_ref().map(|(_, slot)| slot.clone())));
+    pub fn report(&mut self, report: &AttemptReport) {
+        self.owners.remove(&report.token);
+        self.post(Notice::Reported(report.token, report.fill.as_ref().map(|(_, slot)| slot.clone())));
     }
 
-    pub fn roster(&mut self) -> Roster {
+    pub fn workers(&mut self) -> Workers {
         self.workers.retain(|_, (until, _)| *until > Instant::now());
-        Roster {
+        Workers {
             cap: self.cap,
-            workers: self.workers.iter().map(|(worker, (_, offers))| (*worker, offers.clone())).collect(),
-            holders: self.holders.iter().map(|(token, holder)| (*token, *holder)).collect(),
+            live: self.workers.iter().map(|(worker, (_, offers))| (*worker, offers.clone())).collect(),
+            owners: self.owners.iter().map(|(token, owner)| (*token, *owner)).collect(),
         }
     }
 
@@ -114,8 +114,8 @@ impl Ledger {
         commit.closed.iter().for_each(|token| drop(self.admissions.remove(token)));
         commit.stopped.iter().for_each(|token| _ = self.to_stop.remove(token));
         self.admissions.extend(commit.admitted.iter().cloned());
-        self.holders.extend(commit.admitted.iter().map(|(token, _)| (*token, None)));
+        self.owners.extend(commit.admitted.iter().map(|(token, _)| (*token, None)));
         self.to_stop.extend(&commit.to_stop);
-        commit.holds.iter().for_each(|holds| self.holds.clone_from(holds));
+        commit.pauses.iter().for_each(|pauses| self.pauses.clone_from(pauses));
     }
 }

@@ -1,8 +1,8 @@
-//! Local mode's store. Any process may read and steer the runs in a file, but only one may run them.
+//! Local mode's store. Any process may read and control the runs in a file, but only one may run them.
 
 mod ledger;
+mod session;
 mod tables;
-mod term;
 
 use std::collections::BTreeSet;
 use std::num::NonZeroU32;
@@ -13,7 +13,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use fanfold_common::Json;
 use fanfold_common::ids::{CandidateId, Digest, Epoch, Path, RunId, RunKey, Token, WorkerId};
-use fanfold_common::records::{Heartbeat, Landing, Notice, Pulse, Reply, Submitted, Survey};
+use fanfold_common::records::{AttemptReport, FleetSnapshot, Heartbeat, HeartbeatReply, Notice, Reply, Submitted};
 use fanfold_common::run::{Bundle, Controls, Page, RowResult, Run, Spec};
 use fanfold_common::slot::Slot;
 use parking_lot::Mutex;
@@ -21,10 +21,12 @@ use rusqlite::{Connection, TransactionBehavior};
 use tokio::sync::Notify;
 
 use self::ledger::Ledger;
+use self::session::SqliteSession;
 use self::tables::Tables;
-use self::term::SqliteTerm;
-use crate::bell::Bell;
-use crate::{FleetStore, Listener, Notifications, ReplyStore, Result, RunReader, RunWriter, Term, Topic, WorkerStore};
+use crate::notifier::Notifier;
+use crate::{
+    FleetStore, LeaderSession, Listener, Notifications, ReplyStore, Result, RunReader, RunWriter, Topic, WorkerStore,
+};
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -36,7 +38,7 @@ struct Shared {
     database: Mutex<Connection>,
     ledger: Mutex<Ledger>,
     inbox_changed: Notify,
-    bell: Bell,
+    notifier: Notifier,
     /// The first write that failed. A full disk does not mend itself as a network does.
     broken: tokio::sync::SetOnce<String>,
 }
@@ -65,7 +67,7 @@ impl SqliteStore {
             database: Mutex::new(database),
             ledger: Mutex::default(),
             inbox_changed: Notify::new(),
-            bell: Bell::default(),
+            notifier: Notifier::default(),
             broken: tokio::sync::SetOnce::new(),
         })))
     }
@@ -110,10 +112,10 @@ impl SqliteStore {
         self.note(|ledger| ledger.post(Notice::RunChanged(id.clone())));
     }
 
-    fn land_held(&self, ledger: &mut Ledger, holder: Option<WorkerId>, landings: &[Landing]) -> Result<()> {
-        let held: Vec<&Landing> = landings.iter().filter(|landing| ledger.holds(holder, landing.token)).collect();
-        self.write(|tables| tables.fill(held.iter().filter_map(|landing| landing.fill.as_ref())))?;
-        held.into_iter().for_each(|landing| ledger.land(landing));
+    fn report_owned(&self, ledger: &mut Ledger, owner: Option<WorkerId>, reports: &[AttemptReport]) -> Result<()> {
+        let held: Vec<&AttemptReport> = reports.iter().filter(|report| ledger.owns(owner, report.token)).collect();
+        self.write(|tables| tables.fill(held.iter().filter_map(|report| report.fill.as_ref())))?;
+        held.into_iter().for_each(|report| ledger.report(report));
         Ok(())
     }
 }
@@ -121,7 +123,7 @@ impl SqliteStore {
 #[async_trait]
 impl Notifications for SqliteStore {
     async fn listen(&self, topic: Topic) -> Result<Listener> {
-        Ok(self.0.bell.listen(topic))
+        Ok(self.0.notifier.listen(topic))
     }
 }
 
@@ -131,8 +133,8 @@ impl RunWriter for SqliteStore {
         self.write(|tables| tables.upload(run, first, rows))
     }
 
-    async fn stock(&self, run: RunKey, results: &[(Digest, Json)]) -> Result<()> {
-        self.write(|tables| tables.stock(run, results))
+    async fn cache(&self, run: RunKey, results: &[(Digest, Json)]) -> Result<()> {
+        self.write(|tables| tables.cache(run, results))
     }
 
     async fn discard(&self, run: RunKey) -> Result<()> {
@@ -145,14 +147,14 @@ impl RunWriter for SqliteStore {
         Ok(submitted)
     }
 
-    async fn steer(&self, run: &Run, controls: &Controls) -> Result<bool> {
-        self.write(|tables| tables.steer(run, controls)).inspect(|_| self.run_changed(&run.spec.id))
+    async fn update_controls(&self, run: &Run, controls: &Controls) -> Result<bool> {
+        self.write(|tables| tables.update_controls(run, controls)).inspect(|_| self.run_changed(&run.spec.id))
     }
 
     async fn erase(&self, run: &Run) -> Result<bool> {
         let erased = self.write(|tables| tables.erase(run))?;
         self.run_changed(&run.spec.id);
-        self.0.bell.ring(Topic::Run(run.spec.key));
+        self.0.notifier.notify(Topic::Run(run.spec.key));
         Ok(erased)
     }
 }
@@ -189,12 +191,12 @@ impl RunReader for SqliteStore {
         self.read(|tables| tables.slots(run, page))
     }
 
-    async fn stocked(&self, run: RunKey, keys: &[Digest]) -> Result<Vec<Option<Json>>> {
-        self.read(|tables| keys.iter().map(|key| tables.stocked(run, *key)).collect())
+    async fn cached(&self, run: RunKey, keys: &[Digest]) -> Result<Vec<Option<Json>>> {
+        self.read(|tables| keys.iter().map(|key| tables.cached(run, *key)).collect())
     }
 
-    async fn scan_stock(&self, run: RunKey, cursor: u64) -> Result<(u64, Vec<(Digest, Json)>)> {
-        self.read(|tables| tables.scan_stock(run, cursor))
+    async fn scan_cache(&self, run: RunKey, cursor: u64) -> Result<(u64, Vec<(Digest, Json)>)> {
+        self.read(|tables| tables.scan_cache(run, cursor))
     }
 
     async fn events(&self, run: RunKey, first: usize) -> Result<Vec<Vec<u8>>> {
@@ -204,7 +206,7 @@ impl RunReader for SqliteStore {
 
 #[async_trait]
 impl WorkerStore for SqliteStore {
-    async fn heartbeat(&self, beat: &Heartbeat) -> Result<Pulse> {
+    async fn heartbeat(&self, beat: &Heartbeat) -> Result<HeartbeatReply> {
         Ok(self.note(|ledger| ledger.heartbeat(beat)))
     }
 
@@ -217,30 +219,30 @@ impl WorkerStore for SqliteStore {
         Ok(self.note(|ledger| ledger.claim(worker, tokens, announce)))
     }
 
-    async fn land(&self, worker: WorkerId, landings: &[Landing]) -> Result<()> {
-        self.note(|ledger| self.land_held(ledger, Some(worker), landings))
+    async fn report(&self, worker: WorkerId, reports: &[AttemptReport]) -> Result<()> {
+        self.note(|ledger| self.report_owned(ledger, Some(worker), reports))
     }
 }
 
 #[async_trait]
 impl FleetStore for SqliteStore {
-    async fn lead(&self, candidate: CandidateId, lease: Duration) -> Result<Option<Box<dyn Term>>> {
+    async fn lead(&self, candidate: CandidateId, lease: Duration) -> Result<Option<Box<dyn LeaderSession>>> {
         let mut ledger = self.0.ledger.lock();
         if ledger.leader().is_some_and(|(leader, _)| leader != candidate) {
             return Ok(None);
         }
         let epoch = Epoch::random();
         ledger.set_leader(candidate, epoch, lease);
-        Ok(Some(Box::new(SqliteTerm::new(self.clone(), candidate, epoch, lease)?)))
+        Ok(Some(Box::new(SqliteSession::new(self.clone(), candidate, epoch, lease)?)))
     }
 
     async fn has_leader(&self) -> Result<bool> {
         Ok(self.0.ledger.lock().leader().is_some())
     }
 
-    async fn survey(&self) -> Result<Survey> {
+    async fn snapshot(&self) -> Result<FleetSnapshot> {
         let mut ledger = self.0.ledger.lock();
-        Ok(Survey { roster: ledger.roster(), admissions: ledger.admissions.values().cloned().collect() })
+        Ok(FleetSnapshot { workers: ledger.workers(), admissions: ledger.admissions.values().cloned().collect() })
     }
 
     async fn set_cap(&self, cap: Option<NonZeroU32>) -> Result<()> {

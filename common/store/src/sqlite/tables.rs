@@ -31,7 +31,7 @@ impl Tables<'_> {
         Ok(())
     }
 
-    pub fn stock(&self, run: RunKey, results: &[(Digest, Json)]) -> Result<()> {
+    pub fn cache(&self, run: RunKey, results: &[(Digest, Json)]) -> Result<()> {
         let add = |(key, json): &(Digest, Json)| {
             self.execute(
                 "INSERT INTO stock VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET result = excluded.result",
@@ -42,7 +42,7 @@ impl Tables<'_> {
         results.iter().try_for_each(add)
     }
 
-    pub fn stocked(&self, run: RunKey, key: Digest) -> Result<Option<Json>> {
+    pub fn cached(&self, run: RunKey, key: Digest) -> Result<Option<Json>> {
         Ok(self
             .select(
                 "SELECT result FROM stock WHERE run = ? AND key = ?",
@@ -52,7 +52,7 @@ impl Tables<'_> {
             .pop())
     }
 
-    pub fn scan_stock(&self, run: RunKey, cursor: u64) -> Result<(u64, Vec<(Digest, Json)>)> {
+    pub fn scan_cache(&self, run: RunKey, cursor: u64) -> Result<(u64, Vec<(Digest, Json)>)> {
         let sql =
             "SELECT rowid, key, result FROM stock NOT INDEXED WHERE run = ? AND rowid > ? ORDER BY rowid LIMIT 4096";
         let read = |row: &Row| {
@@ -82,7 +82,7 @@ impl Tables<'_> {
         Ok(Submitted::Created)
     }
 
-    pub fn steer(&self, run: &Run, controls: &Controls) -> Result<bool> {
+    pub fn update_controls(&self, run: &Run, controls: &Controls) -> Result<bool> {
         let change = params![controls.revision, encode(controls), Key(run.spec.key), run.controls.revision];
         Ok(self.execute("UPDATE runs SET revision = ?, controls = ? WHERE run = ? AND revision = ?", change)? == 1)
     }
@@ -122,9 +122,9 @@ impl Tables<'_> {
         for (row, result) in &update.results {
             record.execute(params![Key(run), *row as i64, encode(result)])?;
         }
-        for (key, rest) in &update.stock {
+        for (key, rest) in &update.cache {
             match rest {
-                Some(rest) => self.stock(run, &[(*key, rest.clone())])?,
+                Some(rest) => self.cache(run, &[(*key, rest.clone())])?,
                 None => {
                     _ = self
                         .execute("DELETE FROM stock WHERE run = ? AND key = ?", params![Key(run), key.hex().as_str()])?

@@ -10,16 +10,16 @@ use fanfold_language::program::{Action, FanOut, OnError, Source, Step};
 
 use super::{NodeId, Parent, Planner, State, Task};
 use crate::ended::Ended;
-use crate::synthesizer::Slots;
+use crate::synthesizer::Elements;
 
 /// A prime above the limit on items, so that nested `repeat`s number their copies apart.
 const NESTED_COPIES: u32 = 1_000_003;
 
-pub struct Spread {
+pub struct FanOutState {
     plan: Plan,
     /// Those that have been started.
     pub elements: Vec<NodeId>,
-    slots: Slots,
+    slots: Elements,
 }
 
 enum Plan {
@@ -66,45 +66,45 @@ impl Planner {
         };
         let count = plan.len();
         if self.may_add(id, count, if matches!(step.action, Action::Queued(_)) { count } else { 0 }) {
-            let mut slots = Slots::new(count, fan_out.tolerance);
+            let mut slots = Elements::new(count, fan_out.tolerance);
             if let Plan::List(_, items) = &plan {
                 slots.missing = items.missing();
             }
-            let spread = Spread { plan, elements: Vec::new(), slots };
-            self.nodes[id].state = State::FanOut(Box::new(spread));
-            self.tasks.push_back(Task::Spread(id));
+            let state = FanOutState { plan, elements: Vec::new(), slots };
+            self.nodes[id].state = State::FanOut(Box::new(state));
+            self.tasks.push_back(Task::AddElements(id));
         }
     }
 
-    pub(super) fn spread(&mut self, id: NodeId) {
+    pub(super) fn add_elements(&mut self, id: NodeId) {
         let Some(node) = self.nodes.get(id) else { return };
-        let (State::FanOut(spread), Some(step)) = (&node.state, node.step.clone()) else { return };
-        let (whole, index) = (&node.place, spread.elements.len());
-        let scope = match &spread.plan {
+        let (State::FanOut(state), Some(step)) = (&node.state, node.step.clone()) else { return };
+        let (whole, index) = (&node.place, state.elements.len());
+        let scope = match &state.plan {
             Plan::List(name, items) => {
                 whole.scope.with_element(Some(name.clone()), items.as_slice()[index].clone(), index)
             }
             Plan::Copies(_) => whole.scope.with_element(None, data::null(), index),
         };
-        if index + 1 < spread.plan.len() {
-            self.tasks.push_front(Task::Spread(id));
+        if index + 1 < state.plan.len() {
+            self.tasks.push_front(Task::AddElements(id));
         }
         let mut place = whole.child(index, whole.path.element(index), scope);
-        if let Plan::Copies(_) = spread.plan {
+        if let Plan::Copies(_) = state.plan {
             // It depends on no count, so raising `repeat` keeps the earlier copies reusable.
             place.copy = place.copy.wrapping_mul(NESTED_COPIES).wrapping_add(index as u32);
         }
         let element = self.add(Parent::FanOut(id, index), Some(step.clone()), place);
-        if let State::FanOut(spread) = &mut self.nodes[id].state {
-            spread.elements.push(element);
+        if let State::FanOut(state) = &mut self.nodes[id].state {
+            state.elements.push(element);
         }
         self.act(element, &step);
     }
 
     pub(super) fn end_element(&mut self, id: NodeId, index: usize, ended: Ended) {
         let node = &mut self.nodes[id];
-        if let State::FanOut(spread) = &mut node.state
-            && let Some(whole) = spread.slots.fill(index, ended, &node.place.path)
+        if let State::FanOut(state) = &mut node.state
+            && let Some(whole) = state.slots.fill(index, ended, &node.place.path)
         {
             self.end(id, whole);
         }

@@ -11,7 +11,7 @@ use crate::scope::Scope;
 use crate::synthesizer;
 use crate::synthesizer::Failures;
 
-pub struct Gathering {
+pub struct GroupState {
     group: Arc<Group>,
     /// The scope inside the group.
     scope: Scope,
@@ -31,7 +31,7 @@ impl Planner {
         let scope = outer.with_group(group.clone(), id);
         let node = &mut self.nodes[id];
         node.waiting_for = group.steps.len();
-        node.state = State::Group(Box::new(Gathering {
+        node.state = State::Group(Box::new(GroupState {
             group: group.clone(),
             scope: scope.clone(),
             steps: Vec::new(),
@@ -48,14 +48,14 @@ impl Planner {
             self.add_step(Parent::Group(id, member), step, place)
         });
         let steps = steps.collect();
-        self.gathering(id).steps = steps;
+        self.group_state(id).steps = steps;
     }
 
     pub(super) fn wait(&mut self, waiter: NodeId, waits: &[Wait], scope: &Scope) {
         for wait in waits {
             let holder = scope.holder(wait);
             if holder.ended(wait.member).is_none() {
-                self.gathering(holder.node).waiters[wait.member].push(waiter);
+                self.group_state(holder.node).waiters[wait.member].push(waiter);
                 self.nodes[waiter].waiting_for += 1;
             }
         }
@@ -63,13 +63,13 @@ impl Planner {
 
     pub(super) fn end_member(&mut self, id: NodeId, member: usize, ended: Ended) {
         let path = self.nodes[id].place.path.clone();
-        let gathering = self.gathering(id);
+        let state = self.group_state(id);
         if let Ended::Failed(failure) = &ended
-            && let Err(failure) = gathering.failures.add(failure, &path)
+            && let Err(failure) = state.failures.add(failure, &path)
         {
             return self.finish(id, Ended::Failed(failure));
         }
-        let Gathering { group, scope, waiters, writing, .. } = gathering;
+        let GroupState { group, scope, waiters, writing, .. } = state;
         scope.end_member(member, ended);
         let mut woken = std::mem::take(&mut waiters[member]);
         if let Some(shared) = group.steps[member].into {
@@ -93,7 +93,7 @@ impl Planner {
     }
 
     pub(super) fn conclude_group(&mut self, id: NodeId) {
-        let Gathering { group, scope, .. } = self.gathering(id);
+        let GroupState { group, scope, .. } = self.group_state(id);
         match check_upstream(&group.output_waits, scope).and_then(|()| synthesizer::conclude(group, scope)) {
             Ok(ended) => self.end(id, ended),
             Err(failure) => {
@@ -103,9 +103,9 @@ impl Planner {
         }
     }
 
-    fn gathering(&mut self, id: NodeId) -> &mut Gathering {
+    fn group_state(&mut self, id: NodeId) -> &mut GroupState {
         match &mut self.nodes[id].state {
-            State::Group(gathering) => gathering,
+            State::Group(state) => state,
             _ => unreachable!("a group outlasts everything inside it"),
         }
     }

@@ -24,8 +24,8 @@ use rustc_hash::FxHashMap;
 use slotmap::SlotMap;
 use smallvec::SmallVec;
 
-use self::fan_out::Spread;
-use self::group::Gathering;
+use self::fan_out::FanOutState;
+use self::group::GroupState;
 use self::pace::Pace;
 use super::events::{EventLog, Source};
 use super::scheduler::Order;
@@ -35,7 +35,7 @@ use crate::node::NodeId;
 
 /// What the planner has decided, for its run to act on.
 pub enum Effect {
-    /// The node is an item that can run. It stays until it is settled or dropped.
+    /// The node is an item that can run. It stays until it is completed or dropped.
     Ready(NodeId),
     /// The item is no longer wanted, because something around it has failed.
     Dropped(NodeId, Path),
@@ -65,7 +65,7 @@ enum Task {
     /// All that the node waits for has ended.
     Wake(NodeId),
     /// Starts the next element of a fan-out.
-    Spread(NodeId),
+    AddElements(NodeId),
     Fail(NodeId, Failure),
 }
 
@@ -90,8 +90,8 @@ enum Parent {
 enum State {
     Unstarted,
     Item,
-    FanOut(Box<Spread>),
-    Group(Box<Gathering>),
+    FanOut(Box<FanOutState>),
+    Group(Box<GroupState>),
     Route(NodeId),
 }
 
@@ -189,8 +189,8 @@ impl Planner {
                 Some(_) => self.start_step(id),
                 None => {}
             },
-            Some(Task::Spread(id)) => self.spread(id),
-            Some(Task::Fail(id, failure)) => self.settle(id, Err(failure), Some(Source::INLINE)),
+            Some(Task::AddElements(id)) => self.add_elements(id),
+            Some(Task::Fail(id, failure)) => self.complete(id, Err(failure), Some(Source::INLINE)),
             None => {}
         }
     }
@@ -202,7 +202,7 @@ impl Planner {
     }
 
     /// Ends an item with what its worker gave.
-    pub fn settle_item(&mut self, id: NodeId, result: Result<Value, Failure>, source: Option<Source>) {
+    pub fn complete_item(&mut self, id: NodeId, result: Result<Value, Failure>, source: Option<Source>) {
         let result = match self.nodes.get(id).map(|node| (node.item().1, &node.place)) {
             Some((Queued::Model(call), place)) => result.and_then(|answer| {
                 let (result, dropped) = call.result(answer, &place.scope.value())?;
@@ -213,11 +213,11 @@ impl Planner {
             }),
             _ => result,
         };
-        self.settle(id, result, source);
+        self.complete(id, result, source);
     }
 
     /// Ends an item, a `value` or a `vote`. Without a source it ended before this leader's time, and emits no event.
-    fn settle(&mut self, id: NodeId, result: Result<Value, Failure>, source: Option<Source>) {
+    fn complete(&mut self, id: NodeId, result: Result<Value, Failure>, source: Option<Source>) {
         let Some(node) = self.nodes.get_mut(id) else { return };
         node.state = State::Unstarted;
         match result {
@@ -234,7 +234,7 @@ impl Planner {
         }
     }
 
-    /// Like [`settle_item`](Self::settle_item), for a caller that cannot act on effects just now.
+    /// Like [`complete_item`](Self::complete_item), for a caller that cannot act on effects just now.
     pub fn fail_later(&mut self, id: NodeId, failure: Failure) {
         self.tasks.push_back(Task::Fail(id, failure));
     }
@@ -251,7 +251,7 @@ impl Planner {
     }
 
     fn fail(&mut self, id: NodeId, failure: Failure) {
-        self.settle(id, Err(failure), Some(Source::INLINE));
+        self.complete(id, Err(failure), Some(Source::INLINE));
     }
 
     /// Fails a node, unless it has a fallback.
@@ -305,8 +305,8 @@ impl Planner {
                 self.effects.push_back(Effect::Dropped(id, place.path.clone()));
                 Vec::new()
             }
-            State::FanOut(spread) => spread.elements,
-            State::Group(gathering) => gathering.steps,
+            State::FanOut(state) => state.elements,
+            State::Group(state) => state.steps,
             State::Route(case) => vec![case],
         };
         for child in children {

@@ -85,7 +85,7 @@ impl Planner {
 
     fn run_inline(&mut self, id: NodeId, result: Result<Value, Failure>) {
         self.events.record(EventKind::Started, &self.nodes[id].place.path, Source::INLINE, None, None);
-        self.settle(id, result, Some(Source::INLINE));
+        self.complete(id, result, Some(Source::INLINE));
     }
 }
 

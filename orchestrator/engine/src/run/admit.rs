@@ -16,12 +16,12 @@ use super::spending::Refusal;
 use crate::events::Source;
 use crate::node::NodeId;
 use crate::observation::Observation;
-use crate::{Desk, EncodedMessage};
+use crate::{Context, EncodedMessage};
 
 impl LiveRun {
     /// Admits an item that the scheduler has chosen.
-    pub fn admit(&mut self, id: NodeId, desk: &mut Desk) {
-        self.apply(id, Event::Choose, desk);
+    pub fn admit(&mut self, id: NodeId, context: &mut Context) {
+        self.apply(id, Event::Choose, context);
         let ItemState::Chosen(Position { lane, since, .. }) = self.items[id].state().clone() else {
             unreachable!("an item that is ready can be chosen");
         };
@@ -29,29 +29,31 @@ impl LiveRun {
         let prepared = self.render(id).map_err(Refusal::Never).and_then(|(rendered, attempt)| {
             let with_correction =
                 |demand: Demand| correction.as_ref().map_or(demand, |text| demand.corrected(text.len()));
-            let reserved =
-                rendered.demand.map(|demand| self.reserve(&lane.queue, with_correction(demand), desk)).transpose()?;
-            let price = reserved.and_then(|_| desk.scheduler.supply(&lane.queue).limits.price);
+            let reserved = rendered
+                .demand
+                .map(|demand| self.reserve(&lane.queue, with_correction(demand), context))
+                .transpose()?;
+            let price = reserved.and_then(|_| context.scheduler.queue_state(&lane.queue).limits.price);
             Ok((rendered, Attempt { price, ..attempt }, reserved))
         });
         let (Rendered { action, timeout, .. }, attempt, reserved) = match prepared {
             Ok(prepared) => prepared,
             Err(Refusal::NotNow) => {
-                self.apply(id, Event::PutBack, desk);
-                return desk.scheduler.set_open(self.spec.key, self.may_admit());
+                self.apply(id, Event::PutBack, context);
+                return context.scheduler.set_open(self.spec.key, self.may_admit());
             }
             Err(Refusal::Never(failure)) => {
                 self.count_ended(id, Some(&failure), None);
-                self.weigh_step(id, Some(&failure), true);
-                self.forget_item(id, desk);
+                self.note_step_outcome(id, Some(&failure), true);
+                self.forget_item(id, context);
                 self.planner.fail_later(id, failure);
-                return desk.scheduler.set_open(self.spec.key, false);
+                return context.scheduler.set_open(self.spec.key, false);
             }
         };
-        let token = Token::drawn_from(&mut desk.random);
+        let token = Token::drawn_from(&mut context.random);
         let slot = self.address(id);
-        self.apply(id, Event::Admit(token), desk);
-        desk.scheduler.hold(slot.run, &lane, reserved.unwrap_or_default(), desk.now);
+        self.apply(id, Event::Admit(token), context);
+        context.scheduler.acquire(slot.run, &lane, reserved.unwrap_or_default(), context.now);
         let message = Message {
             format: Message::FORMAT,
             token,
@@ -63,13 +65,13 @@ impl LiveRun {
             action,
             trace: None,
         };
-        let waited_ms = desk.now.saturating_sub(since);
-        desk.observations.push(Observation::Admitted { queue: lane.queue.clone(), waited_ms });
-        desk.messages.push(EncodedMessage { run: self.spec.key, queue: lane.queue.clone(), body: encode(&message) });
+        let waited_ms = context.now.saturating_sub(since);
+        context.observations.push(Observation::Admitted { queue: lane.queue.clone(), waited_ms });
+        context.messages.push(EncodedMessage { run: self.spec.key, queue: lane.queue.clone(), body: encode(&message) });
         let permit = Permit { queue: lane.queue, gates: lane.gates };
-        let admission = Admission { slot: message.slot, at_ms: desk.now, attempt, permit, reserved };
-        desk.admissions.open(token, admission.clone(), Some(id));
-        desk.commit.admitted.push((token, admission));
+        let admission = Admission { slot: message.slot, at_ms: context.now, attempt, permit, reserved };
+        context.admissions.open(token, admission.clone(), Some(id));
+        context.commit.admitted.push((token, admission));
     }
 
     pub fn claimed(&mut self, id: NodeId, by: WorkerId, admission: &Admission) {

@@ -9,7 +9,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::LiveRun;
 use super::lifecycle::Counts;
-use crate::Desk;
+use crate::Context;
 use crate::node::NodeId;
 use crate::scheduler::Order;
 
@@ -111,7 +111,7 @@ impl Forbidden {
 
 impl LiveRun {
     /// Returns whether any item has failed, which leaves more to plan.
-    pub(super) fn judge_forbidden(&mut self, desk: &mut Desk) -> bool {
+    pub(super) fn judge_forbidden(&mut self, context: &mut Context) -> bool {
         if !self.is_running() {
             return false;
         }
@@ -131,8 +131,8 @@ impl LiveRun {
                     let Some(Waiting { failure, .. }) = self.forbidden.waiting.get(&id) else { continue };
                     let message =
                         format!("{}; other items succeeded, so it is taken for this one's fault", failure.message);
-                    self.complete_by_leader(id, Err(Failure::new(failure.code, message)), desk);
-                    self.act_on_effects(desk);
+                    self.complete_by_leader(id, Err(Failure::new(failure.code, message)), context);
+                    self.act_on_effects(context);
                 }
                 true
             }

@@ -10,9 +10,9 @@ use fanfold_common::time::{Millis, millis};
 use fanfold_language::queued::Rendered;
 
 use super::LiveRun;
-use super::landing::Origin;
 use super::lifecycle::{Command, Event, ItemState, Position, Timer};
-use crate::Desk;
+use super::outcomes::Origin;
+use crate::Context;
 use crate::events::Source;
 use crate::node::NodeId;
 use crate::planner::Node;
@@ -21,13 +21,15 @@ use crate::verdict::SUSPECT_LOSSES;
 
 impl LiveRun {
     /// Moves an item to its next state, and carries out what that calls for.
-    pub(super) fn apply(&mut self, id: NodeId, event: Event, desk: &mut Desk) {
+    pub(super) fn apply(&mut self, id: NodeId, event: Event, context: &mut Context) {
         match self.items.transition(id, event) {
-            Some(Command::Enqueue(Position { lane, order, .. })) => desk.scheduler.add(self.spec.key, &lane, order, id),
-            Some(Command::Withdraw(Position { lane, order, .. })) => {
-                desk.scheduler.withdraw(self.spec.key, &lane, &order)
+            Some(Command::Enqueue(Position { lane, order, .. })) => {
+                context.scheduler.add(self.spec.key, &lane, order, id)
             }
-            Some(Command::Stop(token)) => desk.admissions.stop(token),
+            Some(Command::Withdraw(Position { lane, order, .. })) => {
+                context.scheduler.withdraw(self.spec.key, &lane, &order)
+            }
+            Some(Command::Stop(token)) => context.admissions.stop(token),
             None => {}
         }
     }
@@ -52,29 +54,29 @@ impl LiveRun {
         Ok((rendered, attempt))
     }
 
-    pub(super) fn item_ready(&mut self, id: NodeId, desk: &mut Desk) {
+    pub(super) fn item_ready(&mut self, id: NodeId, context: &mut Context) {
         if self.planner.node(id).is_some()
-            && let Err(failure) = self.take_up(id, desk)
+            && let Err(failure) = self.start_item(id, context)
         {
-            self.settle(id, Err(failure), Some(Source::INLINE), None, desk);
+            self.complete(id, Err(failure), Some(Source::INLINE), None, context);
         }
     }
 
-    fn take_up(&mut self, id: NodeId, desk: &mut Desk) -> Result<(), Failure> {
+    fn start_item(&mut self, id: NodeId, context: &mut Context) -> Result<(), Failure> {
         let node = self.node(id);
-        let deadline = node.item().0.policy.deadline.map(|deadline| desk.now + millis(deadline));
+        let deadline = node.item().0.policy.deadline.map(|deadline| context.now + millis(deadline));
         self.items.add(id, node.queue()?);
         self.items.set_deadline(id, deadline);
 
         let SlotAddress { run, page, path } = self.address(id);
         let stored =
             self.rows.page(page).filter(|page| !page.slots.is_empty()).and_then(|page| page.slots.remove(&path));
-        if let Some((token, admission)) = desk.admissions.adopt(run, &path, id) {
+        if let Some((token, admission)) = context.admissions.assign(run, &path, id) {
             let running = admission.attempt;
-            self.apply(id, Event::Admit(token), desk);
+            self.apply(id, Event::Admit(token), context);
             let (rendered, wanted) = self.render(id)?;
             if running.action != wanted.action {
-                desk.admissions.stop(token);
+                context.admissions.stop(token);
             } else if running.generation == wanted.generation {
                 self.items[id].attempt = Some((running, rendered.retry));
                 self.keep_deadline_of(running, id);
@@ -85,12 +87,12 @@ impl LiveRun {
                 self.keep_deadline_of(slot.attempt, id);
             }
             self.has_reused = true;
-            self.consider(id, slot, Origin::Store, desk);
+            self.judge_slot(id, slot, Origin::Store, context);
         } else {
             if self.spec.reuses {
                 self.render(id)?;
             }
-            self.start_afresh(id, desk);
+            self.start_afresh(id, context);
         }
         Ok(())
     }
@@ -101,69 +103,69 @@ impl LiveRun {
         }
     }
 
-    pub(super) fn start_afresh(&mut self, id: NodeId, desk: &mut Desk) {
-        if self.spec.reuses { self.apply(id, Event::LookUp, desk) } else { self.line_up(id, desk.now, desk) }
+    pub(super) fn start_afresh(&mut self, id: NodeId, context: &mut Context) {
+        if self.spec.reuses { self.apply(id, Event::LookUp, context) } else { self.enqueue(id, context.now, context) }
     }
 
     /// Has an item wait for a permit, from the time `at` on.
-    pub(super) fn line_up(&mut self, id: NodeId, at: Millis, desk: &mut Desk) {
+    pub(super) fn enqueue(&mut self, id: NodeId, at: Millis, context: &mut Context) {
         let item = &self.items[id];
-        if item.deadline().is_some_and(|deadline| deadline <= desk.now) && self.is_running() {
-            return self.expire(id, desk);
+        if item.deadline().is_some_and(|deadline| deadline <= context.now) && self.is_running() {
+            return self.expire(id, context);
         }
-        if at > desk.now {
-            return self.apply(id, Event::BackOff { until: at }, desk);
+        if at > context.now {
+            return self.apply(id, Event::BackOff { until: at }, context);
         }
         let node = self.node(id);
         let is_suspect = item.attempt.is_some_and(|(attempt, _)| attempt.losses >= SUSPECT_LOSSES);
         let lane = Lane { queue: item.queue.clone(), gates: node.item().0.policy.gates.clone(), is_suspect };
-        self.apply(id, Event::Enqueue(Position { lane, order: node.place.order(), since: desk.now }), desk);
+        self.apply(id, Event::Enqueue(Position { lane, order: node.place.order(), since: context.now }), context);
     }
 
-    pub(super) fn fire_timers(&mut self, desk: &mut Desk) {
+    pub(super) fn fire_timers(&mut self, context: &mut Context) {
         while self.is_running()
-            && let Some((timer, id)) = self.items.take_due_timer(desk.now)
+            && let Some((timer, id)) = self.items.take_due_timer(context.now)
         {
             match (timer, self.items[id].state()) {
                 // Its report decides: it may have succeeded in time, and a verdict written now could be overwritten.
-                (Timer::Deadline, ItemState::Admitted { token, .. }) => desk.admissions.stop(*token),
-                (Timer::Deadline, _) => self.expire(id, desk),
-                (Timer::Retry, _) => self.line_up(id, desk.now, desk),
+                (Timer::Deadline, ItemState::Admitted { token, .. }) => context.admissions.stop(*token),
+                (Timer::Deadline, _) => self.expire(id, context),
+                (Timer::Retry, _) => self.enqueue(id, context.now, context),
             }
-            self.act_on_effects(desk);
+            self.act_on_effects(context);
         }
     }
 
-    fn expire(&mut self, id: NodeId, desk: &mut Desk) {
+    fn expire(&mut self, id: NodeId, context: &mut Context) {
         let deadline = humantime::format_duration(self.node(id).item().0.policy.deadline.unwrap_or_default());
         let failure = Failure::new(Code::Deadline, format!("it had no result within its `deadline` of {deadline}"));
-        self.complete_by_leader(id, Err(failure), desk);
+        self.complete_by_leader(id, Err(failure), context);
     }
 
     /// Completes an item that has no permit, with no worker. The outcome goes into its result slot, under the hash of
     /// its action and in the leader's fenced commit, so that a later leader does not run the item after all.
-    pub(super) fn complete_by_leader(&mut self, id: NodeId, result: Result<Json, Failure>, desk: &mut Desk) {
+    pub(super) fn complete_by_leader(&mut self, id: NodeId, result: Result<Json, Failure>, context: &mut Context) {
         let attempt = match self.render(id) {
             Ok((_, attempt)) => attempt,
-            Err(failure) => return self.settle(id, Err(failure), Some(Source::INLINE), None, desk),
+            Err(failure) => return self.complete(id, Err(failure), Some(Source::INLINE), None, context),
         };
-        let slot = Slot::by_leader(attempt, desk.now, result.map_or_else(Outcome::Failed, Outcome::Succeeded));
+        let slot = Slot::by_leader(attempt, context.now, result.map_or_else(Outcome::Failed, Outcome::Succeeded));
         self.update.slots.push((self.address(id), slot.clone()));
-        self.consider(id, slot, Origin::Leader, desk);
+        self.judge_slot(id, slot, Origin::Leader, context);
     }
 
-    pub(super) fn drop_item(&mut self, id: NodeId, path: &Path, desk: &mut Desk) {
+    pub(super) fn drop_item(&mut self, id: NodeId, path: &Path, context: &mut Context) {
         if let Some(item) = self.items.get(id)
             && let (ItemState::Admitted { worker, .. }, Some((attempt, _))) = (item.state(), item.attempt)
         {
             let source = Source { attempt: attempt.number, worker: *worker };
             self.planner.events.record(EventKind::Cancelled, path, source, None, None);
         }
-        self.forget_item(id, desk);
+        self.forget_item(id, context);
     }
 
-    pub(super) fn forget_item(&mut self, id: NodeId, desk: &mut Desk) {
+    pub(super) fn forget_item(&mut self, id: NodeId, context: &mut Context) {
         self.forbidden.remove(id);
-        self.apply(id, Event::End, desk);
+        self.apply(id, Event::End, context);
     }
 }

@@ -1,11 +1,11 @@
 //! One run in the leader's memory: it feeds rows to the planner, and takes the planner's items through their attempts.
 
 mod admit;
-mod doubts;
+mod failing_steps;
 mod forbidden;
 mod items;
-mod landing;
 mod lifecycle;
+mod outcomes;
 mod reuse;
 mod rows;
 mod spending;
@@ -18,21 +18,21 @@ use fanfold_common::failure::Failure;
 use fanfold_common::limits::{MIB, ROW_BYTES};
 use fanfold_common::money::{Overruns, Usage};
 use fanfold_common::records::RunUpdate;
-use fanfold_common::run::{Controls, Origin, Page, RowResult, Run, Spec, State, Status, Wish};
+use fanfold_common::run::{Controls, DesiredState, Origin, Page, RowResult, Run, Spec, State, Status};
 use fanfold_common::time::Millis;
 use fanfold_common::{Json, to_json};
 use fanfold_language::data::Value;
 use fanfold_language::rows::RowReader;
 use fanfold_language::{Program, data};
 
-use self::doubts::Doubts;
+use self::failing_steps::FailingSteps;
 use self::forbidden::Forbidden;
 use self::lifecycle::Items;
 pub use self::rows::StoredPage;
 use self::rows::{FAILURE_STREAK, Rows};
-use super::Desk;
+use super::Context;
 use super::planner::{Effect, Planner};
-use super::scheduler::Terms;
+use super::scheduler::RunLimits;
 use crate::ended::Ended;
 
 /// How many items a batch plans beyond what could run, so that rows which must wait do not hold back later ones.
@@ -58,7 +58,7 @@ pub struct LiveRun {
     rows: Rows,
     planner: Planner,
     items: Items,
-    doubts: Doubts,
+    failing_steps: FailingSteps,
     forbidden: Forbidden,
     pub spent: Usage,
     pub overruns: BTreeMap<Arc<str>, Overruns>,
@@ -79,11 +79,11 @@ pub struct LiveRun {
 }
 
 impl LiveRun {
-    pub fn new(Run { spec, controls, status }: Run, program: Arc<Program>, desk: &mut Desk) -> Self {
+    pub fn new(Run { spec, controls, status }: Run, program: Arc<Program>, context: &mut Context) -> Self {
         let reader = RowReader::of(program.clone(), &spec);
         let rows = Rows::new(spec.rows, status.paging.clone());
         let mut unaccounted = status.reserved;
-        unaccounted -= desk.scheduler.reserved_by(spec.key);
+        unaccounted -= context.scheduler.reserved_by(spec.key);
         let mut run = Self {
             update: RunUpdate {
                 clear_events: status.paging.next_row == 0 && status.generation > 0,
@@ -91,11 +91,11 @@ impl LiveRun {
             },
             planner: Planner::new(program.clone()),
             items: Items::default(),
-            doubts: Doubts::new(status.paging.closed.clone()),
+            failing_steps: FailingSteps::new(status.paging.closed.clone()),
             forbidden: Forbidden::default(),
             spent: Usage { cost: status.spent.cost + unaccounted, ..status.spent },
             overruns: status.overruns.clone(),
-            last_call_ms: desk.now,
+            last_call_ms: context.now,
             is_replaying: rows.is_replaying(),
             was_cut_short: false,
             has_reused: false,
@@ -109,39 +109,39 @@ impl LiveRun {
             rows,
         };
         if run.state.has_ended() {
-            desk.admissions.stop_runs(|key| key == run.spec.key);
+            context.admissions.stop_runs(|key| key == run.spec.key);
         }
-        run.steer(controls, desk);
+        run.update_controls(controls, context);
         run
     }
 
     /// Takes new controls of the same generation.
-    pub fn steer(&mut self, controls: Controls, desk: &mut Desk) {
-        let party = if let Origin::Intake(queue) = &self.spec.origin {
+    pub fn update_controls(&mut self, controls: Controls, context: &mut Context) {
+        let group = if let Origin::Intake(queue) = &self.spec.origin {
             Some((queue.clone(), self.spec.created_ms))
         } else {
             None
         };
-        let terms = Terms {
-            party,
+        let limits = RunLimits {
+            group,
             priority: controls.priority,
             jobs: controls.jobs,
             gates: self.program.gates.as_slice().into(),
         };
-        desk.scheduler.set_terms(self.spec.key, terms);
+        context.scheduler.set_limits(self.spec.key, limits);
         self.controls = controls;
-        self.begin_turn(desk.now);
-        match self.controls.wish {
-            Wish::Run => {}
-            Wish::Pause => self.pause("someone asked it to pause".into()),
-            Wish::Cancel if self.state.has_ended() => {}
-            Wish::Cancel => {
+        self.begin_turn(context.now);
+        match self.controls.desired {
+            DesiredState::Run => {}
+            DesiredState::Pause => self.pause("someone asked it to pause".into()),
+            DesiredState::Cancel if self.state.has_ended() => {}
+            DesiredState::Cancel => {
                 for id in self.items.ids() {
                     let path = self.planner.node(id).map(|node| node.place.path.clone()).unwrap_or_default();
-                    self.drop_item(id, &path, desk);
+                    self.drop_item(id, &path, context);
                 }
                 self.reason = None;
-                self.end(State::Cancelled, desk);
+                self.end(State::Cancelled, context);
             }
         }
     }
@@ -161,7 +161,7 @@ impl LiveRun {
 
     /// Failures come sooner than answers, so a run that looks hopeless first waits for what it has running.
     fn may_admit(&self) -> bool {
-        self.is_running() && !self.doubts.forbid_more() && !self.forbidden.forbid_more()
+        self.is_running() && !self.failing_steps.forbid_more() && !self.forbidden.forbid_more()
     }
 
     /// Starts nothing more. What is running goes on, and may still finish the run.
@@ -171,10 +171,10 @@ impl LiveRun {
         }
     }
 
-    fn end(&mut self, state: State, desk: &mut Desk) {
+    fn end(&mut self, state: State, context: &mut Context) {
         self.state = state;
-        if desk.scheduler.held_by(self.spec.key) > 0 {
-            desk.admissions.stop_runs(|run| run == self.spec.key);
+        if context.scheduler.permits_of(self.spec.key) > 0 {
+            context.admissions.stop_runs(|run| run == self.spec.key);
         }
     }
 
@@ -183,31 +183,31 @@ impl LiveRun {
     }
 
     /// Plans until there is nothing to plan or `is_out_of_time`.
-    pub fn plan(&mut self, desk: &mut Desk, is_out_of_time: impl Fn() -> bool) -> Planning {
-        let planning = if self.state.has_ended() { Planning::Done } else { self.work(desk, is_out_of_time) };
+    pub fn plan(&mut self, context: &mut Context, is_out_of_time: impl Fn() -> bool) -> Planning {
+        let planning = if self.state.has_ended() { Planning::Done } else { self.work(context, is_out_of_time) };
         self.was_cut_short = self.planner.is_busy();
         self.is_replaying &= self.was_cut_short || self.rows.is_replaying();
-        self.begin_turn(desk.now);
+        self.begin_turn(context.now);
         let has_nothing_to_wait_for = self.rows.have_all_ended()
-            || self.doubts.forbid_more() && self.items.counts().admitted == 0 && !self.is_replaying;
+            || self.failing_steps.forbid_more() && self.items.counts().admitted == 0 && !self.is_replaying;
         if !self.state.has_ended() && has_nothing_to_wait_for {
-            match self.doubts.reason_to_pause() {
+            match self.failing_steps.reason_to_pause() {
                 Some(reason) => self.pause(reason),
-                None => self.conclude(desk),
+                None => self.conclude(context),
             }
         }
         // A task that is still to do may fail the step around a waiting item, or bring a more urgent one.
-        desk.scheduler.set_open(self.spec.key, self.may_admit() && !self.was_cut_short);
+        context.scheduler.set_open(self.spec.key, self.may_admit() && !self.was_cut_short);
         planning
     }
 
-    fn work(&mut self, desk: &mut Desk, is_out_of_time: impl Fn() -> bool) -> Planning {
-        self.fire_timers(desk);
+    fn work(&mut self, context: &mut Context, is_out_of_time: impl Fn() -> bool) -> Planning {
+        self.fire_timers(context);
         loop {
             if self.planner.is_busy() {
                 self.planner.advance();
-            } else if !self.wants_a_row(desk) {
-                if !self.judge_forbidden(desk) {
+            } else if !self.wants_a_row(context) {
+                if !self.judge_forbidden(context) {
                     return Planning::Done;
                 }
             } else if self.was_cut_short {
@@ -215,21 +215,21 @@ impl LiveRun {
                 return Planning::OutOfTime;
             } else {
                 self.is_replaying &= self.rows.is_replaying();
-                self.begin_turn(desk.now);
+                self.begin_turn(context.now);
                 match self.rows.start() {
                     Ok((row, input)) => self.start_row(row, &input),
                     Err(page) => return page.map_or(Planning::Done, Planning::Needs),
                 }
             }
-            self.act_on_effects(desk);
+            self.act_on_effects(context);
             if is_out_of_time() {
                 return Planning::OutOfTime;
             }
         }
     }
 
-    fn wants_a_row(&self, desk: &Desk) -> bool {
-        let cap = self.controls.jobs.map_or(usize::MAX, |jobs| jobs.get() as usize).min(desk.scheduler.cap());
+    fn wants_a_row(&self, context: &Context) -> bool {
+        let cap = self.controls.jobs.map_or(usize::MAX, |jobs| jobs.get() as usize).min(context.scheduler.cap());
         // A deadline runs from when its item is planned, so such rows wait unplanned until they could run.
         let looks_ahead = !self.program.has_deadlines && self.rows.input_bytes() < INPUT_BYTES_AHEAD;
         let counts = self.items.counts();
@@ -245,11 +245,11 @@ impl LiveRun {
         self.planner.start_row(row, path, input);
     }
 
-    fn act_on_effects(&mut self, desk: &mut Desk) {
+    fn act_on_effects(&mut self, context: &mut Context) {
         while let Some(effect) = self.planner.effects.pop_front() {
             match effect {
-                Effect::Ready(id) => self.item_ready(id, desk),
-                Effect::Dropped(id, path) => self.drop_item(id, &path, desk),
+                Effect::Ready(id) => self.item_ready(id, context),
+                Effect::Dropped(id, path) => self.drop_item(id, &path, context),
                 Effect::RowEnded(row, ended) => self.end_row(row, &ended),
                 Effect::FellBack(row) => self.rows.note_fallback(row, self.spec.batch.is_some()),
                 Effect::Trimmed(..) => {}
@@ -279,7 +279,7 @@ impl LiveRun {
         self.update.results.push((row, result));
     }
 
-    fn conclude(&mut self, desk: &mut Desk) {
+    fn conclude(&mut self, context: &mut Context) {
         let tally = self.rows.tally();
         let state = match tally.rows() {
             rows if tally.rows_succeeded == rows => State::Succeeded,
@@ -287,7 +287,7 @@ impl LiveRun {
             _ => State::Partial,
         };
         self.reason.take_if(|_| self.spec.batch.is_some() || state != State::Failed);
-        self.end(state, desk);
+        self.end(state, context);
     }
 }
 

@@ -21,7 +21,7 @@ pub struct StoredPage {
 }
 
 pub struct OpenPage {
-    /// Slots that were filled before their item was planned in this term and generation.
+    /// Slots that were filled before their item was planned in this session and generation.
     pub slots: FxHashMap<Path, Slot>,
     pub tally: Tally,
     unfinished: BTreeMap<usize, OpenRow>,

@@ -1,4 +1,4 @@
-//! Tokens and money: reserved when a call is admitted, and settled when it lands.
+//! Tokens and money: reserved when a call is admitted, and reconciled when it is reported.
 
 use fanfold_common::action::{Demand, QueueName};
 use fanfold_common::failure::{Code, Failure};
@@ -8,7 +8,7 @@ use fanfold_common::time::Millis;
 use fanfold_common::waiting::Obstacle;
 
 use super::LiveRun;
-use crate::Desk;
+use crate::Context;
 
 pub enum Refusal {
     /// It can never fit.
@@ -22,8 +22,13 @@ const FIRST_ANSWER_WAIT_MS: Millis = 2000;
 
 impl LiveRun {
     /// The worst that a call could use, if the provider's limit and the run's budget allow it.
-    pub(super) fn reserve(&mut self, queue: &QueueName, demand: Demand, desk: &mut Desk) -> Result<Usage, Refusal> {
-        let limits = desk.scheduler.supply(queue).limits;
+    pub(super) fn reserve(
+        &mut self,
+        queue: &QueueName,
+        demand: Demand,
+        context: &mut Context,
+    ) -> Result<Usage, Refusal> {
+        let limits = context.scheduler.queue_state(queue).limits;
         let overruns = match queue {
             QueueName::Provider(provider) => self.overruns.get(provider).copied().unwrap_or_default(),
             _ => Overruns::default(),
@@ -37,21 +42,21 @@ impl LiveRun {
             return Err(Refusal::Never(Failure::new(Code::TooLarge, message)));
         }
         let Some(budget) = self.controls.budget else { return Ok(worst) };
-        let reserved = desk.scheduler.reserved_by(self.spec.key);
+        let reserved = context.scheduler.reserved_by(self.spec.key);
         let committed = self.spent.cost + reserved + worst.cost;
         // Calls overlap only if the budget would also bear their thinking more than any has so far.
-        let running = if reserved > Money::ZERO { desk.scheduler.held_by(self.spec.key) as u64 } else { 0 };
+        let running = if reserved > Money::ZERO { context.scheduler.permits_of(self.spec.key) as u64 } else { 0 };
         let has_margin = running == 0 || committed + cost_of_output(overruns.margin() * (running + 1)) <= budget;
         let wait_ms = FIRST_ANSWER_WAIT_MS << running.saturating_sub(1).min(16);
-        let is_first_answer_late = overruns.answers == 0 && desk.now >= self.last_call_ms + wait_ms;
+        let is_first_answer_late = overruns.answers == 0 && context.now >= self.last_call_ms + wait_ms;
         if limits.price.is_none() {
             self.pause(format!("it has a budget, but {queue} has no `price`; add one to the fleet's configuration"));
         } else if committed > budget {
-            desk.scheduler.bar(self.spec.key, queue, Obstacle::Budget);
+            context.scheduler.mark_over_budget(self.spec.key, queue, Obstacle::Budget);
         } else if !has_margin && !is_first_answer_late {
-            desk.scheduler.bar(self.spec.key, queue, Obstacle::BudgetMargin);
+            context.scheduler.mark_over_budget(self.spec.key, queue, Obstacle::BudgetMargin);
         } else {
-            self.last_call_ms = desk.now;
+            self.last_call_ms = context.now;
             return Ok(worst);
         }
         Err(Refusal::NotNow)

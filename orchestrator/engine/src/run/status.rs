@@ -8,7 +8,7 @@ use fanfold_common::time::Millis;
 use fanfold_common::waiting::{Obstacle, WaitReason};
 
 use super::LiveRun;
-use crate::Desk;
+use crate::Context;
 use crate::observation::Observation;
 
 /// Counts alone are written no more often than this, and a millisecond less often for each other run, so that writing
@@ -20,59 +20,61 @@ const LONGEST_THROTTLE_MS: Millis = 15 * 60_000;
 
 impl LiveRun {
     /// Adds what has changed to the commit. Returns when the run next needs a turn, if nothing else gives it one.
-    pub fn report(&mut self, other_runs: usize, desk: &mut Desk) -> Option<Millis> {
-        self.pause_if_hopeless(desk);
+    pub fn write_status(&mut self, other_runs: usize, context: &mut Context) -> Option<Millis> {
+        self.pause_if_hopeless(context);
         let (stored, written_ms) = &self.stored;
         self.update.events = std::mem::take(&mut self.planner.events.lines);
         // Events are stored with the position that they have reached, which tells a successor what not to repeat.
         // Spending is stored as its admissions are closed, so that it is counted exactly once.
         let is_urgent = !self.is_running()
             || !self.update.events.is_empty()
-            || (self.spent, desk.scheduler.reserved_by(self.spec.key)) != (stored.spent, stored.reserved);
+            || (self.spent, context.scheduler.reserved_by(self.spec.key)) != (stored.spent, stored.reserved);
         let wake = written_ms
             .map(|at| at + STATUS_INTERVAL_MS + other_runs as Millis)
-            .filter(|due| !is_urgent && *due > desk.now);
+            .filter(|due| !is_urgent && *due > context.now);
         if wake.is_none() {
-            let status = self.status(desk);
+            let status = self.status(context);
             if status != *stored || is_urgent || written_ms.is_none() {
                 if status.state != stored.state {
                     let (run, state) = (self.spec.clone(), status.state);
-                    desk.observations.push(Observation::RunStopped { run, state, at_ms: desk.now });
+                    context.observations.push(Observation::RunStopped { run, state, at_ms: context.now });
                 }
-                self.update.rings =
+                self.update.notifies =
                     !self.is_running() || !self.update.events.is_empty() || status.rows_in_order > stored.rows_in_order;
                 self.update.status = Some(status.clone());
-                (self.stored, self.has_reused) = ((status, Some(desk.now)), false);
+                (self.stored, self.has_reused) = ((status, Some(context.now)), false);
             }
         }
         if !self.update.is_empty() {
-            desk.commit.runs.push(std::mem::replace(&mut self.update, RunUpdate::of(&self.spec)));
+            context.commit.runs.push(std::mem::replace(&mut self.update, RunUpdate::of(&self.spec)));
         }
         let timer = self.items.next_timer().filter(|_| self.is_running());
         wake.into_iter().chain(timer).min()
     }
 
-    /// Whether the store says that nothing more will happen, so that the leader can let go of it.
-    pub fn is_at_rest(&self) -> bool {
-        self.stored.0.is_at_rest()
+    /// Whether the store says that nothing more will happen, so that the leader can unload it.
+    pub fn is_inactive(&self) -> bool {
+        self.stored.0.is_inactive()
     }
 
-    fn obstacle(&self, desk: &Desk) -> Option<(Obstacle, QueueName)> {
-        let seeker = self.items.pending_lookups().next().filter(|item| !desk.scheduler.is_offered(&item.queue));
-        let obstacle = seeker
+    fn obstacle(&self, context: &Context) -> Option<(Obstacle, QueueName)> {
+        let looking_up = self.items.pending_lookups().next().filter(|item| !context.scheduler.is_offered(&item.queue));
+        let obstacle = looking_up
             .map(|item| (Obstacle::NoWorker, &item.queue))
-            .or_else(|| desk.scheduler.why_waiting(self.spec.key, desk.now));
+            .or_else(|| context.scheduler.why_waiting(self.spec.key, context.now));
         obstacle.map(|(obstacle, queue)| (obstacle, queue.clone()))
     }
 
-    fn pause_if_hopeless(&mut self, desk: &mut Desk) {
-        let Some((obstacle, queue)) = self.obstacle(desk).filter(|_| self.is_running()) else { return };
+    fn pause_if_hopeless(&mut self, context: &mut Context) {
+        let Some((obstacle, queue)) = self.obstacle(context).filter(|_| self.is_running()) else { return };
         match obstacle {
-            Obstacle::NoWorker if desk.only_queues.as_ref().is_some_and(|offered| !offered.contains(&queue)) => {
+            Obstacle::NoWorker if context.only_queues.as_ref().is_some_and(|offered| !offered.contains(&queue)) => {
                 self.pause(format!("{queue} is not in the configuration, or one of its secrets is not set"));
             }
-            Obstacle::Budget if desk.scheduler.held_by(self.spec.key) == 0 => self.pause_for_budget(),
-            Obstacle::Throttled if desk.scheduler.supply(&queue).throttled_for(desk.now) >= LONGEST_THROTTLE_MS => {
+            Obstacle::Budget if context.scheduler.permits_of(self.spec.key) == 0 => self.pause_for_budget(),
+            Obstacle::Throttled
+                if context.scheduler.queue_state(&queue).throttled_for(context.now) >= LONGEST_THROTTLE_MS =>
+            {
                 self.pause(format!(
                     "{queue} has answered nothing but 429 for {} minutes",
                     LONGEST_THROTTLE_MS / 60_000
@@ -80,43 +82,43 @@ impl LiveRun {
             }
             _ => return,
         }
-        desk.scheduler.set_open(self.spec.key, false);
+        context.scheduler.set_open(self.spec.key, false);
     }
 
-    fn status(&self, desk: &Desk) -> Status {
+    fn status(&self, context: &Context) -> Status {
         let stored = &self.stored.0;
         let is_behind = self.is_replaying || stored.state.has_ended();
-        // A paused run comes to rest only once all that has landed has been worked into its rows.
+        // A paused run becomes inactive only once all that has been reported has been worked into its rows.
         let is_pausing = self.state == State::Paused && (self.is_replaying || self.planner.is_busy());
         let state = if is_pausing { stored.state } else { self.state };
         let counts = self.items.counts();
         let counted = if is_behind { stored.items_waiting } else { counts.all - counts.admitted };
         let tally = self.rows.tally();
-        let unsure_row = self.doubts.first_unsure_row().filter(|_| !state.has_ended());
+        let unsure_row = self.failing_steps.first_unsure_row().filter(|_| !state.has_ended());
         Status {
-            milestones: self.milestones(&tally, desk.now),
+            milestones: self.milestones(&tally, context.now),
             generation: self.controls.generation,
             state,
             reason: self.reason.clone().filter(|_| !self.is_running()),
-            waiting: self.why_waiting(desk),
+            waiting: self.why_waiting(context),
             items_waiting: if state.has_ended() { 0 } else { counted },
-            items_running: desk.scheduler.held_by(self.spec.key),
+            items_running: context.scheduler.permits_of(self.spec.key),
             is_pausing,
             tally: if is_behind && !self.rows.have_all_ended() { stored.tally.clone() } else { tally },
             spent: self.spent,
             overruns: self.overruns.clone(),
-            reserved: desk.scheduler.reserved_by(self.spec.key),
-            failing_steps: if is_behind || stored.is_at_rest() {
+            reserved: context.scheduler.reserved_by(self.spec.key),
+            failing_steps: if is_behind || stored.is_inactive() {
                 stored.failing_steps.clone()
             } else {
-                self.doubts.failing_steps()
+                self.failing_steps.failing_steps()
             },
             rows_in_order: self.rows.in_order().min(unsure_row.unwrap_or(usize::MAX)).max(stored.rows_in_order),
             paging: self.rows.paging(),
-            ended_ms: stored.ended_ms.or(state.has_ended().then_some(desk.now)),
+            ended_ms: stored.ended_ms.or(state.has_ended().then_some(context.now)),
             expires_ms: None,
         }
-        .kept_for(desk.retention)
+        .kept_for(context.retention)
     }
 
     /// Starts afresh while results come from the store rather than from work, which would overstate the rate.
@@ -133,15 +135,15 @@ impl LiveRun {
         milestones
     }
 
-    fn why_waiting(&self, desk: &Desk) -> Option<WaitReason> {
+    fn why_waiting(&self, context: &Context) -> Option<WaitReason> {
         let counts = self.items.counts();
         if !self.is_running() {
             None
-        } else if desk.halt.is_some() && counts.all > counts.admitted + counts.backing_off {
-            desk.halt.clone()
+        } else if context.halt.is_some() && counts.all > counts.admitted + counts.backing_off {
+            context.halt.clone()
         } else if !self.may_admit() {
             Some(WaitReason::ManyFailures)
-        } else if let Some((obstacle, queue)) = self.obstacle(desk) {
+        } else if let Some((obstacle, queue)) = self.obstacle(context) {
             Some(WaitReason::Obstacle(obstacle, queue))
         } else {
             (counts.backing_off > 0).then_some(WaitReason::BackingOff)

@@ -11,38 +11,44 @@ use crate::observation::Load;
 impl<Item> Scheduler<Item> {
     pub fn loads(&self, now: Millis) -> BTreeMap<&QueueName, Load> {
         let mut startable = BTreeMap::<&QueueName, usize>::new();
-        for share in self.shares.values().filter(|share| share.is_open) {
-            let mut jobs_left =
-                share.terms.jobs.map_or(usize::MAX, |jobs| (jobs.get() as usize).saturating_sub(share.held));
-            let mut held_by_gate = share.held_by_gate.clone();
-            for (lane, items) in share.lanes.iter().filter(|(lane, _)| !share.barred.contains_key(&lane.queue)) {
+        for run_queue in self.run_queues.values().filter(|run_queue| run_queue.is_open) {
+            let mut jobs_left = run_queue
+                .limits
+                .jobs
+                .map_or(usize::MAX, |jobs| (jobs.get() as usize).saturating_sub(run_queue.permits));
+            let mut permits_by_gate = run_queue.permits_by_gate.clone();
+            for (lane, items) in
+                run_queue.lanes.iter().filter(|(lane, _)| !run_queue.over_budget.contains_key(&lane.queue))
+            {
                 let room = |gate: &u32| {
-                    share.terms.gates[*gate as usize].get().saturating_sub(held_by_gate.get(gate).copied().unwrap_or(0))
+                    run_queue.limits.gates[*gate as usize]
+                        .get()
+                        .saturating_sub(permits_by_gate.get(gate).copied().unwrap_or(0))
                 };
                 let most = if lane.is_suspect { 1 } else { items.len() };
                 let count = lane.gates.iter().map(|gate| room(gate) as usize).fold(most.min(jobs_left), usize::min);
-                lane.gates.iter().for_each(|gate| *held_by_gate.entry(*gate).or_default() += count as u32);
+                lane.gates.iter().for_each(|gate| *permits_by_gate.entry(*gate).or_default() += count as u32);
                 jobs_left -= count;
                 *startable.entry(&lane.queue).or_default() += count;
             }
         }
-        startable.iter_mut().for_each(|(queue, count)| *count = (*count).min(self.supplies[*queue].startable(now)));
+        startable.iter_mut().for_each(|(queue, count)| *count = (*count).min(self.queue_states[*queue].startable(now)));
 
         // The free slots are shared out in proportion, by running totals so that rounding neither adds nor loses one.
         let total: usize = startable.values().sum();
-        let (free, mut so_far) = (self.cap.saturating_sub(self.held).min(total), 0);
+        let (free, mut so_far) = (self.cap.saturating_sub(self.permits).min(total), 0);
         let load = |queue| {
-            let (supply, before) = (&self.supplies[queue], so_far * free / total.max(1));
+            let (queue_state, before) = (&self.queue_states[queue], so_far * free / total.max(1));
             so_far += startable.get(queue).copied().unwrap_or(0);
             (
                 queue,
                 Load {
-                    running: supply.held,
-                    waiting: supply.waiting,
-                    wanted: supply.held + so_far * free / total.max(1) - before,
+                    running: queue_state.permits,
+                    waiting: queue_state.waiting,
+                    wanted: queue_state.permits + so_far * free / total.max(1) - before,
                 },
             )
         };
-        self.supplies.keys().map(load).collect()
+        self.queue_states.keys().map(load).collect()
     }
 }

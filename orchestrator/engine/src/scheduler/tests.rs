@@ -19,9 +19,9 @@ fn lane(kind: usize) -> Lane {
 
 fn open_run<Item>(scheduler: &mut Scheduler<Item>, priority: i32, jobs: u32) -> RunKey {
     let run = RunKey::random();
-    scheduler.set_terms(
+    scheduler.set_limits(
         run,
-        Terms { priority, jobs: NonZeroU32::new(jobs), gates: [GATE.try_into().unwrap()].into(), party: None },
+        RunLimits { priority, jobs: NonZeroU32::new(jobs), gates: [GATE.try_into().unwrap()].into(), group: None },
     );
     scheduler.set_open(run, true);
     run
@@ -61,23 +61,23 @@ proptest! {
         for finish in finishes {
             loop {
                 let count = |test: &dyn Fn(&Item) -> bool| running.iter().filter(|other| test(other)).count() as u32;
-                let held = |item: &Item| count(&|other| other.run == item.run);
+                let permits = |item: &Item| count(&|other| other.run == item.run);
                 let fits = |item: &&Item| {
                     let jobs = runs[item.run].1;
                     running.len() < cap
-                        && (jobs == 0 || held(item) < jobs)
+                        && (jobs == 0 || permits(item) < jobs)
                         && (item.kind == 1 || count(&|other| other.kind != 1) < slots)
                         && (item.kind != 1 || count(&|other| other.kind == 1) < SERVICE_CONCURRENCY)
                         && (item.kind != 2 || count(&|other| other.kind == 2 && other.run == item.run) < GATE)
                         && (item.kind != 3 || count(&|other| other.kind == 3) == 0)
                 };
-                let claim = |item: &Item| (Reverse(runs[item.run].0), held(item));
+                let claim = |item: &Item| (Reverse(runs[item.run].0), permits(item));
                 let best = waiting.iter().filter(fits).map(claim).min();
                 let chosen = scheduler.next(0).map(|(_, item)| item);
                 prop_assert_eq!(chosen.as_ref().map(claim), best);
                 let Some(chosen) = chosen else { break };
                 prop_assert_eq!(Some(&chosen), waiting.iter().filter(fits).find(|item| item.run == chosen.run));
-                scheduler.hold(keys[chosen.run], &lane(chosen.kind), Usage::default(), 0);
+                scheduler.acquire(keys[chosen.run], &lane(chosen.kind), Usage::default(), 0);
                 waiting.retain(|item| *item != chosen);
                 running.push(chosen);
             }
@@ -98,7 +98,7 @@ fn start_times(scheduler: &mut Scheduler<()>, count: usize, mut now: Millis) -> 
     let mut times = Vec::new();
     while times.len() < count {
         if scheduler.next(now).is_some() {
-            scheduler.hold(run, &lane(1), Usage::default(), now);
+            scheduler.acquire(run, &lane(1), Usage::default(), now);
             scheduler.release(run, &lane(1), Usage::default());
             times.push(now);
         } else {
@@ -122,7 +122,7 @@ fn a_429_without_a_usable_wait_doubles_the_hold_once_a_round() {
     for (at, retry_after, opens) in
         [(0, None, 1000), (10, None, 1010), (1010, Some(u64::MAX), 3010), (3010, Some(0), 3110)]
     {
-        scheduler.supply(&lane(1).queue).throttle(at, retry_after);
+        scheduler.queue_state(&lane(1).queue).throttle(at, retry_after);
         assert_eq!(start_times(&mut scheduler, 1, at), [opens]);
     }
 }
@@ -130,18 +130,18 @@ fn a_429_without_a_usable_wait_doubles_the_hold_once_a_round() {
 #[test]
 fn tpm_is_used_in_full_and_never_passed_however_generous_the_reservations() {
     for (reserved, latency_ms) in [(100, 50), (1100, 50), (1100, 3000), (60, 500)] {
-        let mut supply = Supply::default();
+        let mut queue_state = QueueState::default();
         let limits = Limits { tpm: 60_000.try_into().ok(), ..Limits::default() };
-        supply.add(&Offer { limits, ..Offer::new(QueueName::Sleep, 999) });
-        let (mut landings, mut used) = (std::collections::VecDeque::new(), 0);
+        queue_state.add(&Offer { limits, ..Offer::new(QueueName::Sleep, 999) });
+        let (mut reports, mut used) = (std::collections::VecDeque::new(), 0);
         for now in 1000..601_000 {
-            while landings.pop_front_if(|at| *at <= now).is_some() {
-                supply.release();
-                supply.settle(reserved, 100, now);
+            while reports.pop_front_if(|at| *at <= now).is_some() {
+                queue_state.release();
+                queue_state.reconcile(reserved, 100, now);
             }
-            while supply.obstacle(now).is_none() {
-                supply.hold(reserved, now);
-                landings.push_back(now + latency_ms);
+            while queue_state.obstacle(now).is_none() {
+                queue_state.acquire(reserved, now);
+                reports.push_back(now + latency_ms);
                 used += 100;
             }
         }
@@ -156,15 +156,18 @@ fn tpm_is_used_in_full_and_never_passed_however_generous_the_reservations() {
 fn the_runs_of_one_intake_queue_count_as_one() {
     let mut scheduler = Scheduler::new(6);
     scheduler.set_offers([offer(lane(0).queue, 9, 0, 0)].iter());
-    for (name, came) in [("newer", Some(2)), ("older", Some(1)), ("newest", Some(3)), ("alone", None)] {
+    for (name, created_ms) in [("newer", Some(2)), ("older", Some(1)), ("newest", Some(3)), ("alone", None)] {
         let run = open_run(&mut scheduler, 0, 0);
-        scheduler.set_terms(run, Terms { party: came.map(|came| ("queue".into(), came)), ..Terms::default() });
-        (0..if came.is_some() { 2 } else { 9 })
+        scheduler.set_limits(
+            run,
+            RunLimits { group: created_ms.map(|created_ms| ("queue".into(), created_ms)), ..RunLimits::default() },
+        );
+        (0..if created_ms.is_some() { 2 } else { 9 })
             .for_each(|index| scheduler.add(run, &lane(0), in_plan_order(index), name));
     }
     let mut served = Vec::new();
     while let Some((run, name)) = scheduler.next(0) {
-        scheduler.hold(run, &lane(0), Usage::default(), 0);
+        scheduler.acquire(run, &lane(0), Usage::default(), 0);
         served.push(name);
     }
     served.sort_unstable();

@@ -239,17 +239,17 @@ pub fn within(value: Value, limit: usize) -> Result<Value, Failure> {
 }
 
 /// Turns what a template computed, which may be lazy, endless or not JSON at all, into a value of this module.
-pub fn settle(value: &Value, limit: usize) -> Result<Value, Failure> {
-    within(Settler { limit, spent: 0 }.settle(value, 0)?, limit)
+pub fn normalize(value: &Value, limit: usize) -> Result<Value, Failure> {
+    within(Normalizer { limit, spent: 0 }.normalize(value, 0)?, limit)
 }
 
-struct Settler {
+struct Normalizer {
     limit: usize,
     spent: usize,
 }
 
-impl Settler {
-    fn settle(&mut self, value: &Value, depth: usize) -> Result<Value, Failure> {
+impl Normalizer {
+    fn normalize(&mut self, value: &Value, depth: usize) -> Result<Value, Failure> {
         let not_json = |what: &str| Failure::new(Code::Template, format!("the result holds {what}"));
         self.spent = self.spent.saturating_add(bytes(value));
         if self.spent > self.limit {
@@ -266,12 +266,12 @@ impl Settler {
             }
             ValueKind::None | ValueKind::Bool | ValueKind::Number | ValueKind::String => Ok(value.clone()),
             ValueKind::Seq | ValueKind::Iterable => {
-                members()?.map(|item| self.settle(&item, depth + 1)).collect::<Result<_, _>>().map(list)
+                members()?.map(|item| self.normalize(&item, depth + 1)).collect::<Result<_, _>>().map(list)
             }
             ValueKind::Map => {
                 let field = |key: Value| {
-                    let member = self.settle(&value.get_item(&key).unwrap_or_default(), depth + 1)?;
-                    Ok((text(&self.settle(&key, depth + 1)?).into(), member))
+                    let member = self.normalize(&value.get_item(&key).unwrap_or_default(), depth + 1)?;
+                    Ok((text(&self.normalize(&key, depth + 1)?).into(), member))
                 };
                 members()?.map(field).collect::<Result<_, _>>().map(object)
             }

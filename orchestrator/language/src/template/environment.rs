@@ -75,7 +75,7 @@ pub fn defined(value: Value) -> Result<Value, Error> {
 }
 
 /// Pays for going through all of a value.
-pub fn weighed(state: &State, value: Value) -> Result<Value, Error> {
+pub fn charged(state: &State, value: Value) -> Result<Value, Error> {
     charge_bytes(state, data::bytes_up_to(&value, affordable_bytes(state))).map(|()| value)
 }
 
@@ -83,13 +83,13 @@ fn affordable_bytes(state: &State) -> usize {
     state.fuel_levels().map_or(BASE_FUEL, |(_, left)| left) as usize * BYTES_PER_FUEL
 }
 
-pub fn settled(state: &State, value: &Value) -> Result<Value, Error> {
-    let settled = data::settle(&defined(value.clone())?, affordable_bytes(state));
-    let settled = settled.map_err(|failure| match failure.code {
+pub fn normalized(state: &State, value: &Value) -> Result<Value, Error> {
+    let normalized = data::normalize(&defined(value.clone())?, affordable_bytes(state));
+    let normalized = normalized.map_err(|failure| match failure.code {
         Code::TooLarge => Error::from(ErrorKind::OutOfFuel),
         _ => invalid(failure.message),
     })?;
-    charge_bytes(state, data::bytes(&settled) * 4).map(|()| settled)
+    charge_bytes(state, data::bytes(&normalized) * 4).map(|()| normalized)
 }
 
 pub fn text<'v>(state: &State, value: &'v Value) -> Result<Cow<'v, str>, Error> {
@@ -97,6 +97,6 @@ pub fn text<'v>(state: &State, value: &'v Value) -> Result<Cow<'v, str>, Error> 
         Some(text) => Ok(text.into()),
         // The formatter sees only the harmless kind of undefined, and `defined` must not be re-entered from it.
         None if value.is_undefined() => Ok("".into()),
-        None => Ok(data::text(&settled(state, value)?).into_owned().into()),
+        None => Ok(data::text(&normalized(state, value)?).into_owned().into()),
     }
 }

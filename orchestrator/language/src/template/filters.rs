@@ -8,7 +8,7 @@ use minijinja::{Environment, Error, State, filters};
 use quick_cache::sync::Cache;
 use regex::{Regex, RegexBuilder};
 
-use super::environment::{Quoting, charge_bytes, defined, invalid, settled, text, weighed};
+use super::environment::{Quoting, charge_bytes, charged, defined, invalid, normalized, text};
 use crate::data;
 use crate::data::Value;
 
@@ -17,8 +17,8 @@ const WIDEST_INDENT: usize = 16;
 
 pub fn add_all(environment: &mut Environment<'static>, quoting: Quoting) {
     environment.add_filter("_defined", defined);
-    environment.add_filter("_settled", settled);
-    environment.add_filter("_weighed", weighed);
+    environment.add_filter("_normalized", normalized);
+    environment.add_filter("_charged", charged);
     environment.add_filter("_searched", searched);
     environment.add_filter("_dig", dig);
     environment.add_filter("_having", having);
@@ -53,7 +53,7 @@ pub fn add_all(environment: &mut Environment<'static>, quoting: Quoting) {
     for (name, filter) in whole {
         environment.add_filter(name, move |state: &mut State, arguments: Rest<minijinja::value::ValueOrKwargs>| {
             let arguments = arguments.into_values();
-            arguments.iter().try_for_each(|argument| settled(state, argument).map(drop))?;
+            arguments.iter().try_for_each(|argument| normalized(state, argument).map(drop))?;
             let result = filter.call(state, &arguments)?;
             charge_bytes(state, data::bytes(&result)).map(|()| result)
         });
@@ -113,7 +113,7 @@ fn having(items: Value, paths: &str) -> Result<Value, Error> {
 
 /// A key is found without going through the object.
 fn searched(state: &State, value: Value) -> Result<Value, Error> {
-    if value.kind() == ValueKind::Map { Ok(value) } else { weighed(state, value) }
+    if value.kind() == ValueKind::Map { Ok(value) } else { charged(state, value) }
 }
 
 fn string(state: &State, value: Value) -> Result<Value, Error> {
@@ -145,7 +145,7 @@ fn join(
 }
 
 fn most_common(state: &State, items: &Value) -> Result<Value, Error> {
-    let items = settled(state, items)?;
+    let items = normalized(state, items)?;
     let items = data::as_list(&items)
         .ok_or_else(|| invalid(format!("`most_common` needs a list, not {}", data::kind(&items))))?;
     let mut counts = IndexMap::new();

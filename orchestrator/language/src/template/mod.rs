@@ -118,11 +118,11 @@ impl Template {
             computed => computed,
         };
         let value = computed.and_then(environment::defined).map_err(|error| self.explain(&error, scope))?;
-        let settled = data::settle(&value, limit).map_err(|failure| match failure.code {
+        let normalized = data::normalize(&value, limit).map_err(|failure| match failure.code {
             Code::Template => self.undefined_read(scope).unwrap_or(failure),
             _ => failure,
         })?;
-        Ok(self.inherit_missing(settled, scope))
+        Ok(self.inherit_missing(normalized, scope))
     }
 
     /// A list that is made from gathered lists lacks what they lack.

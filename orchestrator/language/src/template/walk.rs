@@ -109,7 +109,7 @@ impl<'t> Walk<'t> {
             Stmt::Set(set) => {
                 self.expression(&set.expr);
                 if let Expr::GetAttr(_) = set.target {
-                    self.settle_assignment(set.span());
+                    self.normalize_assignment(set.span());
                 }
                 self.bind(&set.target);
             }
@@ -151,12 +151,12 @@ impl<'t> Walk<'t> {
         self.locals.truncate(outer);
     }
 
-    /// A namespace's field outlives a loop's turn, so a loop could nest it without end. Settling bounds its depth.
-    fn settle_assignment(&mut self, set: Span) {
+    /// A namespace's field outlives a loop's turn, so a loop could nest it without end. Normalizing bounds its depth.
+    fn normalize_assignment(&mut self, set: Span) {
         let from_here = &self.tokens[self.tokens.partition_point(|(_, span)| span.start_offset < set.start_offset)..];
         if let Some((_, equals)) = from_here.iter().find(|(token, _)| matches!(token, Token::Assign)) {
             self.edits.push((range(*equals), "=(".into()));
-            self.insert(set.end_offset, ")|_settled");
+            self.insert(set.end_offset, ")|_normalized");
         }
     }
 
@@ -184,7 +184,7 @@ impl<'t> Walk<'t> {
     {
         for operand in operands {
             self.expression(operand);
-            self.pass_through(operand, "|_weighed");
+            self.pass_through(operand, "|_charged");
         }
     }
 
@@ -213,7 +213,7 @@ impl<'t> Walk<'t> {
         let mut is_searched = false;
         for (at, operand) in operands.iter().enumerate() {
             self.expression(operand);
-            self.pass_through(operand, if is_searched { "|_searched" } else { "|_weighed" });
+            self.pass_through(operand, if is_searched { "|_searched" } else { "|_charged" });
             let next = from(operand.span().end_offset).windows(2).find_map(operator);
             if let Some((operator, place)) = next.filter(|_| at + 1 < operands.len()) {
                 is_searched = operator.ends_with("in");
@@ -298,7 +298,7 @@ impl<'t> Walk<'t> {
                         self.expression(factor);
                         self.pass_through(factor, "|_factor");
                     }
-                    self.insert(binary.span().end_offset, ")|_weighed");
+                    self.insert(binary.span().end_offset, ")|_charged");
                 }
                 BinOpKind::Add if let Some(left) = path_of(&binary.left) => {
                     self.operands([&binary.left, &binary.right]);
@@ -332,7 +332,7 @@ impl<'t> Walk<'t> {
                     _ if is_guard => return self.expressions(values(&filter.args)),
                     name if TEXT_FILTERS.contains(&name) => "string|",
                     name if SURFACE_FILTERS.contains(&name) => "_defined|",
-                    _ => "_defined|_weighed|",
+                    _ => "_defined|_charged|",
                 };
                 self.insert(filter.span().start_offset, before);
                 if let Some(fields) = required_fields(filter) {
@@ -344,7 +344,7 @@ impl<'t> Walk<'t> {
                 self.expect_known("test", test.name, tests::is_test);
                 self.subject(&test.expr, matches!(test.name, "defined" | "undefined"));
                 if !test.args.is_empty() {
-                    self.pass_through(&test.expr, "|_weighed");
+                    self.pass_through(&test.expr, "|_charged");
                 }
                 self.operands(values(&test.args));
             }

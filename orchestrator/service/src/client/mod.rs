@@ -1,4 +1,4 @@
-//! Submits runs, steers them and reads their results. It needs only the store.
+//! Submits runs, controls them and reads their results. It needs only the store.
 
 mod submission;
 mod watch;
@@ -10,8 +10,8 @@ use std::sync::Arc;
 use fanfold_common::Json;
 use fanfold_common::ids::{Path, RunId};
 use fanfold_common::money::Money;
-use fanfold_common::records::{Reply, Survey};
-use fanfold_common::run::{Bundle, Controls, Page, Row, RowResult, Run, Spec, State, Wish};
+use fanfold_common::records::{FleetSnapshot, Reply};
+use fanfold_common::run::{Bundle, Controls, DesiredState, Page, Row, RowResult, Run, Spec, State};
 use fanfold_common::slot::Slot;
 use fanfold_common::waiting::WaitReason;
 use fanfold_store as store;
@@ -91,8 +91,8 @@ impl Client {
         Ok(run)
     }
 
-    pub async fn survey(&self) -> Result<Survey> {
-        Ok(self.store.survey().await?)
+    pub async fn snapshot(&self) -> Result<FleetSnapshot> {
+        Ok(self.store.snapshot().await?)
     }
 
     /// Overrides the configured cap, until it is set to nothing.
@@ -151,10 +151,10 @@ impl Client {
 
     /// Runs what has not succeeded, and whatever changes as a result.
     pub async fn resume(&self, id: &RunId, resume: &Resume) -> Result<Run> {
-        self.steer(id, |run, controls| {
+        self.update_controls(id, |run, controls| {
             if run.status.state != State::Succeeded || resume.fallbacks {
                 controls.generation += 1;
-                controls.wish = Wish::Run;
+                controls.desired = DesiredState::Run;
                 controls.jobs = resume.jobs.or(controls.jobs);
                 controls.priority = resume.priority.unwrap_or(controls.priority);
                 controls.budget = resume.budget.or(controls.budget);
@@ -172,9 +172,9 @@ impl Client {
 
     /// Asks the leader to start nothing more.
     pub async fn pause(&self, id: &RunId) -> Result<Run> {
-        self.steer(id, |run, controls| {
-            if run.status.state == State::Running && controls.wish == Wish::Run {
-                controls.wish = Wish::Pause;
+        self.update_controls(id, |run, controls| {
+            if run.status.state == State::Running && controls.desired == DesiredState::Run {
+                controls.desired = DesiredState::Pause;
             }
         })
         .await
@@ -182,9 +182,9 @@ impl Client {
 
     /// Asks the leader to start nothing more, and to stop what is running.
     pub async fn cancel(&self, id: &RunId) -> Result<Run> {
-        self.steer(id, |run, controls| {
+        self.update_controls(id, |run, controls| {
             if !run.status.state.has_ended() {
-                controls.wish = Wish::Cancel;
+                controls.desired = DesiredState::Cancel;
             }
         })
         .await
@@ -192,7 +192,7 @@ impl Client {
 
     /// Asks the leader to record the run's events from now on.
     pub async fn record_events(&self, id: &RunId) -> Result<Run> {
-        self.steer(id, |run, controls| controls.events |= !run.is_at_rest()).await
+        self.update_controls(id, |run, controls| controls.events |= !run.is_inactive()).await
     }
 
     /// Erases the run. The leader then stops whatever of it is still running.
@@ -201,7 +201,7 @@ impl Client {
         Ok(())
     }
 
-    async fn steer(&self, id: &RunId, change: impl Fn(&Run, &mut Controls)) -> Result<Run> {
+    async fn update_controls(&self, id: &RunId, change: impl Fn(&Run, &mut Controls)) -> Result<Run> {
         loop {
             let run = self.run(id).await?;
             let mut controls = run.controls.clone();
@@ -210,7 +210,7 @@ impl Client {
                 return Ok(run);
             }
             controls.revision += 1;
-            if self.store.steer(&run, &controls).await? {
+            if self.store.update_controls(&run, &controls).await? {
                 return Ok(Run::new(run.spec, controls, Some(run.status)));
             }
         }

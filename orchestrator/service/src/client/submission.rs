@@ -120,7 +120,7 @@ impl Submission {
     }
 
     /// Copies the results to reuse, once the last row has been pushed.
-    pub async fn stock(&mut self) -> Result<()> {
+    pub async fn cache(&mut self) -> Result<()> {
         let Some(Reuse { from, earlier, rows }) = self.reuse.take() else { return Ok(()) };
         self.is_reusing = true;
         Ok(copy_answers(from.store(), &earlier, rows, self.client.store(), self.key).await?)
@@ -128,7 +128,7 @@ impl Submission {
 
     /// Starts the run, or returns the one that has its id and content already.
     pub async fn seal(mut self, batch: Option<Batch>, options: Options) -> Result<Run> {
-        self.stock().await?;
+        self.cache().await?;
         let Options { id, name, sources, jobs, priority, events, budget, origin, text_input, offers } = options;
         let as_content = batch.clone().map(|mut batch| {
             // Only a comma changes how the rows are read.

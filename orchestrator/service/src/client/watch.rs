@@ -35,10 +35,10 @@ impl Client {
         Ok(watch.run)
     }
 
-    /// Waits until the run is at rest, and returns it with its [result](Self::result).
+    /// Waits until the run is inactive, and returns it with its [result](Self::result).
     pub async fn finish(&self, run: Run) -> Result<(Run, Option<RowResult>)> {
         let (key, mut watch, mut early) = (run.spec.key, self.watch(run).await?, None);
-        while !watch.run.is_at_rest() {
+        while !watch.run.is_inactive() {
             watch.listener.wait(PATIENCE).await;
             let (refreshed, results) = futures::join!(watch.refresh(), self.store.results(key, 0..1));
             refreshed?;

@@ -15,12 +15,12 @@ use fanfold_common::money::{Money, Usage};
 use fanfold_common::records::{Limits, Offer, Wanted};
 use fanfold_common::run::Run;
 use fanfold_common::slot::Attempt;
-use fanfold_engine::{PlannedItem, Rehearsal};
+use fanfold_engine::{PlannedItem, Replay};
 use fanfold_language::data::Value;
 use fanfold_language::rows::RowReader;
 use fanfold_language::{Program, data};
 use fanfold_runtime::config::Config;
-use fanfold_store::reuse::{NewRows, PrivateStock};
+use fanfold_store::reuse::{NewRows, PrivateCache};
 use serde_json::json;
 
 use self::stand_ins::{example, shapes};
@@ -53,7 +53,7 @@ struct Forecast<'c> {
     config: &'c Config,
     program: Arc<Program>,
     offers: Vec<Offer>,
-    stock: Option<PrivateStock>,
+    cache: Option<PrivateCache>,
     shapes: serde_json::Value,
     reused: usize,
     requests: Vec<(Path, Json)>,
@@ -70,7 +70,7 @@ pub async fn dry_run(
     reused: Option<(Client, Run)>,
     config: &Config,
 ) -> Result<DryRun> {
-    let (mut forecast, mut rehearsal) = (Forecast::new(program.clone(), config), Rehearsal::new(program.clone()));
+    let (mut forecast, mut replay) = (Forecast::new(program.clone(), config), Replay::new(program.clone()));
     // Which answer goes to which row is known only once all rows are, so with `--reuse` they wait here.
     let (mut waiting, mut new_rows) = (Vec::new(), NewRows::default());
     match &input.each {
@@ -81,7 +81,7 @@ pub async fn dry_run(
                     new_rows.push(&row);
                     waiting.push((path, reader.row(&row)));
                 } else {
-                    forecast.plan(&mut rehearsal, path, reader.row(&row));
+                    forecast.plan(&mut replay, path, reader.row(&row));
                 }
                 Ok(())
             })?;
@@ -92,9 +92,9 @@ pub async fn dry_run(
         }
     }
     if let Some((client, run)) = reused {
-        forecast.stock = Some(PrivateStock::copy(client.store(), &run, new_rows).await?);
+        forecast.cache = Some(PrivateCache::copy(client.store(), &run, new_rows).await?);
     }
-    waiting.into_iter().for_each(|(path, input)| forecast.plan(&mut rehearsal, path, input));
+    waiting.into_iter().for_each(|(path, input)| forecast.plan(&mut replay, path, input));
     Ok(DryRun { findings: forecast.findings(options), requests: forecast.requests })
 }
 
@@ -105,7 +105,7 @@ impl<'c> Forecast<'c> {
             shapes: shapes(&program),
             program,
             offers: config.offers().collect(),
-            stock: None,
+            cache: None,
             reused: 0,
             requests: Vec::new(),
             loads: BTreeMap::new(),
@@ -123,17 +123,17 @@ impl<'c> Forecast<'c> {
         self.offer(queue).map(|offer| offer.limits).unwrap_or_default()
     }
 
-    fn plan(&mut self, rehearsal: &mut Rehearsal, path: Path, input: Result<Value, Failure>) {
-        let errors = rehearsal.row(self.rows, path, input, |item| Some((0, Ok(self.count(&item))))).errors;
+    fn plan(&mut self, replay: &mut Replay, path: Path, input: Result<Value, Failure>) {
+        let errors = replay.row(self.rows, path, input, |item| Some((0, Ok(self.count(&item))))).errors;
         self.rows += 1;
         self.cut_short += usize::from(!errors.is_empty());
         self.first_error = self.first_error.take().or(errors.into_iter().next());
     }
 
     fn reusable(&self, item: &PlannedItem) -> Option<Json> {
-        let (stock, offer) = (self.stock.as_ref()?, self.offer(&item.queue));
+        let (cache, offer) = (self.cache.as_ref()?, self.offer(&item.queue));
         let attempt = Attempt { copy: item.copy, ..Attempt::first(item.rendered.digest(), 0) };
-        stock.take(Wanted {
+        cache.take(Wanted {
             key: attempt.reuse_key(offer.and_then(|offer| offer.version.as_deref())),
             path: item.path.clone(),
             fingerprints: offer.and_then(|offer| offer.fingerprint).into_iter().collect(),

@@ -1,7 +1,7 @@
 //! Where local mode keeps its runs.
 
 mod file;
-mod shelf;
+mod runs;
 
 pub use self::file::RunFile;
-pub use self::shelf::{Shelf, UploadLock};
+pub use self::runs::{LocalRuns, UploadLock};

@@ -74,22 +74,22 @@ pub async fn overview(
     Query(position): Query<Position>,
     cap: usize,
 ) -> Result<Response> {
-    let ((runs, next), survey) =
-        futures::try_join!(client.runs(position.before.as_deref(), RUNS_PER_PAGE), client.survey())?;
-    let roster = &survey.roster;
-    let workers = roster.workers.iter().map(|(id, offers)| {
+    let ((runs, next), snapshot) =
+        futures::try_join!(client.runs(position.before.as_deref(), RUNS_PER_PAGE), client.snapshot())?;
+    let workers = &snapshot.workers;
+    let live = workers.live.iter().map(|(id, offers)| {
         let offers = Vec::from_iter(offers.iter().map(|offer| format!("{} × {}", offer.queue, offer.slots)));
-        json!({ "id": id, "offers": offers, "running": roster.holders.iter().filter(|(_, holder)| *holder == Some(*id)).count() })
+        json!({ "id": id, "offers": offers, "running": workers.owners.iter().filter(|(_, owner)| *owner == Some(*id)).count() })
     });
     let context = json!({
         "title": "Runs",
         "refreshes": true,
         "runs": Vec::from_iter(runs.iter().map(summary)),
         "next": next,
-        "cap": roster.cap.map_or(cap, |cap| cap.get() as usize),
-        "held": survey.admissions.len(),
+        "cap": workers.cap.map_or(cap, |cap| cap.get() as usize),
+        "held": snapshot.admissions.len(),
         "has_leader": client.has_leader().await?,
-        "workers": Vec::from_iter(workers),
+        "workers": Vec::from_iter(live),
     });
     render(OVERVIEW, &context)
 }
@@ -100,16 +100,16 @@ pub async fn run(
     Query(position): Query<Position>,
 ) -> Result<Response> {
     let run = client.explained(client.run(&id).await?).await?;
-    let (history, survey) = futures::try_join!(History::of(&client, &run.spec), client.survey())?;
+    let (history, snapshot) = futures::try_join!(History::of(&client, &run.spec), client.snapshot())?;
     let pages = run.spec.pages().count();
     let page = Page(position.page.min(pages - 1));
     let rows = history.page(page).await?;
     // Planning a large run again takes a while, and a leader may share this thread.
     let drawing = tokio::task::spawn_blocking(move || {
-        let timeline = Timeline::of(&run, rows, &survey.admissions, Clock::system().now());
+        let timeline = Timeline::of(&run, rows, &snapshot.admissions, Clock::system().now());
         let context = json!({
             "title": run.spec.id,
-            "refreshes": !run.is_at_rest() && timeline.is_small(),
+            "refreshes": !run.is_inactive() && timeline.is_small(),
             "run": summary(&run),
             "page": page,
             "pages": pages,

@@ -67,7 +67,7 @@ impl Timeline {
                         slot.ended_ms,
                     ),
                 });
-                let is_open = !is_settled && !run.is_at_rest();
+                let is_open = !is_settled && !run.is_inactive();
                 let current = running.get(&item.path).map(|since| (Kind::Running, *since, now)).filter(|_| is_open);
                 for (kind, start, end) in made.chain(current) {
                     spans.extend(since.filter(|since| *since < start).map(|since| (Kind::Waiting, since, start)));

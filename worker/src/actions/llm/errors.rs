@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::Provider;
 use crate::actions::reply::Reply;
 use crate::actions::secrets::Secrets;
-use crate::actions::{Performed, excerpt};
+use crate::actions::{Execution, excerpt};
 
 /// The labels of errors that no other item would fare better with.
 const ACCOUNT_LABELS: [&str; 24] = [
@@ -75,7 +75,7 @@ impl<'r> ProviderError<'r> {
         error.filter(|_| !is_finished).map(|error| Self { reply, error })
     }
 
-    pub fn judge(&self, provider: &Provider, secrets: &Secrets) -> Performed {
+    pub fn judge(&self, provider: &Provider, secrets: &Secrets) -> Execution {
         let (name, status) = (&provider.name, self.status());
         let told = excerpt(&self.reply.body, secrets);
         let with_remedy =
@@ -88,7 +88,7 @@ impl<'r> ProviderError<'r> {
         let refuses_the_cap = self.error["code"] == "unsupported_parameter"
             && self.error["param"] == provider.settings.max_tokens_field();
         let is_moderated = self.has_label(&FILTER_LABELS) || self.error["metadata"]["reasons"].is_array();
-        Performed::free(match status.as_u16() {
+        Execution::free(match status.as_u16() {
             400 if refuses_the_cap => Outcome::Blocked(with_remedy("set `max_tokens_field` for the provider")),
             404 => Outcome::Blocked(with_remedy("check the provider's `model` and `base_url`")),
             401 | 402 => Outcome::Blocked(with_remedy("check the provider's key and account")),

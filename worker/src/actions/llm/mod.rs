@@ -25,7 +25,7 @@ use self::schema::AnswerSchema;
 use super::http::{Context, Service};
 use super::reply::Reply;
 use super::secrets::Secrets;
-use super::{Performed, secrets};
+use super::{Execution, secrets};
 
 const PROBE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(10);
 const SCHEMAS_KEPT: usize = 64;
@@ -47,11 +47,11 @@ impl Provider {
         Ok(Self { name: name.into(), settings: settings.clone(), service, schemas: Cache::new(SCHEMAS_KEPT) })
     }
 
-    pub async fn ask(&self, llm: Llm, message: &Message, secrets: &Secrets) -> Performed {
+    pub async fn ask(&self, llm: Llm, message: &Message, secrets: &Secrets) -> Execution {
         let schema = match llm.schema.as_ref().map(|schema| self.schema(schema.get())).transpose() {
             Ok(schema) => schema,
             Err(cause) => {
-                return Performed::free(Outcome::Failed(Failure::new(
+                return Execution::free(Outcome::Failed(Failure::new(
                     Code::InvalidAction,
                     format!("`schema` is invalid: {cause}"),
                 )));
@@ -62,15 +62,15 @@ impl Provider {
         let context = Context { key: None, trace: message.trace };
         let reply = match self.service.send(&self.call(Method::Post, "chat/completions", json), context).await {
             Ok(reply) => reply,
-            Err(performed) => return *performed,
+            Err(execution) => return *execution,
         };
         let body = body_of(&reply, secrets);
-        let performed = match ProviderError::of(&reply, &body) {
+        let execution = match ProviderError::of(&reply, &body) {
             Some(error) => error.judge(self, secrets),
             None => answer::judge(&body, &llm, schema.as_deref(), secrets).into(),
         };
         // Failed answers are billed too. Where the usage stays unknown, the leader takes the worst case.
-        Performed { usage: answer::tokens(&body).or(performed.usage), ..performed }
+        Execution { usage: answer::tokens(&body).or(execution.usage), ..execution }
             .noting_if_failed(&reply.body, secrets)
     }
 
@@ -81,7 +81,7 @@ impl Provider {
         let answer = tokio::time::timeout(PROBE_TIMEOUT, self.service.send(&call, Context::default())).await;
         let reply = answer
             .map_err(|_| "it does not answer; check its `base_url`")?
-            .map_err(|performed| explain(performed.outcome))?;
+            .map_err(|execution| explain(execution.outcome))?;
         let listed = body_of(&reply, secrets);
         if let Some(error) = ProviderError::of(&reply, &listed)
             && (matches!(reply.status.as_u16(), 401 | 403 | 500..) || error.is_about_the_account())

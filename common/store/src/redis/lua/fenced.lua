@@ -1,7 +1,7 @@
--- Runs a leader's commands, if its term is current.
+-- Runs a leader's commands, if its session is current.
 -- KEYS: leader
--- ARGV: term, then for each command: a key that must exist for it to run (or ""), its length, and its words
--- Replies: 1 | 0 if the term is over
+-- ARGV: session, then for each command: a key that must exist for it to run (or ""), its length, and its words
+-- Replies: 1 | 0 if the session is over
 if redis.call("GET", KEYS[1]) ~= ARGV[1] then return 0 end
 local at = 2
 while at <= #ARGV do

@@ -1,10 +1,10 @@
--- Starts a term, unless another candidate's is live. A candidate may replace its own.
+-- Starts a session, unless another candidate's is live. A candidate may replace its own.
 -- KEYS: leader
--- ARGV: candidate, term (the candidate and an epoch), the lease in ms
+-- ARGV: candidate, session (the candidate and an epoch), the lease in ms
 -- Replies: 1 | 0
-local leader, candidate, term, lease_ms = KEYS[1], unpack(ARGV)
+local leader, candidate, session, lease_ms = KEYS[1], unpack(ARGV)
 
 local current = redis.call("GET", leader)
 if current and string.sub(current, 1, #candidate) ~= candidate then return 0 end
-redis.call("SET", leader, term, "PX", lease_ms)
+redis.call("SET", leader, session, "PX", lease_ms)
 return 1

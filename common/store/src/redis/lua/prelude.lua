@@ -1,5 +1,5 @@
 #!lua flags=allow-oom
--- The start of every script. All may run when Redis is full, so that work can still land and be erased; those that
+-- The start of every script. All may run when Redis is full, so that work can still be reported and be erased; those that
 -- take in new data call has_room() first.
 
 local function now_ms()
@@ -18,26 +18,26 @@ local function has_room()
   return most == 0 or tonumber(string.match(info, "\nused_memory:(%d+)")) < most * 0.8
 end
 
--- Lands what `holder` still holds, from ARGV[first] on. The landings come in sections, one for each page:
+-- Reports what `owner` still owns, from ARGV[first] on. The reports come in sections, one for each page:
 -- its run's bundle key, its slots key, a count, that many tokens, and a path and a slot for each.
 -- An empty slot fills nothing.
 -- The notice is one string, of tokens and slots between NUL bytes, which JSON cannot hold.
-local function land(holders, inbox, holder, first)
+local function report(owners, inbox, owner, first)
   local args, at, notice, noted = ARGV, first, {}, 0
   while at <= #args do
     local bundle, slots, count = args[at], args[at + 1], tonumber(args[at + 2])
-    local landed, fills, freed, filled = {}, {}, 0, 0
-    local current = redis.call("HMGET", holders, unpack(args, at + 3, at + 2 + count))
+    local reported, fills, freed, filled = {}, {}, 0, 0
+    local current = redis.call("HMGET", owners, unpack(args, at + 3, at + 2 + count))
     for i = 1, count do
-      if current[i] == holder then
+      if current[i] == owner then
         local token, path, slot = args[at + 2 + i], args[at + 1 + count + 2 * i], args[at + 2 + count + 2 * i]
-        landed[freed + 1], notice[noted + 1], notice[noted + 2] = token, token, slot
+        reported[freed + 1], notice[noted + 1], notice[noted + 2] = token, token, slot
         freed, noted = freed + 1, noted + 2
         if slot ~= "" then fills[filled + 1], fills[filled + 2], filled = path, slot, filled + 2 end
       end
     end
     if filled > 0 and redis.call("EXISTS", bundle) == 1 then redis.call("HSET", slots, unpack(fills)) end
-    if freed > 0 then redis.call("HDEL", holders, unpack(landed)) end
+    if freed > 0 then redis.call("HDEL", owners, unpack(reported)) end
     at = at + 3 * (count + 1)
   end
   if noted > 0 then redis.call("XADD", inbox, "*", "landed", table.concat(notice, "\0")) end

@@ -1,11 +1,11 @@
 -- Reads what earlier leaders left, and notices whether Redis has restarted, failed over or been wiped since.
 -- KEYS: leader, server, admissions, active
--- ARGV: term, the lease in ms, "1" if the caller has seen this namespace in use
--- Replies: {cohorts of admissions, active run ids, ms to admit nothing} | nil if the term is over
+-- ARGV: session, the lease in ms, "1" if the caller has seen this namespace in use
+-- Replies: {cohorts of admissions, active run ids, ms to admit nothing} | nil if the session is over
 local leader, server, admissions, active = unpack(KEYS)
-local term, lease_ms, was_in_use = unpack(ARGV)
+local session, lease_ms, was_in_use = unpack(ARGV)
 
-if redis.call("GET", leader) ~= term then return nil end
+if redis.call("GET", leader) ~= session then return nil end
 local process = string.match(redis.call("INFO", "server"), "run_id:(%x+)")
 local known = redis.call("HGET", server, "process")
 if known ~= process then

@@ -1,8 +1,8 @@
 -- Creates a run and tells the leader. A repeat changes nothing.
--- KEYS: run, bundle, inputs, stock, runs, inbox, uploads
+-- KEYS: run, bundle, inputs, cache, runs, inbox, uploads
 -- ARGV: id, run key, revision, spec, controls, listing, bundle, the number of rows uploaded before, the last rows
 -- Replies: "ok" | "taken" | "full" | "incomplete"
-local run, bundle, inputs, stock, runs, inbox, uploads = unpack(KEYS)
+local run, bundle, inputs, cache, runs, inbox, uploads = unpack(KEYS)
 local id, key, revision, spec, controls, listing, workflow, uploaded = unpack(ARGV, 1, 8)
 
 local owner = redis.call("HGET", run, "key")
@@ -11,7 +11,7 @@ if redis.call("LLEN", inputs) ~= tonumber(uploaded) then return "incomplete" end
 if not has_room() then return "full" end
 if #ARGV > 8 then redis.call("RPUSH", inputs, unpack(ARGV, 9)) end
 redis.call("PERSIST", inputs)
-redis.call("PERSIST", stock)
+redis.call("PERSIST", cache)
 redis.call("SET", bundle, workflow)
 redis.call("HSET", run, "key", key, "revision", revision, "spec", spec, "controls", controls)
 redis.call("HDEL", uploads, key)

@@ -1,5 +1,5 @@
 -- Adds results for a run to reuse. It is not yet submitted, so they expire. A repeat changes nothing.
--- KEYS: stock
+-- KEYS: cache
 -- ARGV: the expiry in ms, then keys and results
 -- Replies: "ok" | "full"
 if not has_room() then return "full" end

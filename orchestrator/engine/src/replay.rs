@@ -42,7 +42,7 @@ pub type Answer = (Millis, Result<Value, Failure>);
 
 /// What came of a row, as far as it got.
 #[derive(Default)]
-pub struct Rehearsed {
+pub struct Replayed {
     /// None unless the row ended.
     pub errors: Vec<StepFailure>,
     pub has_fallen_back: bool,
@@ -50,30 +50,30 @@ pub struct Rehearsed {
     pub dropped: Vec<(Path, Vec<Dropped>)>,
 }
 
-pub struct Rehearsal(Planner);
+pub struct Replay(Planner);
 
-impl Rehearsal {
+impl Replay {
     pub fn new(program: Arc<Program>) -> Self {
         Self(Planner::new(program))
     }
 
-    /// Items are settled in the order of their answers' times, and one without an answer never is.
+    /// Items are completed in the order of their answers' times, and one without an answer never is.
     pub fn row(
         &mut self,
         row: usize,
         path: Path,
         input: Result<Value, Failure>,
         mut answer: impl FnMut(PlannedItem) -> Option<Answer>,
-    ) -> Rehearsed {
+    ) -> Replayed {
         let planner = &mut self.0;
         planner.start_row(row, path, input);
         let (mut planned, mut answers, mut released_by) = (0, BTreeMap::new(), None);
-        let mut rehearsed = Rehearsed::default();
+        let mut replayed = Replayed::default();
         loop {
             match planner.effects.pop_front() {
-                Some(Effect::RowEnded(_, ended)) => return Rehearsed { errors: ended.errors().to_vec(), ..rehearsed },
-                Some(Effect::FellBack(_)) => rehearsed.has_fallen_back = true,
-                Some(Effect::Trimmed(path, dropped)) => rehearsed.dropped.push((path, dropped)),
+                Some(Effect::RowEnded(_, ended)) => return Replayed { errors: ended.errors().to_vec(), ..replayed },
+                Some(Effect::FellBack(_)) => replayed.has_fallen_back = true,
+                Some(Effect::Trimmed(path, dropped)) => replayed.dropped.push((path, dropped)),
                 Some(Effect::Dropped(..)) => {}
                 Some(Effect::Ready(id)) => {
                     let Some(node) = planner.node(id) else { continue };
@@ -92,10 +92,10 @@ impl Rehearsal {
                 None => {
                     let Some(((_, number), (id, result))) = answers.pop_first() else {
                         planner.abandon_row(row);
-                        return rehearsed;
+                        return replayed;
                     };
                     released_by = Some(number);
-                    planner.settle_item(id, result, None);
+                    planner.complete_item(id, result, None);
                 }
             }
         }

@@ -20,7 +20,7 @@ const EXTENSION: &str = ".sqlite";
 const LONGEST_SWEEP_INTERVAL: Duration = Duration::from_secs(3600);
 const UPLOAD_EXPIRY: Duration = Duration::from_secs(3600);
 
-pub struct Shelf {
+pub struct LocalRuns {
     folder: PathBuf,
     retention: Option<Duration>,
 }
@@ -28,7 +28,7 @@ pub struct Shelf {
 /// While this is held, no other command removes the run's file for being empty.
 pub struct UploadLock(#[expect(dead_code, reason = "it holds the lock")] File);
 
-impl Shelf {
+impl LocalRuns {
     pub fn new(config: &Config) -> Self {
         Self { folder: config.state_dir.join(&config.namespace), retention: config.retention() }
     }

@@ -2,23 +2,23 @@ use std::sync::Arc;
 
 use fanfold_common::action::QueueName;
 use fanfold_common::ids::Fingerprint;
-use fanfold_common::records::{Hold, Limits, Offer};
+use fanfold_common::records::{Limits, Offer, QueuePause};
 use fanfold_common::time::Millis;
 use fanfold_common::waiting::Obstacle;
 
 use super::pacer::Pacer;
 
 /// A 429 costs no attempt, so `Retry-After: 0` would otherwise make a busy loop.
-const SHORTEST_HOLD_MS: Millis = 100;
-const FIRST_HOLD_MS: Millis = 1000;
-const LONGEST_GUESSED_HOLD_MS: Millis = 60_000;
-const LONGEST_HOLD_MS: Millis = 3_600_000;
+const SHORTEST_PAUSE_MS: Millis = 100;
+const FIRST_PAUSE_MS: Millis = 1000;
+const LONGEST_GUESSED_PAUSE_MS: Millis = 60_000;
+const LONGEST_PAUSE_MS: Millis = 3_600_000;
 
 /// What the whole fleet can take from one queue.
 #[derive(Default)]
-pub struct Supply {
+pub struct QueueState {
     pub(super) waiting: usize,
-    pub(super) held: usize,
+    pub(super) permits: usize,
     /// The sum of the live workers' slots.
     room: usize,
     pub limits: Limits,
@@ -35,13 +35,13 @@ pub struct Supply {
 
 struct Throttle {
     until: Millis,
-    /// The last hold that was guessed, for want of a usable `Retry-After`.
+    /// The last pause that was guessed, for want of a usable `Retry-After`.
     guess: Millis,
     /// The first 429 since the last success.
     since: Option<Millis>,
 }
 
-impl Supply {
+impl QueueState {
     pub(super) fn withdraw_offers(&mut self) {
         (self.room, self.limits, self.version, self.has_mixed_versions, self.fingerprints) = Default::default();
     }
@@ -64,17 +64,17 @@ impl Supply {
     pub(super) fn startable(&self, now: Millis) -> usize {
         let is_throttled = self.throttle.as_ref().is_some_and(|throttle| now < throttle.until);
         let unpaced =
-            self.limits.concurrency.map_or(usize::MAX, |most| (most.get() as usize).saturating_sub(self.held));
+            self.limits.concurrency.map_or(usize::MAX, |most| (most.get() as usize).saturating_sub(self.permits));
         // A paced queue needs room for its next item, and no more.
         if is_throttled || now < self.opens_at() {
-            unpaced.min(usize::from(!is_throttled || self.held == 0))
+            unpaced.min(usize::from(!is_throttled || self.permits == 0))
         } else {
             unpaced
         }
     }
 
     pub(super) fn is_in_use(&self) -> bool {
-        self.room + self.waiting + self.held > 0 || self.throttle.is_some() || self.limits != Limits::default()
+        self.room + self.waiting + self.permits > 0 || self.throttle.is_some() || self.limits != Limits::default()
     }
 
     pub(super) fn obstacle(&self, now: Millis) -> Option<Obstacle> {
@@ -85,10 +85,10 @@ impl Supply {
             return Some(Obstacle::Throttled);
         }
         let Limits { concurrency, rpm, tpm, .. } = self.limits;
-        (concurrency.filter(|most| self.held >= most.get() as usize).map(Obstacle::QueueConcurrency))
+        (concurrency.filter(|most| self.permits >= most.get() as usize).map(Obstacle::QueueConcurrency))
             .or(tpm.filter(|_| now < self.tokens.opens_at()).map(Obstacle::Tpm))
             .or(rpm.filter(|_| now < self.requests.opens_at()).map(Obstacle::Rpm))
-            .or((self.held >= self.room).then_some(Obstacle::WorkersFull))
+            .or((self.permits >= self.room).then_some(Obstacle::WorkersFull))
     }
 
     pub(super) fn opens_at(&self) -> Millis {
@@ -96,14 +96,14 @@ impl Supply {
         self.throttle.as_ref().map_or(paced, |throttle| throttle.until.max(paced))
     }
 
-    pub(super) fn hold(&mut self, tokens: u64, now: Millis) {
-        self.held += 1;
+    pub(super) fn acquire(&mut self, tokens: u64, now: Millis) {
+        self.permits += 1;
         self.limits.rpm.into_iter().for_each(|rpm| self.requests.take(1, rpm.into(), now));
         self.limits.tpm.into_iter().for_each(|tpm| self.tokens.take(tokens, tpm, now));
     }
 
     /// Replaces the tokens that were reserved for a call with those that it used.
-    pub fn settle(&mut self, reserved: u64, used: u64, now: Millis) {
+    pub fn reconcile(&mut self, reserved: u64, used: u64, now: Millis) {
         match self.limits.tpm {
             Some(tpm) if used > reserved => self.tokens.take((used - reserved).min(tpm.get()), tpm, now),
             Some(tpm) => self.tokens.give_back(reserved - used, tpm, now),
@@ -112,8 +112,8 @@ impl Supply {
     }
 
     /// Absent if it would be over before another leader could take over.
-    pub(super) fn lasting_hold(&self, queue: &QueueName, now: Millis) -> Option<Hold> {
-        (self.opens_at() > now + SHORTEST_HOLD_MS).then(|| Hold {
+    pub(super) fn lasting_pause(&self, queue: &QueueName, now: Millis) -> Option<QueuePause> {
+        (self.opens_at() > now + SHORTEST_PAUSE_MS).then(|| QueuePause {
             queue: queue.clone(),
             throttled_until: self.throttle.as_ref().map_or(0, |throttle| throttle.until),
             requests_until: self.requests.opens_at(),
@@ -121,31 +121,31 @@ impl Supply {
         })
     }
 
-    pub fn keep_to(&mut self, hold: &Hold) {
-        self.throttle = Some(Throttle { until: hold.throttled_until, guess: 0, since: None });
-        (self.requests, self.tokens) = (Pacer::opening_at(hold.requests_until), Pacer::opening_at(hold.tokens_until));
+    pub fn inherit_pause(&mut self, pause: &QueuePause) {
+        self.throttle = Some(Throttle { until: pause.throttled_until, guess: 0, since: None });
+        (self.requests, self.tokens) = (Pacer::opening_at(pause.requests_until), Pacer::opening_at(pause.tokens_until));
     }
 
     pub(super) fn release(&mut self) {
-        self.held -= 1;
+        self.permits -= 1;
     }
 
-    /// Holds the queue back after a 429 that came at `at`.
+    /// Pauses the queue after a 429 that came at `at`.
     pub fn throttle(&mut self, at: Millis, retry_after: Option<Millis>) {
         let throttle = self.throttle.get_or_insert(Throttle { until: 0, guess: 0, since: None });
-        // A queue that has been idle since its last hold starts with a clean record.
-        if at > throttle.until + LONGEST_GUESSED_HOLD_MS {
+        // A queue that has been idle since its last pause starts with a clean record.
+        if at > throttle.until + LONGEST_GUESSED_PAUSE_MS {
             (throttle.guess, throttle.since) = (0, None);
         }
         throttle.since.get_or_insert(at);
-        let wait = retry_after.filter(|wait| *wait <= LONGEST_HOLD_MS).unwrap_or_else(|| {
+        let wait = retry_after.filter(|wait| *wait <= LONGEST_PAUSE_MS).unwrap_or_else(|| {
             // The other calls that were in flight are refused too, and must not double it again.
             if at >= throttle.until || throttle.guess == 0 {
-                throttle.guess = (throttle.guess * 2).clamp(FIRST_HOLD_MS, LONGEST_GUESSED_HOLD_MS);
+                throttle.guess = (throttle.guess * 2).clamp(FIRST_PAUSE_MS, LONGEST_GUESSED_PAUSE_MS);
             }
             throttle.guess
         });
-        throttle.until = throttle.until.max(at + wait.max(SHORTEST_HOLD_MS));
+        throttle.until = throttle.until.max(at + wait.max(SHORTEST_PAUSE_MS));
     }
 
     /// How long the queue has met nothing but 429s.
@@ -153,8 +153,8 @@ impl Supply {
         self.throttle.as_ref().and_then(|throttle| throttle.since).map_or(0, |since| now.saturating_sub(since))
     }
 
-    /// After a success, or a `resume`. A hold that has begun still runs its course.
-    pub fn forgive(&mut self, now: Millis) {
+    /// After a success, or a `resume`. A pause that has begun still runs its course.
+    pub fn reset_throttle(&mut self, now: Millis) {
         self.throttle.take_if(|throttle| throttle.until <= now);
         if let Some(throttle) = &mut self.throttle {
             (throttle.guess, throttle.since) = (0, None);

@@ -13,20 +13,20 @@ use super::secrets::Secrets;
 const EXCERPT_BYTES: usize = 500;
 pub const OUTPUT_KEPT: usize = 4096;
 
-pub struct Performed {
+pub struct Execution {
     pub outcome: Outcome,
     /// Absent if it is unknown.
     pub usage: Option<Tokens>,
     pub output: Option<String>,
 }
 
-impl From<Outcome> for Performed {
+impl From<Outcome> for Execution {
     fn from(outcome: Outcome) -> Self {
         Self { outcome, usage: None, output: None }
     }
 }
 
-impl Performed {
+impl Execution {
     /// For a call that was never made, or that no provider bills.
     pub(super) fn free(outcome: Outcome) -> Self {
         Self { usage: Some(Tokens::default()), ..outcome.into() }

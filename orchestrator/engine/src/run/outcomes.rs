@@ -1,4 +1,4 @@
-//! What a landed or stored slot means for its item: a result, a failure or another attempt.
+//! What a reported or stored slot means for its item: a result, a failure or another attempt.
 
 use fanfold_common::action::{Demand, QueueName};
 use fanfold_common::event::EventKind;
@@ -11,10 +11,10 @@ use fanfold_common::time::Millis;
 use fanfold_language::data::Value;
 
 use super::LiveRun;
-use super::doubts::{Failed, StepKey};
+use super::failing_steps::{Failed, StepKey};
 use super::forbidden::Waiting;
 use super::lifecycle::Event;
-use crate::Desk;
+use crate::Context;
 use crate::events::Source;
 use crate::node::NodeId;
 use crate::observation::{AttemptOutcome, EndedAttempt, Observation};
@@ -23,7 +23,7 @@ use crate::verdict::{After, Verdict, judge};
 /// Where a slot comes from.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Origin {
-    Landing {
+    Worker {
         admitted_ms: Millis,
     },
     /// The leader has just filled it.
@@ -33,19 +33,19 @@ pub enum Origin {
 }
 
 impl LiveRun {
-    pub fn landed(&mut self, item: Option<NodeId>, admission: Admission, slot: Option<Slot>, desk: &mut Desk) {
+    pub fn reported(&mut self, item: Option<NodeId>, admission: Admission, slot: Option<Slot>, context: &mut Context) {
         let address = admission.slot;
-        let origin = Origin::Landing { admitted_ms: admission.at_ms };
+        let origin = Origin::Worker { admitted_ms: admission.at_ms };
         match (item.filter(|id| self.items.contains(*id)), slot) {
             (Some(id), slot) => {
-                self.apply(id, Event::Report, desk);
+                self.apply(id, Event::Report, context);
                 match slot {
-                    Some(slot) => self.consider(id, slot, origin, desk),
-                    None => self.line_up(id, desk.now, desk),
+                    Some(slot) => self.judge_slot(id, slot, origin, context),
+                    None => self.enqueue(id, context.now, context),
                 }
-                self.act_on_effects(desk);
+                self.act_on_effects(context);
             }
-            // Its item may be planned later, in a page that was read before this landed.
+            // Its item may be planned later, in a page that was read before this was reported.
             (None, Some(slot)) if item.is_none() => {
                 drop(self.rows.page(address.page).map(|page| page.slots.insert(address.path, slot)))
             }
@@ -53,11 +53,11 @@ impl LiveRun {
         }
     }
 
-    pub(super) fn consider(&mut self, id: NodeId, slot: Slot, origin: Origin, desk: &mut Desk) {
+    pub(super) fn judge_slot(&mut self, id: NodeId, slot: Slot, origin: Origin, context: &mut Context) {
         let (current, retry) = self.items[id].attempt.expect("an action is rendered before its slot is judged");
-        let admitted_ms = if let Origin::Landing { admitted_ms } = origin { Some(admitted_ms) } else { None };
+        let admitted_ms = if let Origin::Worker { admitted_ms } = origin { Some(admitted_ms) } else { None };
         let source = (origin != Origin::Store).then_some(Source { attempt: slot.attempt.number, worker: slot.worker });
-        let ended_ms = if source.is_some() { desk.now } else { slot.ended_ms.min(desk.now) };
+        let ended_ms = if source.is_some() { context.now } else { slot.ended_ms.min(context.now) };
         let took_ms = slot.worker.map(|_| slot.ended_ms.saturating_sub(slot.started_ms));
         let setback = (slot.attempt.action == current.action && !matches!(slot.outcome, Outcome::Succeeded(_)))
             .then(|| slot.clone());
@@ -74,19 +74,19 @@ impl LiveRun {
             Verdict::Succeeded(value) => {
                 let queue = &self.items[id].queue;
                 if admitted_ms.is_some() {
-                    desk.scheduler.supply(queue).forgive(desk.now);
+                    context.scheduler.queue_state(queue).reset_throttle(context.now);
                 }
                 if let QueueName::Provider(_) = queue {
                     let order = self.node(id).place.order();
                     self.forbidden.note_success(queue, order, admitted_ms);
                 }
-                self.settle(id, Ok(value), source, took_ms, desk);
+                self.complete(id, Ok(value), source, took_ms, context);
             }
-            Verdict::Failed(failure) => self.settle(id, Err(failure), source, took_ms, desk),
-            Verdict::Stale => self.start_afresh(id, desk),
+            Verdict::Failed(failure) => self.complete(id, Err(failure), source, took_ms, context),
+            Verdict::Stale => self.start_afresh(id, context),
             Verdict::Stopped(attempt) => {
                 self.items[id].attempt = Some((attempt, retry));
-                self.line_up(id, desk.now, desk);
+                self.enqueue(id, context.now, context);
             }
             Verdict::Again { next, cause, after } => {
                 let path = self.node(id).place.path.clone();
@@ -101,29 +101,31 @@ impl LiveRun {
                     } else {
                         AttemptOutcome::Retried
                     };
-                    self.observe(id, outcome, source, Some(&cause), desk);
+                    self.observe(id, outcome, source, Some(&cause), context);
                     self.planner.events.record(EventKind::Retrying, &path, source, None, Some(&cause));
                 }
-                let mut at = desk.now;
+                let mut at = context.now;
                 match after {
-                    After::Wait(range) => at = ended_ms + desk.random.u64(range),
-                    After::Throttle(wait) => desk.scheduler.supply(&self.items[id].queue).throttle(ended_ms, wait),
+                    After::Wait(range) => at = ended_ms + context.random.u64(range),
+                    After::Throttle(wait) => {
+                        context.scheduler.queue_state(&self.items[id].queue).throttle(ended_ms, wait)
+                    }
                     After::Resume => self.pause(cause.at(&path).to_string()),
                     After::Evidence => {
                         let (item, node) = (&self.items[id], self.node(id));
                         let waiting = Waiting {
                             queue: item.queue.clone(),
                             order: node.place.order(),
-                            since: desk.now,
+                            since: context.now,
                             failure: cause,
                             has_failed_before: item.has_failed_before,
                             falls_back: node.item().0.policy.falls_back,
                         };
                         self.forbidden.add(id, waiting);
-                        return self.apply(id, Event::Park, desk);
+                        return self.apply(id, Event::Park, context);
                     }
                 }
-                self.line_up(id, at, desk);
+                self.enqueue(id, at, context);
             }
         }
     }
@@ -136,13 +138,13 @@ impl LiveRun {
         self.update.slots.push((SlotAddress { path, ..address }, slot));
     }
 
-    pub(super) fn settle(
+    pub(super) fn complete(
         &mut self,
         id: NodeId,
         result: Result<Value, Failure>,
         source: Option<Source>,
         took_ms: Option<Millis>,
-        desk: &mut Desk,
+        context: &mut Context,
     ) {
         if let Some(source) = source {
             let outcome = match (&result, &self.node(id).item().0.fallback) {
@@ -150,21 +152,28 @@ impl LiveRun {
                 (Err(_), Some(_)) => AttemptOutcome::FellBack,
                 (Err(_), None) => AttemptOutcome::Failed,
             };
-            self.observe(id, outcome, source, result.as_ref().err(), desk);
+            self.observe(id, outcome, source, result.as_ref().err(), context);
         }
         self.count_ended(id, result.as_ref().err(), took_ms);
         // A reused result says nothing of the account as it is now, and a fallback would hide that it is shut.
         let is_reused = result.is_ok() && took_ms.is_none();
         if !(is_reused && self.node(id).item().0.policy.falls_back) {
-            self.weigh_step(id, result.as_ref().err(), source.is_some());
+            self.note_step_outcome(id, result.as_ref().err(), source.is_some());
         }
-        self.forget_item(id, desk);
-        self.planner.settle_item(id, result, source);
+        self.forget_item(id, context);
+        self.planner.complete_item(id, result, source);
     }
 
-    fn observe(&self, id: NodeId, outcome: AttemptOutcome, source: Source, failure: Option<&Failure>, desk: &mut Desk) {
+    fn observe(
+        &self,
+        id: NodeId,
+        outcome: AttemptOutcome,
+        source: Source,
+        failure: Option<&Failure>,
+        context: &mut Context,
+    ) {
         let node = self.node(id);
-        desk.observations.push(Observation::AttemptEnded(EndedAttempt {
+        context.observations.push(Observation::AttemptEnded(EndedAttempt {
             run: self.spec.clone(),
             queue: self.items.get(id).map(|item| item.queue.clone()),
             step: node.item().0.label.clone(),
@@ -175,14 +184,14 @@ impl LiveRun {
         }));
     }
 
-    pub(super) fn weigh_step(&mut self, id: NodeId, failure: Option<&Failure>, has_just_ended: bool) {
+    pub(super) fn note_step_outcome(&mut self, id: NodeId, failure: Option<&Failure>, has_just_ended: bool) {
         let Some((node, item)) = self.planner.node(id).zip(self.items.get(id)).filter(|_| self.spec.batch.is_some())
         else {
             return;
         };
         let (step, place) = (node.item().0, &node.place);
         let key = StepKey { label: step.label.clone(), number: step.number, queue: item.queue.clone() };
-        let Some(failure) = failure else { return self.doubts.note_success(key) };
+        let Some(failure) = failure else { return self.failing_steps.note_success(key) };
         // An action that cannot be rendered has no slot to say that it has failed before.
         let has_failed_before = item.has_failed_before || item.attempt.is_none() && self.controls.generation > 0;
         let failed = Failed {
@@ -191,7 +200,7 @@ impl LiveRun {
             is_new: has_just_ended && !has_failed_before,
             falls_back: step.policy.falls_back,
         };
-        self.doubts.note_failure(key, failed);
+        self.failing_steps.note_failure(key, failed);
     }
 
     /// An item that no worker ran took no time.

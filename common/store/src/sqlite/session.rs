@@ -3,14 +3,14 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use fanfold_common::ids::{CandidateId, Epoch, RunId, WorkerId};
-use fanfold_common::records::{Commit, Cursor, Landing, Notice, Recovered, Roster};
+use fanfold_common::records::{AttemptReport, Commit, Cursor, Notice, Recovered, Workers};
 use fanfold_common::time::Millis;
 
 use super::SqliteStore;
 use super::ledger::Ledger;
-use crate::{Result, Term, Topic};
+use crate::{LeaderSession, Result, Topic};
 
-pub struct SqliteTerm {
+pub struct SqliteSession {
     store: SqliteStore,
     candidate: CandidateId,
     epoch: Epoch,
@@ -18,7 +18,7 @@ pub struct SqliteTerm {
     foreign_version: AtomicI64,
 }
 
-impl SqliteTerm {
+impl SqliteSession {
     pub fn new(store: SqliteStore, candidate: CandidateId, epoch: Epoch, lease: Duration) -> Result<Self> {
         let foreign_version = store.read(|tables| tables.foreign_version())?.into();
         Ok(Self { store, candidate, epoch, lease, foreign_version })
@@ -48,7 +48,7 @@ impl SqliteTerm {
 }
 
 #[async_trait]
-impl Term for SqliteTerm {
+impl LeaderSession for SqliteSession {
     async fn renew(&self) -> Result<()> {
         self.extend(self.lease)
     }
@@ -60,17 +60,17 @@ impl Term for SqliteTerm {
     async fn recover(&self) -> Result<Recovered> {
         self.fenced(|ledger| {
             Ok(Recovered {
-                holds: ledger.holds.clone(),
+                pauses: ledger.pauses.clone(),
                 admissions: ledger.admissions.clone().into_iter().collect(),
-                runs: self.store.read(|tables| tables.run_ids(|run| !run.is_at_rest()))?,
+                runs: self.store.read(|tables| tables.run_ids(|run| !run.is_inactive()))?,
                 ..Recovered::default()
             })
         })
     }
 
-    async fn roster(&self) -> Result<Roster> {
+    async fn workers(&self) -> Result<Workers> {
         self.notice_foreign_writes()?;
-        Ok(self.store.0.ledger.lock().roster())
+        Ok(self.store.0.ledger.lock().workers())
     }
 
     async fn notices(&self, cursor: Cursor) -> Result<(Cursor, Vec<Notice>)> {
@@ -84,13 +84,13 @@ impl Term for SqliteTerm {
         }
     }
 
-    async fn revoke(&self, holder: Option<WorkerId>, landings: &[Landing]) -> Result<()> {
+    async fn revoke(&self, owner: Option<WorkerId>, reports: &[AttemptReport]) -> Result<()> {
         self.store.note(|ledger| {
             ledger.fence(self.epoch)?;
-            if holder.is_some_and(|worker| ledger.is_live(worker)) {
+            if owner.is_some_and(|worker| ledger.is_live(worker)) {
                 return Ok(());
             }
-            self.store.land_held(ledger, holder, landings)
+            self.store.report_owned(ledger, owner, reports)
         })
     }
 
@@ -102,10 +102,10 @@ impl Term for SqliteTerm {
             ledger.commit(commit);
             Ok(())
         })?;
-        let changed = commit.runs.iter().filter(|run| run.rings).map(|run| Topic::Run(run.key));
+        let changed = commit.runs.iter().filter(|run| run.notifies).map(|run| Topic::Run(run.key));
         changed
             .chain((!commit.to_stop.is_empty()).then_some(Topic::Stops))
-            .for_each(|topic| self.store.0.bell.ring(topic));
+            .for_each(|topic| self.store.0.notifier.notify(topic));
         Ok(())
     }
 

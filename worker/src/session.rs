@@ -1,4 +1,4 @@
-//! A worker's time under one identity and one lease, and the tokens that it holds.
+//! A worker's time under one identity and one lease, and the tokens that it owns.
 
 use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use fanfold_common::action::QueueName;
 use fanfold_common::ids::{Token, WorkerId};
-use fanfold_common::records::{Landing, Offer};
+use fanfold_common::records::{AttemptReport, Offer};
 use futures::future::join_all;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -14,28 +14,28 @@ use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use crate::lander::{Lander, Receipt};
+use crate::reporter::{Receipt, Reporter};
 use crate::{Shutdown, Worker, feed, heartbeat};
 
-pub struct Tenure {
+pub struct WorkerSession {
     pub id: WorkerId,
     pub worker: Arc<Worker>,
     /// No item may run past this. It is absent until the first heartbeat has been answered.
     pub valid_until: watch::Sender<Option<Instant>>,
     /// Asks for a heartbeat now.
     pub beat: Notify,
-    /// Set when the worker drains, and when the tenure ends.
+    /// Set when the worker drains, and when the session ends.
     pub closing: CancellationToken,
     end: CancellationToken,
-    lander: Lander,
-    held: Mutex<FxHashMap<Token, Held>>,
+    reporter: Reporter,
+    owned: Mutex<FxHashMap<Token, Owned>>,
     emptied: Notify,
     /// Each with whether its queue is being consumed.
     offers: Mutex<BTreeMap<QueueName, (Offer, bool)>>,
 }
 
-/// A token is held from before it is claimed until after it has landed, so a repeated message never runs it twice.
-struct Held {
+/// A token is owned from before it is claimed until after it has been reported, so a repeated message never runs it twice.
+struct Owned {
     /// Dropping this stops the item.
     running: Option<oneshot::Sender<()>>,
     is_claimed: bool,
@@ -44,11 +44,11 @@ struct Held {
 /// Completes when its item must stop.
 pub type Stop = oneshot::Receiver<()>;
 
-impl Tenure {
-    pub fn new(worker: Arc<Worker>, lander: Lander, shutdown: &Shutdown) -> Self {
-        let (valid_until, beat, held, emptied, offers) = Default::default();
+impl WorkerSession {
+    pub fn new(worker: Arc<Worker>, reporter: Reporter, shutdown: &Shutdown) -> Self {
+        let (valid_until, beat, owned, emptied, offers) = Default::default();
         let (closing, end) = (shutdown.draining.child_token(), shutdown.handing_back.child_token());
-        Self { id: WorkerId::random(), worker, valid_until, beat, closing, end, lander, held, emptied, offers }
+        Self { id: WorkerId::random(), worker, valid_until, beat, closing, end, reporter, owned, emptied, offers }
     }
 
     pub async fn serve(self: Arc<Self>) {
@@ -56,7 +56,7 @@ impl Tenure {
         let feeds = async {
             let mut lease = self.valid_until.subscribe();
             if self.closing.run_until_cancelled(lease.wait_for(Option::is_some)).await.is_some() {
-                join_all(self.worker.performer.offers().into_iter().map(|offer| feed::run(&self, offer))).await;
+                join_all(self.worker.executor.offers().into_iter().map(|offer| feed::run(&self, offer))).await;
             }
             self.end.cancel();
         };
@@ -64,10 +64,10 @@ impl Tenure {
             self.end.run_until_cancelled(heartbeat::keep_lease(&self)).await;
             self.end.cancel();
             self.closing.cancel();
-            self.held.lock().values_mut().for_each(|held| held.running = None);
+            self.owned.lock().values_mut().for_each(|owned| owned.running = None);
         };
         tokio::join!(feeds, lease);
-        while !self.held.lock().is_empty() {
+        while !self.owned.lock().is_empty() {
             self.emptied.notified().await;
         }
         let _else_it_lapses = self.worker.store.leave(self.id).await;
@@ -94,40 +94,40 @@ impl Tenure {
         let offers = self.offers.lock();
         let consumed = offers.values().filter(|(_, is_consuming)| *is_consuming).count();
         let offered = offers.values().map(|(offer, _)| offer).filter(|offer| offer.slots > 0);
-        (offered.cloned().collect(), consumed == self.worker.performer.offers().len())
+        (offered.cloned().collect(), consumed == self.worker.executor.offers().len())
     }
 
-    /// Returns nothing if the token is held already.
-    pub fn hold(&self, token: Token) -> Option<Stop> {
-        let mut held = self.held.lock();
-        let Entry::Vacant(vacancy) = held.entry(token) else { return None };
+    /// Returns nothing if the token is owned already.
+    pub fn own(&self, token: Token) -> Option<Stop> {
+        let mut owned = self.owned.lock();
+        let Entry::Vacant(vacancy) = owned.entry(token) else { return None };
         let (running, stop) = oneshot::channel();
-        vacancy.insert(Held { running: Some(running), is_claimed: false });
+        vacancy.insert(Owned { running: Some(running), is_claimed: false });
         Some(stop)
     }
 
     pub fn confirm(&self, tokens: impl Iterator<Item = Token>) {
-        let mut held = self.held.lock();
-        tokens.for_each(|token| _ = held.entry(token).and_modify(|held| held.is_claimed = true));
+        let mut owned = self.owned.lock();
+        tokens.for_each(|token| _ = owned.entry(token).and_modify(|owned| owned.is_claimed = true));
     }
 
-    /// Each token that is held, with whether its claim has been granted.
-    pub fn holdings(&self) -> FxHashMap<Token, bool> {
-        self.held.lock().iter().map(|(token, held)| (*token, held.is_claimed)).collect()
+    /// Each token that is owned, with whether its claim has been granted.
+    pub fn owned(&self) -> FxHashMap<Token, bool> {
+        self.owned.lock().iter().map(|(token, owned)| (*token, owned.is_claimed)).collect()
     }
 
     pub fn stop(&self, token: Token) {
-        self.held.lock().entry(token).and_modify(|held| held.running = None);
+        self.owned.lock().entry(token).and_modify(|owned| owned.running = None);
     }
 
-    pub fn land(self: &Arc<Self>, landing: Landing, receipt: Option<Receipt>) {
-        self.lander.send(self.clone(), landing, receipt);
+    pub fn report(self: &Arc<Self>, report: AttemptReport, receipt: Option<Receipt>) {
+        self.reporter.send(self.clone(), report, receipt);
     }
 
     pub fn release(&self, tokens: impl Iterator<Item = Token>) {
-        let mut held = self.held.lock();
-        tokens.for_each(|token| drop(held.remove(&token)));
-        if held.is_empty() {
+        let mut owned = self.owned.lock();
+        tokens.for_each(|token| drop(owned.remove(&token)));
+        if owned.is_empty() {
             self.emptied.notify_one();
         }
     }

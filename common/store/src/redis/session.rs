@@ -1,4 +1,4 @@
-//! A leader's term. It has its own connections, which never reconnect, so it ends with the Redis process it began on.
+//! A leader's session. It has its own connections, which never reconnect, so it ends with the Redis process it began on.
 
 use std::num::NonZeroU32;
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use fanfold_common::ids::{RunId, Token, WorkerId};
-use fanfold_common::records::{Commit, Cursor, Landing, Notice, Offer, Recovered, Roster, RunUpdate};
+use fanfold_common::records::{AttemptReport, Commit, Cursor, Notice, Offer, Recovered, RunUpdate, Workers};
 use fanfold_common::time::{Millis, millis};
 use fanfold_common::{Json, encode};
 use parking_lot::Mutex;
@@ -21,12 +21,12 @@ use super::link::Connection;
 use super::script::{CHUNK, Call, Id};
 use super::server::Server;
 use super::{data_timeout, parse, parse_all, script};
-use crate::{Result, StoreError, Term, Topic, decode};
+use crate::{LeaderSession, Result, StoreError, Topic, decode};
 
 const ENTRIES_PER_READ: usize = 512;
 const LONGEST_BLOCK: Duration = Duration::from_secs(2);
 
-pub struct RedisTerm {
+pub struct RedisSession {
     server: Arc<Server>,
     keys: Arc<Keys>,
     name: String,
@@ -39,7 +39,7 @@ pub struct RedisTerm {
     cohorts: Mutex<Cohorts>,
 }
 
-impl RedisTerm {
+impl RedisSession {
     pub async fn open(
         server: &Arc<Server>,
         keys: &Arc<Keys>,
@@ -68,20 +68,20 @@ impl RedisTerm {
             cohorts.open(cohort, members.iter().map(|(token, _)| *token));
             commands.add(("HSET", &keys.admissions, Id(cohort.hex()), encode(&members)));
         }
-        commands.add_each("HSET", &keys.holders, admitted, |(token, _)| (Id(token.hex()), ""));
+        commands.add_each("HSET", &keys.owners, admitted, |(token, _)| (Id(token.hex()), ""));
     }
 
-    /// The holders are read before the inbox, so a token that lands meanwhile is in both, and never in neither.
+    /// The owners are read before the inbox, so a token that is reported meanwhile is in both, and never in neither.
     async fn open_tokens(&self) -> Result<FxHashSet<Token>> {
-        let held = parse_all(self.writes.query(cmd("HKEYS").arg(&self.keys.holders)).await?)?;
+        let held = parse_all(self.writes.query(cmd("HKEYS").arg(&self.keys.owners)).await?)?;
         let entries: Vec<Entry> = self.writes.query(cmd("XRANGE").arg((&self.keys.inbox, "-", "+"))).await?;
         let mut notices = Vec::new();
         entries.iter().for_each(|(_, fields)| read_entry(fields, &mut notices));
-        let landed = notices.iter().filter_map(|notice| match notice {
-            Notice::Landed(token, _) | Notice::Unreadable(token) => Some(*token),
+        let reported = notices.iter().filter_map(|notice| match notice {
+            Notice::Reported(token, _) | Notice::Unreadable(token) => Some(*token),
             _ => None,
         });
-        Ok(landed.chain(held).collect())
+        Ok(reported.chain(held).collect())
     }
 
     fn add_run(&self, commands: &mut Fenced, run: &RunUpdate) {
@@ -92,11 +92,11 @@ impl RedisTerm {
         }
         commands.add_each("HSET", &keys.results(run.key), &run.results, |(row, result)| (*row, encode(result)));
         let kept =
-            Vec::from_iter(run.stock.iter().filter_map(|(key, rest)| Some((key.to_string(), rest.as_ref()?.get()))));
-        let stock = keys.stock(run.key);
-        let emptied = Vec::from_iter(run.stock.iter().filter(|(_, rest)| rest.is_none()));
-        commands.add_each("HSET", &stock, &kept, Clone::clone);
-        commands.add_each("HDEL", &stock, &emptied, |(key, _)| key.to_string());
+            Vec::from_iter(run.cache.iter().filter_map(|(key, rest)| Some((key.to_string(), rest.as_ref()?.get()))));
+        let cache = keys.cache(run.key);
+        let emptied = Vec::from_iter(run.cache.iter().filter(|(_, rest)| rest.is_none()));
+        commands.add_each("HSET", &cache, &kept, Clone::clone);
+        commands.add_each("HDEL", &cache, &emptied, |(key, _)| key.to_string());
         if run.clear_events {
             commands.add(("UNLINK", keys.events(run.key)));
         }
@@ -105,19 +105,19 @@ impl RedisTerm {
         }
         if let Some(status) = &run.status {
             commands.add(("HSET", keys.run(&run.id), "status", encode(status)));
-            commands.add((if status.is_at_rest() { "SREM" } else { "SADD" }, &keys.active, id));
+            commands.add((if status.is_inactive() { "SREM" } else { "SADD" }, &keys.active, id));
             match status.ended_ms {
                 Some(ended_ms) => commands.add(("ZADD", &keys.ended, ended_ms, id)),
                 None => commands.add(("ZREM", &keys.ended, id)),
             }
         }
-        if run.rings {
-            commands.add(("PUBLISH", &keys.run_bell, encode(&Topic::Run(run.key))));
+        if run.notifies {
+            commands.add(("PUBLISH", &keys.run_channel, encode(&Topic::Run(run.key))));
         }
     }
 }
 
-/// Commands that run only while the term is current.
+/// Commands that run only while the session is current.
 struct Fenced {
     call: Call,
     /// The key that must exist for the commands added next to run.
@@ -141,18 +141,18 @@ async fn call_fenced(connection: &Connection, call: &Call) -> Result<()> {
     connection.call::<bool>(call).await?.then_some(()).ok_or(StoreError::Deposed)
 }
 
-type StoredRoster = (Vec<(String, String)>, Vec<(String, String)>, Option<u32>);
+type StoredWorkers = (Vec<(String, String)>, Vec<(String, String)>, Option<u32>);
 
-pub fn roster_call(keys: &Keys) -> Call {
-    script::ROSTER.on(&[&keys.leases, &keys.offers, &keys.holders, &keys.cap])
+pub fn workers_call(keys: &Keys) -> Call {
+    script::WORKERS.on(&[&keys.leases, &keys.offers, &keys.owners, &keys.cap])
 }
 
-pub fn read_roster((workers, holders, cap): StoredRoster) -> Result<Roster> {
+pub fn read_workers((workers, owners, cap): StoredWorkers) -> Result<Workers> {
     let workers = workers.into_iter().map(|(worker, offers)| Ok((parse(worker)?, read_offers(&offers))));
-    let holders = holders.into_iter().map(|(token, worker)| Ok((parse(token)?, worker.parse().ok())));
-    Ok(Roster {
-        workers: workers.collect::<Result<_>>()?,
-        holders: holders.collect::<Result<_>>()?,
+    let owners = owners.into_iter().map(|(token, worker)| Ok((parse(token)?, worker.parse().ok())));
+    Ok(Workers {
+        live: workers.collect::<Result<_>>()?,
+        owners: owners.collect::<Result<_>>()?,
         cap: cap.and_then(NonZeroU32::new),
     })
 }
@@ -164,7 +164,7 @@ fn read_offers(stored: &str) -> Vec<Offer> {
 }
 
 #[async_trait]
-impl Term for RedisTerm {
+impl LeaderSession for RedisSession {
     async fn renew(&self) -> Result<()> {
         let mut commands = self.fenced();
         commands.add(("PEXPIRE", &self.keys.leader, millis(self.lease)));
@@ -199,16 +199,16 @@ impl Term for RedisTerm {
             }
         }
         // A pause that cannot be read is forgotten: at worst its provider answers 429 again.
-        let holds: Option<Vec<u8>> = self.writes.query(cmd("GET").arg(&keys.holds)).await?;
-        recovered.holds = holds.and_then(|holds| decode(&holds).ok()).unwrap_or_default();
+        let pauses: Option<Vec<u8>> = self.writes.query(cmd("GET").arg(&keys.pauses)).await?;
+        recovered.pauses = pauses.and_then(|pauses| decode(&pauses).ok()).unwrap_or_default();
         Ok(recovered)
     }
 
-    async fn roster(&self) -> Result<Roster> {
+    async fn workers(&self) -> Result<Workers> {
         if self.server.has_sentinels() && self.server.locate().await.is_ok_and(|primary| primary != self.writes.url) {
             return Err(self.server.unavailable("Sentinel has promoted another primary"));
         }
-        read_roster(self.writes.call(&roster_call(&self.keys)).await?)
+        read_workers(self.writes.call(&workers_call(&self.keys)).await?)
     }
 
     async fn notices(&self, mut cursor: Cursor) -> Result<(Cursor, Vec<Notice>)> {
@@ -227,11 +227,11 @@ impl Term for RedisTerm {
         Ok((cursor, notices))
     }
 
-    async fn revoke(&self, holder: Option<WorkerId>, landings: &[Landing]) -> Result<()> {
+    async fn revoke(&self, owner: Option<WorkerId>, reports: &[AttemptReport]) -> Result<()> {
         let keys = &self.keys;
-        let mut call = script::REVOKE.on(&[&keys.leader, &keys.holders, &keys.inbox, &keys.leases]);
-        call.arg((&self.name, holder.map(|worker| worker.to_string()).unwrap_or_default()));
-        call_fenced(&self.writes, call.landings(keys, landings)).await
+        let mut call = script::REVOKE.on(&[&keys.leader, &keys.owners, &keys.inbox, &keys.leases]);
+        call.arg((&self.name, owner.map(|worker| worker.to_string()).unwrap_or_default()));
+        call_fenced(&self.writes, call.reports(keys, reports)).await
     }
 
     async fn commit(&self, commit: &Commit) -> Result<()> {
@@ -243,9 +243,9 @@ impl Term for RedisTerm {
         commands.add_each("SREM", &keys.to_stop, &commit.stopped, |token| Id(token.hex()));
         commands.add_each("SADD", &keys.to_stop, &commit.to_stop, |token| Id(token.hex()));
         if !commit.to_stop.is_empty() {
-            commands.add(("PUBLISH", &keys.stop_bell, encode(&Topic::Stops)));
+            commands.add(("PUBLISH", &keys.stop_channel, encode(&Topic::Stops)));
         }
-        commit.holds.iter().for_each(|holds| commands.add(("SET", &keys.holds, encode(holds))));
+        commit.pauses.iter().for_each(|pauses| commands.add(("SET", &keys.pauses, encode(pauses))));
         commit.runs.iter().for_each(|run| self.add_run(&mut commands, run));
         call_fenced(&self.writes, &commands.call).await
     }

@@ -19,14 +19,14 @@ pub struct StepKey {
 }
 
 #[derive(Default)]
-pub struct Doubts {
+pub struct FailingSteps {
     /// What an earlier leader counted, in the pages that are not read again.
     inherited: Tally,
     /// Absent for a step that has had a success.
-    steps: FxHashMap<StepKey, Option<Doubt>>,
+    steps: FxHashMap<StepKey, Option<FailingStep>>,
 }
 
-struct Doubt {
+struct FailingStep {
     failures: usize,
     /// Those that had not failed before a `resume`. Only they stop a batch early, so each `resume` gets further.
     new_failures: usize,
@@ -41,7 +41,7 @@ pub struct Failed {
     pub falls_back: bool,
 }
 
-impl Doubts {
+impl FailingSteps {
     pub fn new(inherited: Tally) -> Self {
         Self { inherited, ..Self::default() }
     }
@@ -54,35 +54,35 @@ impl Doubts {
         let earlier = self.inherited.steps.get(&step.label).copied().unwrap_or_default();
         let first = || {
             let failures = earlier.failed + earlier.fell_back;
-            let doubt = Doubt { failures, new_failures: 0, first_fallback_row: None, example: failure };
+            let failing = FailingStep { failures, new_failures: 0, first_fallback_row: None, example: failure };
             let successes = earlier.succeeded - if falls_back { earlier.reused } else { 0 };
-            (successes == 0).then_some(doubt)
+            (successes == 0).then_some(failing)
         };
-        let Some(doubt) = self.steps.entry(step).or_insert_with(first) else { return };
-        doubt.failures += 1;
-        doubt.new_failures += usize::from(is_new);
+        let Some(failing) = self.steps.entry(step).or_insert_with(first) else { return };
+        failing.failures += 1;
+        failing.new_failures += usize::from(is_new);
         if falls_back {
-            doubt.first_fallback_row = Some(doubt.first_fallback_row.map_or(row, |first| first.min(row)));
+            failing.first_fallback_row = Some(failing.first_fallback_row.map_or(row, |first| first.min(row)));
         }
     }
 
-    fn all(&self) -> impl Iterator<Item = (&Arc<str>, &Doubt)> {
-        self.steps.iter().filter_map(|(step, doubt)| Some((&step.label, doubt.as_ref()?)))
+    fn all(&self) -> impl Iterator<Item = (&Arc<str>, &FailingStep)> {
+        self.steps.iter().filter_map(|(step, failing)| Some((&step.label, failing.as_ref()?)))
     }
 
     /// Whether nothing more should start, unless an item that is running succeeds.
     pub fn forbid_more(&self) -> bool {
-        self.all().any(|(_, doubt)| doubt.new_failures >= FAILURES_WITHOUT_SUCCESS)
+        self.all().any(|(_, failing)| failing.new_failures >= FAILURES_WITHOUT_SUCCESS)
     }
 
     /// The steps whose items `resume` should run again, even those that fell back.
     pub fn failing_steps(&self) -> Vec<Arc<str>> {
-        let failing = self.all().filter(|(_, doubt)| doubt.failures >= FAILURES_WITHOUT_SUCCESS);
+        let failing = self.all().filter(|(_, failing)| failing.failures >= FAILURES_WITHOUT_SUCCESS);
         failing.map(|(path, _)| path.clone()).collect()
     }
 
     pub fn reason_to_pause(&self) -> Option<String> {
-        let (path, Doubt { failures, example, .. }) = self.all().max_by_key(|(_, doubt)| doubt.failures)?;
+        let (path, FailingStep { failures, example, .. }) = self.all().max_by_key(|(_, failing)| failing.failures)?;
         (*failures >= FAILURES_WITHOUT_SUCCESS).then(|| {
             format!(
                 "{failures} items of `{path}` have failed and none has succeeded, such as {example}; mend the cause \
@@ -93,6 +93,6 @@ impl Doubts {
 
     /// The first row whose fallback may yet be run again. A row that has been printed cannot be taken back.
     pub fn first_unsure_row(&self) -> Option<usize> {
-        self.all().filter_map(|(_, doubt)| doubt.first_fallback_row).min()
+        self.all().filter_map(|(_, failing)| failing.first_fallback_row).min()
     }
 }

@@ -1,14 +1,14 @@
-//! One term as leader: rebuild, then take turns until the term ends.
+//! One session as leader: rebuild, then take turns until the session ends.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use fanfold_broker::Outgoing;
-use fanfold_common::records::{Commit, Cursor, Landing, Notice};
+use fanfold_common::records::{AttemptReport, Commit, Cursor, Notice};
 use fanfold_common::time::{Millis, millis};
 use fanfold_common::waiting::WaitReason;
 use fanfold_engine::{EncodedMessage, Engine, Settings, Turn};
-use fanfold_store::{Result, StoreError, Term};
+use fanfold_store::{LeaderSession, Result, StoreError};
 use fanfold_telemetry::traces;
 use indexmap::IndexSet;
 use tokio::sync::mpsc;
@@ -36,9 +36,9 @@ enum TurnKind {
     Last,
 }
 
-struct Reign<'o> {
+struct LeaderLoop<'o> {
     orchestrator: &'o Orchestrator,
-    term: Arc<dyn Term>,
+    session: Arc<dyn LeaderSession>,
     publisher: &'o Publisher,
     engine: Engine,
     loader: Loader,
@@ -51,9 +51,9 @@ struct Reign<'o> {
 }
 
 /// Returns without an error only after `shutdown`.
-pub async fn reign(
+pub async fn lead(
     orchestrator: &Orchestrator,
-    term: Arc<dyn Term>,
+    session: Arc<dyn LeaderSession>,
     publisher: &Publisher,
     follows_outage: bool,
     shutdown: &CancellationToken,
@@ -61,35 +61,36 @@ pub async fn reign(
     tracing::info!("leading");
     orchestrator.metrics.leader.set(1);
     let (notices, inbox) = mpsc::channel(16);
-    let _reader = AbortOnDropHandle::new(tokio::spawn(read_inbox(term.clone(), notices)));
-    let renewals = AbortOnDropHandle::new(orchestrator.renewer.spawn(keep_renewing(term.clone(), orchestrator.lease)));
+    let _reader = AbortOnDropHandle::new(tokio::spawn(read_inbox(session.clone(), notices)));
+    let renewals =
+        AbortOnDropHandle::new(orchestrator.renewer.spawn(keep_renewing(session.clone(), orchestrator.lease)));
     let turns = async {
-        let reign = Reign::rebuild(orchestrator, term.clone(), publisher, follows_outage).await?;
-        reign.take_turns(inbox, shutdown).await
+        let leader_loop = LeaderLoop::rebuild(orchestrator, session.clone(), publisher, follows_outage).await?;
+        leader_loop.take_turns(inbox, shutdown).await
     };
     tokio::select! {
         biased;
         ended = renewals => Err(ended.unwrap_or(StoreError::Deposed)),
-        error = enforce_retention(orchestrator, &*term) => Err(error),
+        error = enforce_retention(orchestrator, &*session) => Err(error),
         ended = turns => ended,
     }?;
     let _published = timeout(LAST_PUBLISH, publisher.flush()).await;
-    term.resign().await
+    session.resign().await
 }
 
-async fn read_inbox(term: Arc<dyn Term>, notices: mpsc::Sender<Result<(Cursor, Vec<Notice>)>>) {
+async fn read_inbox(session: Arc<dyn LeaderSession>, notices: mpsc::Sender<Result<(Cursor, Vec<Notice>)>>) {
     let mut cursor = Some(Cursor::default());
     while let Some(after) = cursor {
-        let read = term.notices(after).await;
+        let read = session.notices(after).await;
         cursor = read.as_ref().ok().map(|(cursor, _)| *cursor);
-        let _reign_goes_on = notices.send(read).await;
+        let _else_the_loop_has_ended = notices.send(read).await;
     }
 }
 
-async fn keep_renewing(term: Arc<dyn Term>, lease: Duration) -> StoreError {
+async fn keep_renewing(session: Arc<dyn LeaderSession>, lease: Duration) -> StoreError {
     loop {
         sleep(lease / 4).await;
-        if let Err(error) = term.renew().await {
+        if let Err(error) = session.renew().await {
             return error;
         }
     }
@@ -99,20 +100,20 @@ fn unreadable(record: &str) -> String {
     StoreError::Unreadable(record.into()).to_string()
 }
 
-impl<'o> Reign<'o> {
+impl<'o> LeaderLoop<'o> {
     async fn rebuild(
         orchestrator: &'o Orchestrator,
-        term: Arc<dyn Term>,
+        session: Arc<dyn LeaderSession>,
         publisher: &'o Publisher,
         follows_outage: bool,
     ) -> Result<Self> {
         let Orchestrator { store, cap, lease, only_queues, retention, clock, .. } = orchestrator;
         let settings = Settings { cap: *cap, only_queues: only_queues.clone(), retention: *retention };
-        let (recovered, now) = (term.recover().await?, clock.now());
+        let (recovered, now) = (session.recover().await?, clock.now());
         let quiet_until = now + millis(recovered.quiet_for);
-        let mut reign = Self {
+        let mut leader_loop = Self {
             orchestrator,
-            term,
+            session,
             publisher,
             engine: Engine::new(settings, fastrand::Rng::new()),
             loader: Loader::new(store.clone()),
@@ -122,21 +123,21 @@ impl<'o> Reign<'o> {
             applied: None,
             began: Instant::now(),
         };
-        reign.engine.set_time(now);
-        reign.engine.inherit_holds(recovered.holds);
-        recovered.admissions.into_iter().for_each(|(token, admission)| reign.engine.inherit(token, admission));
-        reign.loader.load_runs(&recovered.runs, &[], &mut reign.engine).await?;
-        recovered.unreadable.into_iter().for_each(|run| reign.engine.pause(run, unreadable("an admission")));
+        leader_loop.engine.set_time(now);
+        leader_loop.engine.inherit_pauses(recovered.pauses);
+        recovered.admissions.into_iter().for_each(|(token, admission)| leader_loop.engine.inherit(token, admission));
+        leader_loop.loader.load_runs(&recovered.runs, &[], &mut leader_loop.engine).await?;
+        recovered.unreadable.into_iter().for_each(|run| leader_loop.engine.pause(run, unreadable("an admission")));
         // An item whose run is not in memory may belong to a run that could not be read, rather than a deleted one.
-        if !reign.loader.has_met_unreadable_run {
-            reign.engine.stop_unwanted();
+        if !leader_loop.loader.has_met_unreadable_run {
+            leader_loop.engine.stop_unwanted();
         }
-        Ok(reign)
+        Ok(leader_loop)
     }
 
     async fn take_turns(mut self, mut inbox: Inbox, shutdown: &CancellationToken) -> Result<()> {
         let clock = self.orchestrator.clock;
-        // A landing that came before its item was planned again would have no events.
+        // A report that came before its item was planned again would have no events.
         self.turn(Vec::new(), TurnKind::Ordinary).await?;
         while self.engine.is_planning() && self.began.elapsed() < LONGEST_CATCH_UP {
             tokio::task::yield_now().await;
@@ -192,7 +193,7 @@ impl<'o> Reign<'o> {
         let Turn { commit, messages, observations } = self.engine.end_turn(&stopwatch);
         observations.into_iter().for_each(|observation| self.orchestrator.metrics.record(observation));
         let must_trim_inbox = self.applied.is_some() && (is_sweep_due || kind == TurnKind::Last);
-        if commit.only_tidies() && !must_trim_inbox {
+        if commit.can_wait() && !must_trim_inbox {
             self.engine.postpone(commit);
             return Ok(());
         }
@@ -211,8 +212,8 @@ impl<'o> Reign<'o> {
                 Notice::RunChanged(id) => drop(changed.insert(id)),
                 Notice::WorkersChanged => self.next_sweep = self.orchestrator.clock.now(),
                 Notice::Claimed(worker, token) => self.engine.claimed(worker, token),
-                Notice::Landed(token, slot) => self.engine.landed(token, slot),
-                Notice::Unreadable(token) => self.engine.landed_unreadable(token, unreadable("a worker's report")),
+                Notice::Reported(token, slot) => self.engine.reported(token, slot),
+                Notice::Unreadable(token) => self.engine.reported_unreadable(token, unreadable("a worker's report")),
             }
         }
         self.loader.load_runs(&Vec::from_iter(changed), &submitted, &mut self.engine).await
@@ -231,9 +232,11 @@ impl<'o> Reign<'o> {
     async fn commit_and_publish(&mut self, commit: Commit, messages: Vec<EncodedMessage>) -> Result<()> {
         if !commit.to_stop.is_empty() {
             // Whatever is not taken back here has been claimed, so the worker that owns it will hear of the stop.
-            self.term.revoke(None, &Vec::from_iter(commit.to_stop.iter().copied().map(Landing::empty))).await?;
+            self.session
+                .revoke(None, &Vec::from_iter(commit.to_stop.iter().copied().map(AttemptReport::empty)))
+                .await?;
         }
-        self.term.commit(&Commit { applied: self.applied.take(), ..commit }).await?;
+        self.session.commit(&Commit { applied: self.applied.take(), ..commit }).await?;
         // If the process dies here, nobody claims these admissions, and the next leader takes them back.
         let outgoing = |EncodedMessage { run, queue, body }| Outgoing { queue, body, trace: traces::root_of(run) };
         self.publisher.send(messages.into_iter().map(outgoing).collect());
@@ -241,20 +244,18 @@ impl<'o> Reign<'o> {
     }
 
     async fn sweep(&mut self) -> Result<()> {
-        let (roster, now) = (self.term.roster().await?, self.orchestrator.clock.now());
+        let (workers, now) = (self.session.workers().await?, self.orchestrator.clock.now());
         self.next_sweep = now + SWEEP_INTERVAL_MS;
-        self.orchestrator.metrics.workers.set(roster.workers.len() as i64);
-        let cap = roster.cap.map_or(self.orchestrator.cap, |cap| cap.get() as usize);
+        self.orchestrator.metrics.workers.set(workers.live.len() as i64);
+        let cap = workers.cap.map_or(self.orchestrator.cap, |cap| cap.get() as usize);
         self.orchestrator.metrics.concurrency_limit.set(cap as i64);
-        self.engine.set_supply(
-            cap,
-            self.orchestrator.limits.iter().chain(roster.workers.iter().flat_map(|(_, offers)| offers)),
-        );
+        self.engine
+            .set_offers(cap, self.orchestrator.limits.iter().chain(workers.live.iter().flat_map(|(_, offers)| offers)));
         if self.publisher.has_lost_messages() {
             self.sweeper.doubt_messages(now);
         }
-        for (holder, landings) in self.sweeper.overdue(&roster, &self.engine, now) {
-            self.term.revoke(holder, &landings).await?;
+        for (owner, reports) in self.sweeper.overdue(&workers, &self.engine, now) {
+            self.session.revoke(owner, &reports).await?;
         }
         Ok(())
     }

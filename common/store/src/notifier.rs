@@ -1,4 +1,4 @@
-//! Wakes whoever waits for a change. A ring is only a hint: it can be lost, so listeners also look now and then.
+//! Wakes whoever waits for a change. A notification is only a hint: it can be lost, so listeners also look now and then.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,42 +18,42 @@ pub enum Topic {
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Bell(Arc<Mutex<FxHashMap<Topic, Vec<Arc<Notify>>>>>);
+pub(super) struct Notifier(Arc<Mutex<FxHashMap<Topic, Vec<Arc<Notify>>>>>);
 
-impl Bell {
+impl Notifier {
     pub fn listen(&self, topic: Topic) -> Listener {
-        let rung = Arc::<Notify>::default();
-        self.0.lock().entry(topic).or_default().push(rung.clone());
-        Listener { bell: self.clone(), topic, rung }
+        let notified = Arc::<Notify>::default();
+        self.0.lock().entry(topic).or_default().push(notified.clone());
+        Listener { notifier: self.clone(), topic, notified }
     }
 
-    pub fn ring(&self, topic: Topic) {
+    pub fn notify(&self, topic: Topic) {
         self.0.lock().get(&topic).into_iter().flatten().for_each(|listener| listener.notify_one());
     }
 
-    pub fn ring_all(&self) {
+    pub fn notify_all(&self) {
         self.0.lock().values().flatten().for_each(|listener| listener.notify_one());
     }
 }
 
 pub struct Listener {
-    bell: Bell,
+    notifier: Notifier,
     topic: Topic,
-    rung: Arc<Notify>,
+    notified: Arc<Notify>,
 }
 
 impl Listener {
-    /// Returns once the bell has rung since the last call, or after `patience`.
+    /// Returns once there has been a notification since the last call, or after `patience`.
     pub async fn wait(&mut self, patience: Duration) {
-        let _rang = tokio::time::timeout(patience, self.rung.notified()).await;
+        let _else_it_is_time_to_look = tokio::time::timeout(patience, self.notified.notified()).await;
     }
 }
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        let mut topics = self.bell.0.lock();
+        let mut topics = self.notifier.0.lock();
         let listeners = topics.entry(self.topic).or_default();
-        listeners.retain(|listener| !Arc::ptr_eq(listener, &self.rung));
+        listeners.retain(|listener| !Arc::ptr_eq(listener, &self.notified));
         if listeners.is_empty() {
             topics.remove(&self.topic);
         }

@@ -1,0 +1,77 @@
+//! The order in which runs are offered a free permit. The runs of one intake queue take their turn as one, oldest first.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use fanfold_common::ids::RunKey;
+use fanfold_common::time::Millis;
+
+/// What the fair order knows of one run.
+#[derive(Clone, Default, PartialEq)]
+pub struct Entry {
+    pub priority: i32,
+    pub permits: usize,
+    pub last_served: u64,
+    pub wants_a_permit: bool,
+    /// Its intake queue, and when it came.
+    pub group: Option<(Arc<str>, Millis)>,
+}
+
+/// The highest priority first, then the fewest permits, then the longest unserved.
+type Rank = (Reverse<i32>, usize, u64);
+
+#[derive(Default)]
+struct FairnessGroup {
+    permits: usize,
+    last_served: u64,
+    wanting: BTreeSet<(Reverse<i32>, Millis, RunKey)>,
+}
+
+#[derive(Default)]
+pub struct FairOrder {
+    alone: BTreeSet<(Rank, RunKey)>,
+    groups: BTreeMap<Arc<str>, FairnessGroup>,
+}
+
+impl Entry {
+    fn rank(&self) -> Rank {
+        (Reverse(self.priority), self.permits, self.last_served)
+    }
+}
+
+impl FairOrder {
+    pub fn update(&mut self, run: RunKey, before: &Entry, after: &Entry) {
+        if before == after {
+            return;
+        }
+        match &before.group {
+            Some((name, created_ms)) => {
+                let group = self.groups.entry(name.clone()).or_default();
+                group.permits -= before.permits;
+                group.wanting.remove(&(Reverse(before.priority), *created_ms, run));
+            }
+            None => drop(self.alone.remove(&(before.rank(), run))),
+        }
+        match &after.group {
+            Some((name, created_ms)) => {
+                let group = self.groups.entry(name.clone()).or_default();
+                group.permits += after.permits;
+                group.last_served = group.last_served.max(after.last_served);
+                group.wanting.extend(after.wants_a_permit.then_some((Reverse(after.priority), *created_ms, run)));
+            }
+            None => self.alone.extend(after.wants_a_permit.then_some((after.rank(), run))),
+        }
+    }
+
+    /// The best-placed run for which `choose` finds something.
+    pub fn find<T>(&self, choose: impl Fn(RunKey) -> Option<T>) -> Option<(RunKey, T)> {
+        let alone = self.alone.iter().find_map(|(rank, run)| Some((*rank, *run, choose(*run)?)));
+        let of_groups = self.groups.values().filter_map(|group| {
+            group.wanting.iter().find_map(|(priority, _, run)| {
+                Some(((*priority, group.permits, group.last_served), *run, choose(*run)?))
+            })
+        });
+        alone.into_iter().chain(of_groups).min_by_key(|(rank, ..)| *rank).map(|(_, run, chosen)| (run, chosen))
+    }
+}
