@@ -33,7 +33,8 @@ pub fn capacity(config: &Config, jobs: Option<NonZeroU32>) -> Capacity {
 
 impl Runner {
     pub fn start(file: RunFile, config: &Config, jobs: Option<NonZeroU32>) -> Self {
-        let (store, queue) = (Arc::new(file.store.clone()), Arc::new(ChannelQueue::default()));
+        let store = Arc::new(file.store.clone());
+        let queue = Arc::new(ChannelQueue::default());
         let actions = Actions::new(config, capacity(config, jobs));
         let only_queues = Some(actions.offers().into_iter().map(|offer| offer.queue).collect());
         let config = Config {
@@ -44,7 +45,8 @@ impl Runner {
         };
         let orchestrator = Orchestrator { only_queues, ..Orchestrator::new(store.clone(), queue.clone(), &config) };
         let worker = Worker::new(store, queue, Arc::new(actions), &config);
-        let (stop, task) = (CancellationToken::new(), TaskTracker::new());
+        let stop = CancellationToken::new();
+        let task = TaskTracker::new();
         task.spawn(run(file, orchestrator, worker, stop.clone()));
         task.close();
         Self { stop, task }
@@ -66,7 +68,9 @@ async fn run(file: RunFile, orchestrator: Orchestrator, worker: Worker, stop: Ca
             return;
         }
     };
-    let (shutdown, resign, health) = (Shutdown::default(), CancellationToken::new(), worker.health.clone());
+    let shutdown = Shutdown::default();
+    let resign = CancellationToken::new();
+    let health = worker.health.clone();
     let mut working = tokio::spawn(worker.run(shutdown.clone()));
     health.ready().await;
     let leading = tokio::spawn(orchestrator.run(resign.clone()));

@@ -10,7 +10,8 @@ use regex::{Captures, Regex};
 pub fn without_lone_surrogates(json: &str) -> Cow<'_, str> {
     // Whole pairs and escaped backslashes are matched too, so that no part of one is taken for a half.
     static ESCAPES: LazyLock<Regex> = LazyLock::new(|| {
-        let (high, low) = (r"\\u[dD][89abAB][[:xdigit:]]{2}", r"\\u[dD][c-fC-F][[:xdigit:]]{2}");
+        let high = r"\\u[dD][89abAB][[:xdigit:]]{2}";
+        let low = r"\\u[dD][c-fC-F][[:xdigit:]]{2}";
         Regex::new(&format!(r"\\\\|{high}{low}|({high}|{low})")).expect("the pattern is valid")
     });
     if !json.contains(r"\ud") && !json.contains(r"\uD") {

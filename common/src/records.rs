@@ -229,17 +229,16 @@ pub struct RunUpdate {
 
 impl RunUpdate {
     pub fn of(Spec { id, key, .. }: &Spec) -> Self {
-        let (slots, results, cache, events) = Default::default();
         Self {
             id: id.clone(),
             key: *key,
             status: None,
             notifies: false,
-            slots,
-            results,
-            cache,
+            slots: Default::default(),
+            results: Default::default(),
+            cache: Default::default(),
             clear_events: false,
-            events,
+            events: Default::default(),
         }
     }
 

@@ -70,7 +70,9 @@ pub struct RowCounts {
 impl Report {
     pub fn of(Run { spec, status, controls }: &Run, now: Millis) -> Self {
         let tally = &status.tally;
-        let (succeeded, partial, failed) = (tally.rows_succeeded, tally.rows_partial, tally.rows_failed);
+        let succeeded = tally.rows_succeeded;
+        let partial = tally.rows_partial;
+        let failed = tally.rows_failed;
         let mut report = Self {
             id: spec.id.clone(),
             workflow: spec.name.clone(),
@@ -110,8 +112,8 @@ impl Report {
             .filter(|(since, then)| status.state == State::Running && now > *since && done > *then)
         {
             let rate = (done - done_then) as f64 * 1000.0 / (now - since) as f64;
-            (report.per_second, report.seconds_left) =
-                (Some(rate), Some((total.saturating_sub(done) as f64 / rate).ceil() as u64));
+            report.per_second = Some(rate);
+            report.seconds_left = Some((total.saturating_sub(done) as f64 / rate).ceil() as u64);
         }
         report
     }

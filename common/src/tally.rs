@@ -80,7 +80,8 @@ impl Tally {
                 known.total_ms += items.total_ms;
                 known.longest_ms = known.longest_ms.max(items.longest_ms);
             }
-            None => self.steps.extend(has_room.then(|| (step.clone(), items))),
+            None if has_room => drop(self.steps.insert(step.clone(), items)),
+            None => {}
         }
     }
 

@@ -133,8 +133,8 @@ impl Metrics {
         }
         self.run_duration.with_label_values(&[workflow]).observe(now.saturating_sub(spec.created_ms) as f64 / 1000.0);
         if let Some(id) = traces::root_of(spec.key) {
-            let (attributes, error) =
-                (vec![("fanfold.run", spec.id.to_string())], (state != State::Succeeded).then(|| state.to_string()));
+            let attributes = vec![("fanfold.run", spec.id.to_string())];
+            let error = (state != State::Succeeded).then(|| state.to_string());
             Span {
                 id,
                 parent: None,

@@ -23,8 +23,10 @@ use super::args::{ListenArgs, WorkerArgs};
 use super::{Exit, background};
 
 pub async fn orchestrator(listen: ListenArgs, config: Config) -> Result<Exit> {
-    let (store, queue) = (fleet::store(&config).await?, fleet::queue(&config).await?);
-    let (registry, shutdown) = (Registry::new(), CancellationToken::new());
+    let store = fleet::store(&config).await?;
+    let queue = fleet::queue(&config).await?;
+    let registry = Registry::new();
+    let shutdown = CancellationToken::new();
     // The leader has this thread. Other programs are served from the background, over connections of their own.
     let settings = config.clone();
     let catalog = Catalog::load(background().spawn(async move { fleet::client(&settings).await }).await??, &config)?;
@@ -64,13 +66,16 @@ pub async fn worker(WorkerArgs { slots, allow_exec, listen }: WorkerArgs, config
     if let Some((_, error)) = actions.unusable.pop() {
         return Err(error.into());
     }
-    let (store, queue) = (fleet::store(&config).await?, fleet::queue(&config).await?);
-    let (registry, shutdown) = (Registry::new(), Shutdown::default());
+    let store = fleet::store(&config).await?;
+    let queue = fleet::queue(&config).await?;
+    let registry = Registry::new();
+    let shutdown = Shutdown::default();
     let worker = Worker {
         metrics: fanfold_worker::Metrics::new(&registry),
         ..Worker::new(store, queue, std::sync::Arc::new(actions), &config)
     };
-    let (gently, at_once) = (shutdown.clone(), shutdown.clone());
+    let gently = shutdown.clone();
+    let at_once = shutdown.clone();
     let drain = move || {
         tracing::info!("finishing what is running; signal again to hand it back");
         gently.drain();
@@ -106,7 +111,8 @@ pub fn interruption() -> Result<CancellationToken> {
 /// Acts on the first SIGINT or SIGTERM, and on the second.
 fn on_signals(first: impl FnOnce() + Send + 'static, second: impl FnOnce() + Send + 'static) -> Result<()> {
     let _in_the_background = background().enter();
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
     tokio::spawn(async move {
         let mut next = async || tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} };
         next().await;

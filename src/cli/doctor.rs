@@ -75,7 +75,8 @@ async fn check_fleet(config: &Config, findings: &mut Findings) -> Result<()> {
     let (runs, _) = client.runs(None, RUNS_LOOKED_AT).await?;
     let paused = Vec::from_iter(runs.iter().filter(|run| run.status.state == State::Paused));
     if let Some(Run { spec, status, .. }) = paused.first() {
-        let (count, reason) = (paused.len(), status.reason.as_deref().unwrap_or_default());
+        let count = paused.len();
+        let reason = status.reason.as_deref().unwrap_or_default();
         print(format!("paused   runs that wait for `fanfold resume`: {count}, such as {}: {reason}", spec.id))?;
     }
 

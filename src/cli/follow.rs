@@ -34,9 +34,11 @@ pub struct Follow {
 impl Follow {
     /// Once a run exists, an error here is no longer one of usage.
     pub async fn run(self, handle: &RunHandle, run: Run) -> Result<Exit> {
-        let (interrupted, id) = (daemon::interruption()?, &handle.id);
+        let interrupted = daemon::interruption()?;
+        let id = &handle.id;
         let path = self.output.as_ref().and_then(Output::name);
-        let (resume, result) = (command(handle, "resume", path), command(handle, "result", path));
+        let resume = command(handle, "resume", path);
+        let result = command(handle, "result", path);
         let farewell = match handle.file().is_some() && self.attends {
             true => format!("run {id} interrupted; finished work is kept, so continue with {resume}"),
             false => {
@@ -74,8 +76,10 @@ impl Follow {
         let unwritten = || format!("cannot write the result; {} gives it again", command(handle, "result", None));
         let mut table = self.new_table(&run).with_context(unwritten)?;
         let prints_rows = table.is_some() && self.output.as_ref().is_some_and(Output::is_standard_output);
-        let (mut progress, mut generation) = (Progress::new(prints_rows), run.controls.generation);
-        let (mut watch, mut errors) = (handle.client.watch(run).await?, Vec::new());
+        let mut progress = Progress::new(prints_rows);
+        let mut generation = run.controls.generation;
+        let mut watch = handle.client.watch(run).await?;
+        let mut errors = Vec::new();
         loop {
             let controls = &watch.run().controls;
             if controls.generation != generation && prints_rows {
@@ -86,7 +90,8 @@ impl Follow {
                 );
             } else if controls.generation != generation {
                 drop(table);
-                (table, errors) = (self.new_table(watch.run()).with_context(unwritten)?, Vec::new());
+                table = self.new_table(watch.run()).with_context(unwritten)?;
+                errors = Vec::new();
                 watch.rewind();
             }
             generation = watch.run().controls.generation;
@@ -192,7 +197,8 @@ async fn write_rows(watch: &mut Watch, table: &mut dyn Writer, errors: &mut Vec<
 
 /// Says how the run stands, and what can be done about it. `marked_cells` were kept from being formulas.
 pub fn conclude(run: &Run, errors: &[String], marked_cells: u64, resume: &str) -> Exit {
-    let (report, id) = (fanfold_service::report(run), &run.spec.id);
+    let report = fanfold_service::report(run);
+    let id = &run.spec.id;
     errors.iter().take(MOST_ERRORS_SHOWN).for_each(|error| note(format!("error: {error}")));
     if errors.len() > MOST_ERRORS_SHOWN {
         note("and more errors");

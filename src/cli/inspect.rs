@@ -46,7 +46,9 @@ pub async fn status(id: &RunId, json: bool, config: Config) -> Result<Exit> {
     let Spent { dollars, input_tokens, output_tokens } = report.spent;
     let budget = report.budget_dollars.map(|budget| format!(" of {}", Money::from_dollars(budget))).unwrap_or_default();
     let spent = format!("{}{budget}, {input_tokens} tokens in and {output_tokens} out", Money::from_dollars(dollars));
-    lines.extend((input_tokens > 0 || !budget.is_empty()).then_some(("spent", spent)));
+    if input_tokens > 0 || !budget.is_empty() {
+        lines.push(("spent", spent));
+    }
     for (step, &StepTally { succeeded, reused, fell_back, failed, total_ms, longest_ms }) in &report.steps {
         let mean_ms = total_ms / (succeeded - reused + fell_back + failed).max(1) as u64;
         lines.push(("step", format!("{step}: {succeeded} succeeded, {fell_back} fell back, {failed} failed; mean {mean_ms}ms, longest {longest_ms}ms")));

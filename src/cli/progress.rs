@@ -59,18 +59,29 @@ impl Drop for Progress {
 
 /// How far a run has come, in a few words.
 pub fn summary(report: &Report) -> String {
-    let ((done, total), items) = (report.progress(), &report.items);
+    let (done, total) = report.progress();
+    let items = &report.items;
     let mut parts = vec![format!("{done}/{total} {}", if report.rows.is_some() { "rows" } else { "items" })];
     let failed = report.rows.as_ref().map_or(items.failed, |rows| rows.failed + rows.partial);
-    parts.extend((failed > 0).then(|| format!("{failed} failed")));
-    parts.extend((report.fell_back > 0).then(|| format!("{} fell back", report.fell_back)));
+    if failed > 0 {
+        parts.push(format!("{failed} failed"));
+    }
+    if report.fell_back > 0 {
+        parts.push(format!("{} fell back", report.fell_back));
+    }
     let reused: usize = report.steps.values().map(|step| step.reused).sum();
-    parts.extend((reused > 0).then(|| format!("{reused} items reused")));
-    parts.extend((items.running > 0).then(|| format!("{} running", items.running)));
+    if reused > 0 {
+        parts.push(format!("{reused} items reused"));
+    }
+    if items.running > 0 {
+        parts.push(format!("{} running", items.running));
+    }
     parts.extend(report.per_second.map(|rate| format!("{rate:.*}/s", if rate < 10.0 { 2 } else { 0 })));
     parts.extend(
         report.seconds_left.map(|left| format!("{} left", humantime::format_duration(Duration::from_secs(left)))),
     );
-    parts.extend((report.spent.dollars > 0.0).then(|| format!("{} spent", Money::from_dollars(report.spent.dollars))));
+    if report.spent.dollars > 0.0 {
+        parts.push(format!("{} spent", Money::from_dollars(report.spent.dollars)));
+    }
     parts.join(", ")
 }

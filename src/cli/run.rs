@@ -101,7 +101,8 @@ fn check_can_run(program: &Program, running: &RunningArgs, config: &Config) -> R
     check_detach(running, config)?;
     let unusable = config.redis_url.is_none().then(|| Actions::new(config, local::capacity(config, None)).unusable);
     for queue in &program.queues {
-        let (offer, section) = (config.offer(queue), queue.section().unwrap_or_default());
+        let offer = config.offer(queue);
+        let section = queue.section().unwrap_or_default();
         let is_model = matches!(queue, QueueName::Provider(_));
         if is_model && running.budget.is_some() && offer.as_ref().is_some_and(|offer| offer.limits.price.is_none()) {
             bail!(

@@ -24,7 +24,8 @@ pub async fn show(id: &RunId, path: &str, config: Config) -> Result<Exit> {
         .strip_prefix('[')
         .and_then(|rest| rest.split(']').next()?.parse::<usize>().ok())
         .filter(|_| spec.batch.is_some());
-    let (history, mut has_shown) = (History::of(&handle.client, &spec).await?, false);
+    let history = History::of(&handle.client, &spec).await?;
+    let mut has_shown = false;
     for page in spec.pages().filter(|page| wanted_row.is_none_or(|row| Page::of(row) == *page)) {
         for row in history.page(page).await?.filter(|row| wanted_row.is_none_or(|wanted| wanted == row.row)) {
             // In a batch, a path without a row means that step in every row.
@@ -89,7 +90,9 @@ pub fn describe(action: &Json) -> String {
 
 fn attempt(slot: &Slot) -> String {
     let mut facts = vec![format!("  attempt {}", slot.attempt.number)];
-    facts.extend((slot.attempt.generation > 0).then(|| format!("after resume {}", slot.attempt.generation)));
+    if slot.attempt.generation > 0 {
+        facts.push(format!("after resume {}", slot.attempt.generation));
+    }
     facts.extend(slot.worker.map(|worker| format!("worker {worker}")));
     facts.push(format!("from {} for {}ms", time(slot.started_ms), slot.ended_ms.saturating_sub(slot.started_ms)));
     facts.extend(slot.version.as_ref().map(|version| format!("version {version}")));

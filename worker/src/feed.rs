@@ -35,7 +35,8 @@ struct Feed<'t> {
 
 /// Returns once the session is closing and all that came from this queue has been reported.
 pub async fn run(session: &Arc<WorkerSession>, offer: Offer) {
-    let ((receipts, reported), durations) = (unbounded_channel(), session.worker.metrics.item_duration(&offer.queue));
+    let (receipts, reported) = unbounded_channel();
+    let durations = session.worker.metrics.item_duration(&offer.queue);
     let mut feed = Feed { session, offer: offer.into(), subscription: 0, running: 0, receipts, reported, durations };
     let mut backoff = Backoff::default();
     while !session.closing.is_cancelled() {
@@ -72,7 +73,8 @@ impl Feed<'_> {
         let mut expiry = std::pin::pin!(sleep(LONGEST_SUBSCRIPTION));
         let mut closing = std::pin::pin!(self.session.closing.cancelled());
         let mut overdue = std::pin::pin!(sleep(Duration::ZERO));
-        let (mut reported, mut to_acknowledge) = (Vec::new(), Vec::new());
+        let mut reported = Vec::new();
+        let mut to_acknowledge = Vec::new();
         loop {
             let had_none_to_acknowledge = to_acknowledge.is_empty();
             tokio::select! {
@@ -105,7 +107,9 @@ impl Feed<'_> {
     /// Claims and starts what it can. Returns the tags of the rest, which are dropped: the leader publishes again
     /// whatever should still run.
     async fn take(&mut self, deliveries: Vec<Delivery>) -> Vec<u64> {
-        let (session, mut unwanted, mut owned) = (self.session, Vec::new(), Vec::new());
+        let session = self.session;
+        let mut unwanted = Vec::new();
+        let mut owned = Vec::new();
         for Delivery { tag, body, trace } in deliveries {
             let message = serde_json::from_slice::<Message>(&body)
                 .inspect_err(|_| tracing::warn!("dropping a message that is not an item"));

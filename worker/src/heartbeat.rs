@@ -49,7 +49,8 @@ async fn beat_and_wait(
     health: &Parts,
 ) -> bool {
     let lease = session.worker.lease;
-    let (sent, owned) = (Instant::now(), session.owned());
+    let sent = Instant::now();
+    let owned = session.owned();
     let (offers, is_consuming) = session.offers();
     let beat = Heartbeat { worker: session.id, lease, joining, offers };
     match session.worker.store.heartbeat(&beat).await {

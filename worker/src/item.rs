@@ -30,8 +30,10 @@ pub async fn run(
     if stop.try_recv() != Err(TryRecvError::Empty) || !session.is_valid() {
         return session.report(AttemptReport::empty(message.token), Some(receipt));
     }
-    let (clock, began) = (session.worker.clock, Instant::now());
-    let (started_ms, parent) = (clock.now(), message.trace);
+    let clock = session.worker.clock;
+    let began = Instant::now();
+    let started_ms = clock.now();
+    let parent = message.trace;
     message.trace = parent.map(TraceParent::child);
     let Execution { outcome, usage, output } = tokio::select! {
         biased;
@@ -54,7 +56,8 @@ pub async fn run(
         output,
     };
     if let Some(id) = message.trace {
-        let (path, error) = (&message.slot.path, slot.outcome.failure().map(|failure| failure.code.to_string()));
+        let path = &message.slot.path;
+        let error = slot.outcome.failure().map(|failure| failure.code.to_string());
         let attributes =
             vec![("fanfold.path", path.to_string()), ("fanfold.attempt", message.attempt.number.to_string())];
         Span { id, parent, name: path.without_indices(), started_ms, ended_ms: slot.ended_ms, attributes, error }

@@ -75,8 +75,15 @@ impl Worker {
         executor: Arc<dyn Executor>,
         config: &Config,
     ) -> Self {
-        let (metrics, health) = Default::default();
-        Self { store, queue, executor, lease: config.lease, clock: Clock::system(), metrics, health }
+        Self {
+            store,
+            queue,
+            executor,
+            lease: config.lease,
+            clock: Clock::system(),
+            metrics: Default::default(),
+            health: Default::default(),
+        }
     }
 
     /// Works, through any outage, until it is shut down.

@@ -52,7 +52,9 @@ async fn report(store: Arc<dyn WorkerStore>, mut queued: UnboundedReceiver<Pendi
         gathered.extend(std::iter::from_fn(|| queued.try_recv().ok()));
         let mut queued = gathered.drain(..).peekable();
         while let Some(session) = queued.peek().map(|pending| pending.0.clone()) {
-            let (mut reports, mut receipts, mut bytes) = (Vec::new(), Vec::new(), 0);
+            let mut reports = Vec::new();
+            let mut receipts = Vec::new();
+            let mut bytes = 0;
             while let Some(Pending(_, report, receipt)) =
                 queued.next_if(|pending| pending.0.id == session.id && bytes < BATCH_BYTES)
             {

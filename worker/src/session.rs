@@ -46,9 +46,20 @@ pub type Stop = oneshot::Receiver<()>;
 
 impl WorkerSession {
     pub fn new(worker: Arc<Worker>, reporter: Reporter, shutdown: &Shutdown) -> Self {
-        let (valid_until, beat, owned, emptied, offers) = Default::default();
-        let (closing, end) = (shutdown.draining.child_token(), shutdown.handing_back.child_token());
-        Self { id: WorkerId::random(), worker, valid_until, beat, closing, end, reporter, owned, emptied, offers }
+        let closing = shutdown.draining.child_token();
+        let end = shutdown.handing_back.child_token();
+        Self {
+            id: WorkerId::random(),
+            worker,
+            valid_until: Default::default(),
+            beat: Default::default(),
+            closing,
+            end,
+            reporter,
+            owned: Default::default(),
+            emptied: Default::default(),
+            offers: Default::default(),
+        }
     }
 
     pub async fn serve(self: Arc<Self>) {

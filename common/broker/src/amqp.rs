@@ -76,15 +76,22 @@ impl Queue for AmqpQueue {
     }
 
     async fn subscribe(&self, queue: &QueueName) -> Result<Box<dyn Subscription>> {
-        let (session, name) = (self.session().await?, self.name(queue)?);
+        let session = self.session().await?;
+        let name = self.name(queue)?;
         let channel = self.broker.answer(session.connection.create_channel()).await?;
         // Without this the virtual host's default applies, and a quorum queue would write every message to disk.
         let mut arguments = FieldTable::default();
         arguments.insert("x-queue-type".into(), AMQPValue::LongString("classic".into()));
         self.broker.answer(channel.queue_declare(name.clone(), QueueDeclareOptions::durable(), arguments)).await?;
         let broker = self.broker.clone();
-        let (consumers, unacknowledged) = Default::default();
-        Ok(Box::new(AmqpSubscription { broker, channel, name, consumers, unacknowledged, received_through: 0 }))
+        Ok(Box::new(AmqpSubscription {
+            broker,
+            channel,
+            name,
+            consumers: Default::default(),
+            unacknowledged: Default::default(),
+            received_through: 0,
+        }))
     }
 }
 
@@ -115,7 +122,8 @@ impl Subscription for AmqpSubscription {
         self.broker.answer(self.channel.basic_qos(more, Default::default())).await?;
         let consume =
             self.channel.basic_consume(self.name.clone(), Default::default(), Default::default(), Default::default());
-        let (consumer, broker) = (self.broker.answer(consume).await?, self.broker.clone());
+        let consumer = self.broker.answer(consume).await?;
+        let broker = self.broker.clone();
         // The stream just ends when the broker cancels a consumer, as it does when the queue is deleted.
         let cancelled = futures::stream::iter([Err(broker.error("it cancelled the consumer"))]);
         let deliveries = consumer.map(move |delivery| match delivery {

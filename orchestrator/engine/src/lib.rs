@@ -245,7 +245,9 @@ impl Engine {
         let Some(open) = self.context.admissions.close(token) else { return };
         let key = open.admission.slot.run;
         self.context.commit.closed.push(token);
-        self.context.commit.stopped.extend(open.may_be_stopping().then_some(token));
+        if open.may_be_stopping() {
+            self.context.commit.stopped.push(token);
+        }
         let reserved = open.admission.reserved.unwrap_or_default();
         // A call that was made and whose usage is unknown may have used all that was reserved for it.
         let queue_state = self.context.scheduler.queue_state(&open.admission.permit.queue);

@@ -67,7 +67,9 @@ impl Replay {
     ) -> Replayed {
         let planner = &mut self.0;
         planner.start_row(row, path, input);
-        let (mut planned, mut answers, mut released_by) = (0, BTreeMap::new(), None);
+        let mut planned = 0;
+        let mut answers = BTreeMap::new();
+        let mut released_by = None;
         let mut replayed = Replayed::default();
         loop {
             match planner.effects.pop_front() {
@@ -79,7 +81,8 @@ impl Replay {
                     let Some(node) = planner.node(id) else { continue };
                     match node.queue().and_then(|queue| Ok((queue, node.render()?))) {
                         Ok((queue, rendered)) => {
-                            let (path, estimate) = (node.place.path.clone(), node.place.estimate());
+                            let path = node.place.path.clone();
+                            let estimate = node.place.estimate();
                             let item =
                                 PlannedItem { path, queue, rendered, estimate, copy: node.place.copy, released_by };
                             answers.extend(answer(item).map(|(at, result)| ((at, planned), (id, result))));

@@ -138,7 +138,9 @@ impl Object for Errors {
         })?;
         let cell = members.cells[member].get()?;
         let errors = cell.ended.errors().iter().map(|error| {
-            let (path, code, message) = (error.path.as_str(), error.code.to_string(), error.message.as_str());
+            let path = error.path.as_str();
+            let code = error.code.to_string();
+            let message = error.message.as_str();
             data::record([("path", path.into()), ("code", code.into()), ("message", message.into())])
         });
         Some(cell.errors.get_or_init(|| data::list(errors.collect())).clone())

@@ -57,12 +57,11 @@ pub struct Elements {
 
 impl Elements {
     pub fn new(count: usize, tolerance: Tolerance) -> Self {
-        let (errors, gaps) = Default::default();
         Self {
             values: vec![None; count],
             unfilled: count,
-            errors,
-            gaps,
+            errors: Default::default(),
+            gaps: Default::default(),
             failures: Failures::new(tolerance, count),
             missing: Missing::default(),
         }
@@ -203,7 +202,8 @@ mod tests {
         #[test]
         fn any_order_and_any_repeats_release_plan_order_once_after_the_last_slot((fails, order) in arrivals()) {
             let mut slots = Elements::new(fails.len(), Tolerance::UpTo(FailureLimit::Percent(100.0)));
-            let (mut reported, mut releases) = (BTreeSet::new(), Vec::new());
+            let mut reported = BTreeSet::new();
+            let mut releases = Vec::new();
             for index in order {
                 let ended = match reported.insert(index) {
                     true if fails[index] => failed(index),

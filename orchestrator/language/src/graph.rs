@@ -32,7 +32,8 @@ impl Chart {
     fn group(&mut self, group: &Group) {
         let mut ids = Vec::from_iter(group.steps.iter().zip(&group.names).map(|(step, name)| self.step(name, step)));
         for (key, name) in group.keys.iter().zip(group.names.iter().skip(group.steps.len())) {
-            let (id, reducer) = (self.id(), key.reducer.map(|reducer| format!("<br/>{reducer}")));
+            let id = self.id();
+            let reducer = key.reducer.map(|reducer| format!("<br/>{reducer}"));
             self.line(format!("{id}[(\"{}{}\")]", escape(name), reducer.unwrap_or_default()));
             ids.push(id);
         }
@@ -42,7 +43,8 @@ impl Chart {
     }
 
     fn step(&mut self, name: &str, step: &Step) -> String {
-        let (id, label) = (self.id(), format!("\"{}<br/>{}\"", escape(name), describe(step)));
+        let id = self.id();
+        let label = format!("\"{}<br/>{}\"", escape(name), describe(step));
         match &step.action {
             Action::Group(group) => self.subgraph(&id, &label, |chart| chart.group(group)),
             Action::Workflow { workflow, .. } => self.subgraph(&id, &label, |chart| chart.group(&workflow.group)),

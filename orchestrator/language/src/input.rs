@@ -73,7 +73,8 @@ impl DeclaredField {
 
     /// Text stays text wherever the schema allows that. Otherwise it becomes what it spells. Empty means absent.
     pub fn read_text(&self, text: &str) -> Option<Value> {
-        let (trimmed, as_text) = (text.trim(), Value::from(text));
+        let trimmed = text.trim();
+        let as_text = Value::from(text);
         if trimmed.is_empty() && self.default.is_some() {
             return None;
         }

@@ -111,7 +111,8 @@ impl ModelCall {
                 (text("goal", goal)?, Some(brief), Some(plan_schema()))
             }
         };
-        let (provider, max_tokens) = (self.provider.get(scope)?, self.max_tokens.get(scope)?.get());
+        let provider = self.provider.get(scope)?;
+        let max_tokens = self.max_tokens.get(scope)?.get();
         Ok(Llm {
             provider,
             prompt,
@@ -136,7 +137,9 @@ impl ModelCall {
             Rules::Current => Vec::from_iter(text.split_whitespace()).join(" ").to_lowercase(),
         };
         let padding = HashSet::<String>::from_iter(self.padding(scope)?.iter().map(|name| plain(name)));
-        let (mut seen, mut kept, mut dropped) = (HashSet::new(), Vec::new(), Vec::new());
+        let mut seen = HashSet::new();
+        let mut kept = Vec::new();
+        let mut dropped = Vec::new();
         let sections = answer.get_attr("sections").unwrap_or_default();
         for section in data::as_list(&sections).unwrap_or_default() {
             let [name, description] = ["name", "description"].map(|key| section.get_attr(key).unwrap_or_default());

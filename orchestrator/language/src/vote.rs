@@ -41,8 +41,12 @@ impl Vote {
         let ballots = self.ballots.get(scope)?;
         let distinct = Field::optional(&self.distinct, scope)?;
         let failed = if self.rules == Rules::Current { ballots.missing() } else { Missing::default() };
-        let (total, mut flags, mut clear, mut missing) = (ballots.as_slice().len() + failed.count, 0, 0, failed.count);
-        let (mut findings, mut reasons) = (HashSet::new(), Vec::new());
+        let total = ballots.as_slice().len() + failed.count;
+        let mut flags = 0;
+        let mut clear = 0;
+        let mut missing = failed.count;
+        let mut findings = HashSet::new();
+        let mut reasons = Vec::new();
         for (position, ballot) in ballots.as_slice().iter().enumerate() {
             let field = |name: &str| data::as_object(ballot)?.get(name).filter(|value| !value.is_none());
             match field("flagged").unwrap_or(ballot) {

@@ -117,7 +117,8 @@ impl Catalog {
     }
 
     pub async fn view(&self, run: &Run) -> Result<RunView, ClientError> {
-        let (report, result) = (crate::report(run), self.client.result(run).await?);
+        let report = crate::report(run);
+        let result = self.client.result(run).await?;
         let RowResult { value, mut errors } = result.unwrap_or(RowResult { value: None, errors: Vec::new() });
         let error = match report.state {
             State::Cancelled => Some(Failure::new(Code::Cancelled, "the run was cancelled").at(&Path::default())),

@@ -39,7 +39,8 @@ impl History {
 
     /// Plans the rows of a page again over their slots.
     pub async fn page(&self, page: Page) -> Result<impl Iterator<Item = RowHistory> + use<>, ClientError> {
-        let (spec, program) = (self.spec.clone(), self.program.clone());
+        let spec = self.spec.clone();
+        let program = self.program.clone();
         let (inputs, mut slots) = self.client.page(&spec, page).await?;
         let mut attempts = FxHashMap::<Path, Vec<Slot>>::default();
         // An item's own slot has its last word. Times cannot tell that: two may be equal, or from different clocks.
@@ -47,7 +48,8 @@ impl History {
             (path.clone().of_item() == *path, attempt.generation, attempt.number, *ended_ms)
         });
         slots.into_iter().for_each(|(path, slot)| attempts.entry(path.of_item()).or_default().push(slot));
-        let (mut replay, reader) = (Replay::new(program.clone()), RowReader::of(program, &spec));
+        let mut replay = Replay::new(program.clone());
+        let reader = RowReader::of(program, &spec);
         Ok(page.rows(spec.rows).zip(inputs).map(move |(row, input)| {
             let (path, accepted) = reader.stored(row, &input);
             let mut items = Vec::new();

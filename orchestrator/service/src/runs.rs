@@ -25,7 +25,9 @@ pub async fn list(config: &Config) -> Result<Vec<Report>> {
 
 async fn fleet_runs(config: &Config) -> Result<(Vec<Run>, Vec<Upload>)> {
     let store = fleet::store(config).await?;
-    let (client, mut runs, mut before) = (Client::new(store.clone()), Vec::new(), None);
+    let client = Client::new(store.clone());
+    let mut runs = Vec::new();
+    let mut before = None;
     loop {
         let (page, next) = client.runs(before.as_deref(), 1000).await?;
         runs.extend(page);

@@ -54,7 +54,8 @@ pub fn changed_settings<'s>(spec: &'s Spec, config: &Config) -> Vec<&'s QueueNam
 
 /// For each queue that the run has an answer from, the first.
 async fn first_answers(handle: &RunHandle, run: &Run, program: &Program) -> Result<IndexMap<QueueName, Slot>> {
-    let (history, mut answers) = (History::of(&handle.client, &run.spec).await?, IndexMap::new());
+    let history = History::of(&handle.client, &run.spec).await?;
+    let mut answers = IndexMap::new();
     for page in run.spec.pages() {
         for (item, mut attempts) in history.page(page).await?.flat_map(|row| row.items) {
             if let Some(slot) = attempts.pop().filter(|slot| matches!(slot.outcome, Outcome::Succeeded(_))) {

@@ -91,7 +91,8 @@ pub async fn submit(
 async fn upload(input: Input, program: Arc<Program>, submission: &mut Submission) -> Result<Batch> {
     let (sender, mut chunks) = tokio::sync::mpsc::channel(2);
     let reading = tokio::task::spawn_blocking(move || {
-        let (mut chunk, mut bytes) = (Vec::new(), 0);
+        let mut chunk = Vec::new();
+        let mut bytes = 0;
         let batch = input.rows(input.each.as_deref().unwrap_or(Path::new("-")), &program, &mut |row, _| {
             bytes += row.1.get().len();
             chunk.push(row);

@@ -57,7 +57,8 @@ impl Reader {
             if std::mem::replace(&mut self.generation, generation) != generation {
                 self.lines_read = 0;
             }
-            let (lines, mut events) = (self.watch.events().await?, Vec::new());
+            let lines = self.watch.events().await?;
+            let mut events = Vec::new();
             for line in String::from_utf8_lossy(&lines).lines() {
                 self.lines_read += 1;
                 if (generation, self.lines_read) > self.after {

@@ -126,7 +126,8 @@ pub async fn submit(
     waiting: Parsed<Waiting>,
     body: std::result::Result<Bytes, BytesRejection>,
 ) -> Result<impl IntoResponse> {
-    let (wait, body) = (waiting?.duration()?, body?);
+    let wait = waiting?.duration()?;
+    let body = body?;
     // serde would also take the fields as a list.
     let fields = Some(&body)
         .filter(|body| body.trim_ascii_start().starts_with(b"{"))

@@ -40,7 +40,8 @@ impl Intake {
     /// One for each configured workflow that has a `queue`.
     pub fn all(catalog: &Catalog, broker: &Broker, config: &Config, health: &Health) -> Vec<Self> {
         let intakes = config.workflows.iter().filter_map(|(name, workflow)| {
-            let (queue, replies) = (workflow.queue.clone()?, Replies::new(broker.clone(), workflow.results.clone()));
+            let queue = workflow.queue.clone()?;
+            let replies = Replies::new(broker.clone(), workflow.results.clone());
             let health = health.part(&format!("the intake queue {queue}"));
             let handler =
                 RequestHandler { catalog: catalog.clone(), workflow: name.clone(), queue: queue.into(), replies };
@@ -52,7 +53,9 @@ impl Intake {
     /// `leading` is false only once another orchestrator is known to lead, so an outage of Redis returns no message.
     pub async fn run(self, mut leading: watch::Receiver<bool>, shutdown: CancellationToken) {
         while !shutdown.is_cancelled() {
-            let (leads, stop, tasks) = (*leading.borrow_and_update(), shutdown.child_token(), TaskTracker::new());
+            let leads = *leading.borrow_and_update();
+            let stop = shutdown.child_token();
+            let tasks = TaskTracker::new();
             let Some(at_once) = shutdown.run_until_cancelled(self.at_once()).await else { return };
             let resized = async {
                 while self.at_once().await == at_once {
@@ -88,11 +91,13 @@ impl Intake {
         stop: &CancellationToken,
         tasks: &TaskTracker,
     ) {
-        let (room, mut backoff) = (Arc::new(Semaphore::new(at_once.unwrap_or(0))), Backoff::default());
+        let room = Arc::new(Semaphore::new(at_once.unwrap_or(0)));
+        let mut backoff = Backoff::default();
         if at_once.is_some() {
             let owed = until_answered(|| self.handler.catalog.client.owed_replies()).await;
             for reply in owed.into_iter().filter(|reply| reply.queue == self.handler.queue) {
-                let (handler, permit) = (self.handler.clone(), room.clone().try_acquire_owned());
+                let handler = self.handler.clone();
+                let permit = room.clone().try_acquire_owned();
                 tasks.spawn(
                     stop.clone()
                         .run_until_cancelled_owned(async move { (handler.send_owed_reply(&reply).await, permit) }),
@@ -153,7 +158,9 @@ impl Intake {
         };
         self.health.set(true);
         while let Some(Ok(delivery)) = deliveries.next().await {
-            let (handler, stop, permit) = (self.handler.clone(), stop.clone(), room.clone().acquire_owned().await);
+            let handler = self.handler.clone();
+            let stop = stop.clone();
+            let permit = room.clone().acquire_owned().await;
             // After a long wait for room the channel may be gone, and the message back in the queue.
             if !channel.status().connected() {
                 break;

@@ -111,7 +111,9 @@ impl RequestHandler {
                     Code::TooLarge,
                     "the result is too large for a message; get it with `fanfold result` or the HTTP API",
                 );
-                (view.result, view.tolerated, view.error) = (None, Vec::new(), Some(error.at(&Path::default())));
+                view.result = None;
+                view.tolerated = Vec::new();
+                view.error = Some(error.at(&Path::default()));
                 encode(&view)
             }
             Err(failure) => encode(&Refusal::new(Some(run.spec.id), failure)),

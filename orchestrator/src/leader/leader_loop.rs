@@ -109,7 +109,8 @@ impl<'o> LeaderLoop<'o> {
     ) -> Result<Self> {
         let Orchestrator { store, cap, lease, only_queues, retention, clock, .. } = orchestrator;
         let settings = Settings { cap: *cap, only_queues: only_queues.clone(), retention: *retention };
-        let (recovered, now) = (session.recover().await?, clock.now());
+        let recovered = session.recover().await?;
+        let now = clock.now();
         let quiet_until = now + millis(recovered.quiet_for);
         let mut leader_loop = Self {
             orchestrator,
@@ -244,7 +245,8 @@ impl<'o> LeaderLoop<'o> {
     }
 
     async fn sweep(&mut self) -> Result<()> {
-        let (workers, now) = (self.session.workers().await?, self.orchestrator.clock.now());
+        let workers = self.session.workers().await?;
+        let now = self.orchestrator.clock.now();
         self.next_sweep = now + SWEEP_INTERVAL_MS;
         self.orchestrator.metrics.workers.set(workers.live.len() as i64);
         let cap = workers.cap.map_or(self.orchestrator.cap, |cap| cap.get() as usize);

@@ -69,7 +69,8 @@ impl Orchestrator {
 
     /// Leads or stands by, through any outage, until `shutdown`. Then it hands over at once.
     pub async fn run(self, shutdown: CancellationToken) {
-        let (candidate, mut backoff) = (CandidateId::random(), Backoff::default());
+        let candidate = CandidateId::random();
+        let mut backoff = Backoff::default();
         let publisher = Publisher::start(self.queue.clone(), self.health.part("RabbitMQ"));
         let store_health = self.health.part("Redis");
         let mut follows_outage = false;

@@ -32,7 +32,8 @@ pub struct Publisher {
 
 impl Publisher {
     pub fn start(queue: Arc<dyn Queue>, health: Part) -> Self {
-        let ((requests, inbox), condition) = (mpsc::unbounded_channel(), Arc::<Condition>::default());
+        let (requests, inbox) = mpsc::unbounded_channel();
+        let condition = Arc::<Condition>::default();
         let task = tokio::spawn(publish(queue, inbox, condition.clone(), health));
         Self { requests, condition, _task: AbortOnDropHandle::new(task) }
     }

@@ -52,7 +52,9 @@ impl Commands {
             }
         };
         let child = &mut group.leader;
-        let (stdin, stdout, stderr) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
+        let stdin = child.stdin.take();
+        let stdout = child.stdout.take();
+        let stderr = child.stderr.take();
         let feed = async {
             if let Some((mut stdin, text)) = stdin.zip(exec.stdin) {
                 let _need_not_read_it_all = stdin.write_all(text.as_bytes()).await;
@@ -125,7 +127,8 @@ async fn read_all(pipe: Option<impl AsyncRead + Unpin>) -> io::Result<Vec<u8>> {
 }
 
 pub async fn read_tail(pipe: Option<impl AsyncRead + Unpin>) -> io::Result<Vec<u8>> {
-    let (mut pipe, mut tail) = (pipe.ok_or(io::ErrorKind::BrokenPipe)?, Vec::new());
+    let mut pipe = pipe.ok_or(io::ErrorKind::BrokenPipe)?;
+    let mut tail = Vec::new();
     while pipe.read_buf(&mut tail).await? > 0 {
         tail.drain(..tail.len().saturating_sub(STDERR_READ));
     }

@@ -75,11 +75,19 @@ impl Capacity {
 impl Actions {
     pub fn new(config: &Config, capacity: Capacity) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
-        let (slots, (targets, unusable)) = (capacity.slots_or(USUAL_SLOTS), Default::default());
+        let slots = capacity.slots_or(USUAL_SLOTS);
         let mut offers = vec![Offer::new(QueueName::Sleep, slots)];
-        offers.extend(capacity.allow_exec.then(|| Offer::new(QueueName::Exec, capacity.slots_or(cores))));
-        let mut actions =
-            Self { capacity, offers, targets, unusable, commands: Commands::new(config), secrets: Secrets::of(config) };
+        if capacity.allow_exec {
+            offers.push(Offer::new(QueueName::Exec, capacity.slots_or(cores)));
+        }
+        let mut actions = Self {
+            capacity,
+            offers,
+            targets: Default::default(),
+            unusable: Default::default(),
+            commands: Commands::new(config),
+            secrets: Secrets::of(config),
+        };
         for (name, service) in &config.services {
             let target =
                 Service::new(name, &format!("services.{name}"), &service.base_url, &service.headers, &service.query);
@@ -139,7 +147,8 @@ impl Actions {
 
     /// The larger futures are boxed, so that every item does not pay for their size.
     async fn run(&self, action: Action, message: &Message) -> Option<Execution> {
-        let (Self { commands, secrets, .. }, target) = (self, self.targets.get(&action.queue()));
+        let Self { commands, secrets, .. } = self;
+        let target = self.targets.get(&action.queue());
         Some(match (action, target) {
             (Action::Http(call), Some(Target::Service(service))) => {
                 Box::pin(service.call(call, message, secrets)).await

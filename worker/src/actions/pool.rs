@@ -92,7 +92,8 @@ impl Pool {
     }
 
     pub async fn call(&self, call: Call, message: &Message, commands: &Commands, secrets: &Secrets) -> Execution {
-        let (id, (sender, answer)) = (self.last_id.fetch_add(1, Ordering::Relaxed) + 1, oneshot::channel());
+        let id = self.last_id.fetch_add(1, Ordering::Relaxed) + 1;
+        let (sender, answer) = oneshot::channel();
         let process = match self.assign(id, sender, commands) {
             Ok(process) => process,
             // No item could fare better, so the run pauses.
@@ -154,8 +155,8 @@ impl Pool {
         }
         // Without the variable, a Python handler that forgets to flush would hang.
         let group = Group::spawn(commands.command(&self.command).env("PYTHONUNBUFFERED", "1").envs(self.env.clone()))?;
-        let ((lines, outbox), pending) =
-            (mpsc::unbounded_channel(), Arc::new(Mutex::new(Some(FxHashMap::from_iter([(id, sender)])))));
+        let (lines, outbox) = mpsc::unbounded_channel();
+        let pending = Arc::new(Mutex::new(Some(FxHashMap::from_iter([(id, sender)]))));
         let is_silent = Arc::<AtomicBool>::default();
         let attending = attend(group, outbox, pending.clone(), is_silent.clone(), self.in_flight == 1);
         let _attendant = AbortOnDropHandle::new(tokio::spawn(attending));
@@ -247,7 +248,8 @@ async fn read_answers(
     knows_every_id: bool,
 ) -> Option<Ending> {
     const LONGEST_LINE: usize = ITEM_BYTES + 1024;
-    let (mut stdout, mut line) = (BufReader::new(stdout), Vec::new());
+    let mut stdout = BufReader::new(stdout);
+    let mut line = Vec::new();
     loop {
         line.clear();
         (&mut stdout).take(LONGEST_LINE as u64).read_until(b'\n', &mut line).await.ok().filter(|length| *length > 0)?;

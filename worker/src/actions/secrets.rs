@@ -28,7 +28,8 @@ impl Secrets {
             config.providers.values().map(|provider| (&provider.base_url, &provider.headers, &provider.query));
         let mut values = Vec::from_iter(config.secret_variables().filter_map(|name| std::env::var(name).ok()));
         for (address, headers, query) in services.chain(providers) {
-            let (url, decoded) = (address.expose(), |text| percent_decode_str(text).decode_utf8_lossy().into_owned());
+            let url = address.expose();
+            let decoded = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
             if let Some(password) = url.password().map(decoded) {
                 values.extend([BASE64_STANDARD.encode(format!("{}:{password}", decoded(url.username()))), password]);
             }
@@ -121,10 +122,8 @@ mod tests {
 
     #[test]
     fn a_weak_secret_is_kept_out_of_errors_but_damages_no_result() {
-        let (secrets, text) = (
-            Secrets::from_values(&["placeholder", "sk-1234", "12345678"].map(String::from)),
-            "placeholder sk-1234 12345678",
-        );
+        let secrets = Secrets::from_values(&["placeholder", "sk-1234", "12345678"].map(String::from));
+        let text = "placeholder sk-1234 12345678";
         assert_eq!((&*secrets.redact(text), &*secrets.redact_result(text)), ("[secret] [secret] [secret]", text));
     }
 

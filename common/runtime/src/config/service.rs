@@ -91,7 +91,8 @@ impl Service {
 impl Provider {
     /// The default provider that the `OPENAI_` variables define, if they do.
     pub(super) fn of_variables(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>, String> {
-        let (base_url, has_key) = (variable("OPENAI_BASE_URL"), variable("OPENAI_API_KEY").is_some());
+        let base_url = variable("OPENAI_BASE_URL");
+        let has_key = variable("OPENAI_API_KEY").is_some();
         let usual_model = (base_url.is_none() && has_key).then(|| "gpt-4o-mini".into());
         let Some(model) = variable("OPENAI_MODEL").or(usual_model).filter(|_| has_key || base_url.is_some()) else {
             return Ok(None);
@@ -101,20 +102,20 @@ impl Provider {
             .unwrap_or("https://api.openai.com/v1")
             .parse()
             .map_err(|cause| format!("OPENAI_BASE_URL is {cause}"))?;
-        let (headers, query, concurrency, rpm, tpm, price, max_tokens_field, structured_output) = Default::default();
-        let (model, api_key_env) = (model.into(), has_key.then(|| "OPENAI_API_KEY".into()));
+        let model = model.into();
+        let api_key_env = has_key.then(|| "OPENAI_API_KEY".into());
         Ok(Some(Self {
             base_url,
             model,
             api_key_env,
-            headers,
-            query,
-            concurrency,
-            rpm,
-            tpm,
-            price,
-            max_tokens_field,
-            structured_output,
+            headers: Default::default(),
+            query: Default::default(),
+            concurrency: Default::default(),
+            rpm: Default::default(),
+            tpm: Default::default(),
+            price: Default::default(),
+            max_tokens_field: Default::default(),
+            structured_output: Default::default(),
         }))
     }
 

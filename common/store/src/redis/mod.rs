@@ -88,7 +88,8 @@ impl RedisStore {
     pub async fn condition(&self) -> Result<std::result::Result<String, String>> {
         let info: InfoDict = self.data.query(&cmd("INFO")).await?;
         let number = |name| info.get::<u64>(name).unwrap_or(0);
-        let (used, most) = (number("used_memory") >> 20, number("maxmemory") >> 20);
+        let used = number("used_memory") >> 20;
+        let most = number("maxmemory") >> 20;
         Ok(if number("aof_enabled") == 0 {
             Err("a restart would lose results; set `appendonly yes`".into())
         } else if number("maxmemory") > 0 && used * 5 >= most * 4 {
@@ -142,7 +143,9 @@ impl RedisStore {
     }
 
     async fn start_subscriber(&self, channel: &str) -> Result<AbortOnDropHandle<()>> {
-        let (server, channel, notifier) = (self.server.clone(), channel.to_owned(), self.notifier.clone());
+        let server = self.server.clone();
+        let channel = channel.to_owned();
+        let notifier = self.notifier.clone();
         let mut subscription = server.subscribe(&channel).await?;
         Ok(AbortOnDropHandle::new(tokio::spawn(async move {
             loop {
@@ -256,7 +259,9 @@ impl RunWriter for RedisStore {
     }
 
     async fn erase(&self, run: &Run) -> Result<bool> {
-        let (keys, id, key) = (&self.keys, &run.spec.id, run.spec.key);
+        let keys = &self.keys;
+        let id = &run.spec.id;
+        let key = run.spec.key;
         let record = keys.run(id);
         let mut data = vec![keys.bundle(key), keys.inputs(key), keys.cache(key), keys.results(key), keys.events(key)];
         data.extend(run.spec.pages().map(|page| keys.slots(key, page)));
@@ -302,7 +307,9 @@ impl RunReader for RedisStore {
     }
 
     async fn slots(&self, run: RunKey, page: Page) -> Result<Vec<(Path, Slot)>> {
-        let (key, mut cursor, mut slots) = (self.keys.slots(run, page), 0, Vec::new());
+        let key = self.keys.slots(run, page);
+        let mut cursor = 0;
+        let mut slots = Vec::new();
         loop {
             let some;
             (cursor, some) = self.scan(&key, cursor, |path| Ok(path.into())).await?;

@@ -90,7 +90,8 @@ impl Server {
     /// Refuses a server that could lose results by design. `INFO` is used because hosted services block `CONFIG`.
     pub fn check(&self, info: &InfoDict) -> Result<()> {
         let field = |name: &str| info.get::<String>(name).unwrap_or_default();
-        let (version, policy) = (field("redis_version"), field("maxmemory_policy"));
+        let version = field("redis_version");
+        let policy = field("maxmemory_policy");
         let problem = if version.split('.').next().and_then(|major| major.parse::<u32>().ok()) < Some(7) {
             format!("is version {version}; use Redis 7.0 or later, or Valkey")
         } else if policy != "noeviction" {

@@ -50,8 +50,19 @@ impl RedisSession {
         let primary = server.locate().await?;
         let open = |timeout| Connection::open(server, primary.clone(), timeout);
         let (writes, inbox) = futures::try_join!(open(data_timeout(lease)), open(data_timeout(lease)))?;
-        let (server, keys, (renewals, cohorts)) = (server.clone(), keys.clone(), Default::default());
-        Ok(Self { server, keys, name, lease, was_in_use, writes, renewals, inbox, cohorts })
+        let server = server.clone();
+        let keys = keys.clone();
+        Ok(Self {
+            server,
+            keys,
+            name,
+            lease,
+            was_in_use,
+            writes,
+            renewals: Default::default(),
+            inbox,
+            cohorts: Default::default(),
+        })
     }
 
     fn fenced(&self) -> Fenced {
@@ -61,7 +72,8 @@ impl RedisSession {
     }
 
     fn add_admissions(&self, commands: &mut Fenced, Commit { admitted, closed, .. }: &Commit) {
-        let (keys, mut cohorts) = (&self.keys, self.cohorts.lock());
+        let keys = &self.keys;
+        let mut cohorts = self.cohorts.lock();
         commands.add_each("HDEL", &keys.admissions, &cohorts.close(closed), |cohort| Id(cohort.hex()));
         for members in admitted.chunks(CHUNK) {
             let (cohort, _) = members[0];
@@ -85,7 +97,8 @@ impl RedisSession {
     }
 
     fn add_run(&self, commands: &mut Fenced, run: &RunUpdate) {
-        let (keys, id) = (&self.keys, run.id.as_str());
+        let keys = &self.keys;
+        let id = run.id.as_str();
         commands.needed = keys.bundle(run.key);
         for (address, slot) in &run.slots {
             commands.add(("HSET", keys.slots(run.key, address.page), address.path.as_str(), encode(slot)));
@@ -235,7 +248,8 @@ impl LeaderSession for RedisSession {
     }
 
     async fn commit(&self, commit: &Commit) -> Result<()> {
-        let (keys, mut commands) = (&self.keys, self.fenced());
+        let keys = &self.keys;
+        let mut commands = self.fenced();
         if let Some(Cursor(time, sequence)) = commit.applied {
             commands.add(("XTRIM", &keys.inbox, "MINID", format!("{time}-{}", sequence + 1)));
         }

@@ -67,7 +67,8 @@ pub async fn copy_answers(
     to: &dyn Store,
     run: RunKey,
 ) -> crate::Result<()> {
-    let (spec, mut pairing) = (&earlier.spec, Pairing::new(rows));
+    let spec = &earlier.spec;
+    let mut pairing = Pairing::new(rows);
     let mut cache = Cache { store: to, run, parts: FxHashMap::default() };
     // The entries of the earlier cache that are accounted for. Format 1 left in it what its items had taken.
     let mut seen = FxHashSet::default();
@@ -85,7 +86,8 @@ pub async fn copy_answers(
         let mut answers = Vec::new();
         for (path, slot) in slots {
             let Outcome::Succeeded(result) = slot.outcome else { continue };
-            let (key, (row, place)) = (slot.attempt.reuse_key(slot.version.as_deref()), path.split_row());
+            let key = slot.attempt.reuse_key(slot.version.as_deref());
+            let (row, place) = path.split_row();
             answers.push((pairing.pool(key, row), Answer { place, fingerprint: slot.fingerprint, result }));
             if spec.format == 1 && spec.reuses {
                 seen.insert(key);
@@ -122,9 +124,11 @@ impl Cache<'_> {
         answers.into_iter().for_each(|(pool, answer)| pools.entry(pool).or_default().push(answer));
         let mut entries = Vec::new();
         for (pool, answers) in pools {
-            let (parts, mut rest) = (self.parts.entry(pool).or_default(), answers.into_iter().peekable());
+            let parts = self.parts.entry(pool).or_default();
+            let mut rest = answers.into_iter().peekable();
             while rest.peek().is_some() {
-                let (mut answers, mut bytes) = (Vec::new(), 0);
+                let mut answers = Vec::new();
+                let mut bytes = 0;
                 while let Some(answer) = rest.next_if(|_| answers.len() < PART_ANSWERS && bytes < PART_BYTES) {
                     bytes += answer.result.get().len();
                     answers.push(answer);

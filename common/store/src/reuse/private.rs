@@ -17,7 +17,8 @@ pub struct PrivateCache {
 
 impl PrivateCache {
     pub async fn copy(from: &dyn Store, earlier: &Run, rows: NewRows) -> crate::Result<Self> {
-        let (store, run) = (SqliteStore::in_memory()?, RunKey::random());
+        let store = SqliteStore::in_memory()?;
+        let run = RunKey::random();
         copy_answers(from, earlier, rows, &store, run).await?;
         Ok(Self { store, run })
     }

@@ -44,7 +44,8 @@ pub async fn take_answers(store: &dyn RunReader, run: RunKey, format: u32, wante
 impl Search {
     /// Returns itself if it must go on to the next part.
     fn take_from(mut self, part: Part, wanted: &[Wanted], taken: &mut Taken) -> Option<Self> {
-        let (mut answers, fingerprints) = (part.answers, &wanted[self.items[0]].fingerprints);
+        let mut answers = part.answers;
+        let fingerprints = &wanted[self.items[0]].fingerprints;
         answers.retain(|answer| answer.fingerprint.is_none_or(|known| fingerprints.contains(&known)));
         // Each item first gets the answer from its own place, and only then do the others share out the rest.
         for needs_own_place in [true, false] {

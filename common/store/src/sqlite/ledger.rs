@@ -69,7 +69,9 @@ impl Ledger {
         let claim = |token: &Token| match self.owners.get_mut(token).filter(|_| live) {
             Some(owner @ None) => {
                 *owner = Some(worker);
-                self.inbox.extend(announce.then_some(Notice::Claimed(worker, *token)));
+                if announce {
+                    self.inbox.push_back(Notice::Claimed(worker, *token));
+                }
                 true
             }
             Some(owner) => *owner == Some(worker),

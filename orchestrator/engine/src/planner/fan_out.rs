@@ -79,7 +79,8 @@ impl Planner {
     pub(super) fn add_elements(&mut self, id: NodeId) {
         let Some(node) = self.nodes.get(id) else { return };
         let (State::FanOut(state), Some(step)) = (&node.state, node.step.clone()) else { return };
-        let (whole, index) = (&node.place, state.elements.len());
+        let whole = &node.place;
+        let index = state.elements.len();
         let scope = match &state.plan {
             Plan::List(name, items) => {
                 whole.scope.with_element(Some(name.clone()), items.as_slice()[index].clone(), index)

@@ -151,8 +151,14 @@ impl Node {
 
 impl Planner {
     pub fn new(program: Arc<Program>) -> Self {
-        let (nodes, rows, tasks, effects, events) = Default::default();
-        Self { program, nodes, rows, tasks, effects, events }
+        Self {
+            program,
+            nodes: Default::default(),
+            rows: Default::default(),
+            tasks: Default::default(),
+            effects: Default::default(),
+            events: Default::default(),
+        }
     }
 
     pub fn node(&self, id: NodeId) -> Option<&Node> {
@@ -172,7 +178,8 @@ impl Planner {
             Ok(input) => input,
             Err(failure) => return self.effects.push_back(Effect::RowEnded(row, Ended::Failed(failure.at(&path)))),
         };
-        let (group, files) = (self.program.workflow.group.clone(), self.program.workflow.files.clone());
+        let group = self.program.workflow.group.clone();
+        let files = self.program.workflow.files.clone();
         let scope = Scope::of_file(input, files);
         let place =
             Place { path, scope: scope.clone(), position: [row as u32][..].into(), pace: Pace::default(), copy: 0 };
@@ -257,7 +264,8 @@ impl Planner {
     /// Fails a node, unless it has a fallback.
     fn fail_from(&mut self, id: NodeId, failure: StepFailure, source: Option<Source>) {
         let node = &self.nodes[id];
-        let (path, step) = (&node.place.path, node.acting_step());
+        let path = &node.place.path;
+        let step = node.acting_step();
         let fallback =
             step.and_then(|step| step.fallback.as_ref()).map(|fallback| fallback.render(&node.place.scope.value()));
         let cause = Failure::new(failure.code, &failure.message);
@@ -329,7 +337,8 @@ impl Planner {
         };
         let message =
             format!("the plan is over the limit of {limit} for one run or row; split it into rows and use --each");
-        let (root, failure) = (row.root, Failure::new(Code::TooLarge, message).at(&place.path));
+        let root = row.root;
+        let failure = Failure::new(Code::TooLarge, message).at(&place.path);
         self.end(root, Ended::Failed(failure));
         false
     }

@@ -35,7 +35,8 @@ impl Pace {
 
 /// The longest path after each member, and the longest through the whole group.
 fn tails(group: &Group, scope: &Value, inherited: Millis) -> (Vec<Millis>, Millis) {
-    let (mut tails, mut longest) = (vec![0; group.names.len()], 0);
+    let mut tails = vec![0; group.names.len()];
+    let mut longest = 0;
     for &member in group.order.iter().rev() {
         let own = group.steps.get(member).map_or(0, |step| length(step, scope, inherited));
         let from_here = own.saturating_add(tails[member]);

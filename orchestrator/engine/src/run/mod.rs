@@ -167,7 +167,8 @@ impl LiveRun {
     /// Starts nothing more. What is running goes on, and may still finish the run.
     pub fn pause(&mut self, reason: String) {
         if self.is_running() {
-            (self.state, self.reason) = (State::Paused, Some(reason));
+            self.state = State::Paused;
+            self.reason = Some(reason);
         }
     }
 

@@ -112,7 +112,8 @@ impl LiveRun {
                     }
                     After::Resume => self.pause(cause.at(&path).to_string()),
                     After::Evidence => {
-                        let (item, node) = (&self.items[id], self.node(id));
+                        let item = &self.items[id];
+                        let node = self.node(id);
                         let waiting = Waiting {
                             queue: item.queue.clone(),
                             order: node.place.order(),
@@ -132,7 +133,8 @@ impl LiveRun {
 
     /// The next attempt will replace the slot. Of 429s and stops, which cost no attempt, only the last is kept.
     fn keep_for_show(&mut self, id: NodeId, slot: Slot) {
-        let (address, Attempt { generation, number, losses, .. }) = (self.address(id), slot.attempt);
+        let address = self.address(id);
+        let Attempt { generation, number, losses, .. } = slot.attempt;
         let kind = if matches!(slot.outcome, Outcome::Throttled { .. } | Outcome::Stopped) { "+" } else { "" };
         let path = address.path.of_attempt(format_args!("{generation}.{number}.{losses}{kind}"));
         self.update.slots.push((SlotAddress { path, ..address }, slot));
@@ -189,7 +191,8 @@ impl LiveRun {
         else {
             return;
         };
-        let (step, place) = (node.item().0, &node.place);
+        let step = node.item().0;
+        let place = &node.place;
         let key = StepKey { label: step.label.clone(), number: step.number, queue: item.queue.clone() };
         let Some(failure) = failure else { return self.failing_steps.note_success(key) };
         // An action that cannot be rendered has no slot to say that it has failed before.

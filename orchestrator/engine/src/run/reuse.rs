@@ -44,7 +44,8 @@ impl LiveRun {
         let slots = Vec::from_iter(items.iter().zip(results).map(|(&id, result)| {
             let (item, json) = self.items.get(id).zip(result)?;
             let queue_state = context.scheduler.queue_state(&item.queue);
-            let (version, fingerprint) = (queue_state.version.clone(), queue_state.fingerprints.first().copied());
+            let version = queue_state.version.clone();
+            let fingerprint = queue_state.fingerprints.first().copied();
             let slot = Slot {
                 version,
                 fingerprint,

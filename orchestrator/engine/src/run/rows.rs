@@ -50,8 +50,18 @@ pub struct Rows {
 impl Rows {
     pub fn new(total: usize, Paging { open, next_row, closed }: Paging) -> Self {
         let next_page = Page(open.last().map_or(0, |last| last.0 + 1).max(next_row.div_ceil(Page::ROWS)));
-        let (to_reopen, (open, unstarted, new_failures)) = (open.into(), Default::default());
-        Self { total, open, to_reopen, next_page, unstarted, next_row, closed, input_bytes: 0, new_failures }
+        let to_reopen = open.into();
+        Self {
+            total,
+            open: Default::default(),
+            to_reopen,
+            next_page,
+            unstarted: Default::default(),
+            next_row,
+            closed,
+            input_bytes: 0,
+            new_failures: Default::default(),
+        }
     }
 
     fn page_to_load(&self) -> Option<Page> {

@@ -73,7 +73,8 @@ impl LiveRun {
     }
 
     pub(super) fn pause_for_budget(&mut self) {
-        let (budget, id) = (self.controls.budget.unwrap_or_default(), &self.spec.id);
+        let budget = self.controls.budget.unwrap_or_default();
+        let id = &self.spec.id;
         let spent = self.spent.cost;
         self.pause(format!("{spent} of its budget of {budget} is spent, and no further call is sure to fit; raise it with `fanfold resume {id} --budget USD`"));
     }

@@ -36,13 +36,15 @@ impl LiveRun {
             let status = self.status(context);
             if status != *stored || is_urgent || written_ms.is_none() {
                 if status.state != stored.state {
-                    let (run, state) = (self.spec.clone(), status.state);
+                    let run = self.spec.clone();
+                    let state = status.state;
                     context.observations.push(Observation::RunStopped { run, state, at_ms: context.now });
                 }
                 self.update.notifies =
                     !self.is_running() || !self.update.events.is_empty() || status.rows_in_order > stored.rows_in_order;
                 self.update.status = Some(status.clone());
-                (self.stored, self.has_reused) = ((status, Some(context.now)), false);
+                self.stored = (status, Some(context.now));
+                self.has_reused = false;
             }
         }
         if !self.update.is_empty() {

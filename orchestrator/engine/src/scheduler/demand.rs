@@ -36,9 +36,11 @@ impl<Item> Scheduler<Item> {
 
         // The free slots are shared out in proportion, by running totals so that rounding neither adds nor loses one.
         let total: usize = startable.values().sum();
-        let (free, mut so_far) = (self.cap.saturating_sub(self.permits).min(total), 0);
+        let free = self.cap.saturating_sub(self.permits).min(total);
+        let mut so_far = 0;
         let load = |queue| {
-            let (queue_state, before) = (&self.queue_states[queue], so_far * free / total.max(1));
+            let queue_state = &self.queue_states[queue];
+            let before = so_far * free / total.max(1);
             so_far += startable.get(queue).copied().unwrap_or(0);
             (
                 queue,

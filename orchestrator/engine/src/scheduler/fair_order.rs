@@ -58,9 +58,12 @@ impl FairOrder {
                 let group = self.groups.entry(name.clone()).or_default();
                 group.permits += after.permits;
                 group.last_served = group.last_served.max(after.last_served);
-                group.wanting.extend(after.wants_a_permit.then_some((Reverse(after.priority), *created_ms, run)));
+                if after.wants_a_permit {
+                    group.wanting.insert((Reverse(after.priority), *created_ms, run));
+                }
             }
-            None => self.alone.extend(after.wants_a_permit.then_some((after.rank(), run))),
+            None if after.wants_a_permit => drop(self.alone.insert((after.rank(), run))),
+            None => {}
         }
     }
 

@@ -95,8 +95,15 @@ pub struct Scheduler<Item> {
 
 impl<Item> Scheduler<Item> {
     pub fn new(cap: usize) -> Self {
-        let (queue_states, run_queues, fair_order) = Default::default();
-        Self { cap, permits: 0, suspect_permits: 0, served: 0, queue_states, run_queues, fair_order }
+        Self {
+            cap,
+            permits: 0,
+            suspect_permits: 0,
+            served: 0,
+            queue_states: Default::default(),
+            run_queues: Default::default(),
+            fair_order: Default::default(),
+        }
     }
 
     pub fn cap(&self) -> usize {
@@ -283,20 +290,18 @@ impl<Item> Scheduler<Item> {
 
     /// Changes a run's queue, and keeps its place in the fair order in step.
     fn change<T>(&mut self, run: RunKey, change: impl FnOnce(&mut RunQueue<Item>) -> T) -> T {
-        let run_queue = self.run_queues.entry(run).or_insert_with(|| {
-            let (limits, permits_by_gate, reserved, over_budget, lanes) = Default::default();
-            RunQueue {
-                limits,
-                is_open: false,
-                permits: 0,
-                permits_by_gate,
-                reserved,
-                over_budget,
-                last_served: 0,
-                lanes,
-            }
+        let run_queue = self.run_queues.entry(run).or_insert_with(|| RunQueue {
+            limits: Default::default(),
+            is_open: false,
+            permits: 0,
+            permits_by_gate: Default::default(),
+            reserved: Default::default(),
+            over_budget: Default::default(),
+            last_served: 0,
+            lanes: Default::default(),
         });
-        let (before, answer) = (run_queue.entry(), change(run_queue));
+        let before = run_queue.entry();
+        let answer = change(run_queue);
         self.fair_order.update(run, &before, &run_queue.entry());
         answer
     }

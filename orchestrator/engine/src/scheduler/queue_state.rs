@@ -123,7 +123,8 @@ impl QueueState {
 
     pub fn inherit_pause(&mut self, pause: &QueuePause) {
         self.throttle = Some(Throttle { until: pause.throttled_until, guess: 0, since: None });
-        (self.requests, self.tokens) = (Pacer::opening_at(pause.requests_until), Pacer::opening_at(pause.tokens_until));
+        self.requests = Pacer::opening_at(pause.requests_until);
+        self.tokens = Pacer::opening_at(pause.tokens_until);
     }
 
     pub(super) fn release(&mut self) {
@@ -135,7 +136,8 @@ impl QueueState {
         let throttle = self.throttle.get_or_insert(Throttle { until: 0, guess: 0, since: None });
         // A queue that has been idle since its last pause starts with a clean record.
         if at > throttle.until + LONGEST_GUESSED_PAUSE_MS {
-            (throttle.guess, throttle.since) = (0, None);
+            throttle.guess = 0;
+            throttle.since = None;
         }
         throttle.since.get_or_insert(at);
         let wait = retry_after.filter(|wait| *wait <= LONGEST_PAUSE_MS).unwrap_or_else(|| {
@@ -157,7 +159,8 @@ impl QueueState {
     pub fn reset_throttle(&mut self, now: Millis) {
         self.throttle.take_if(|throttle| throttle.until <= now);
         if let Some(throttle) = &mut self.throttle {
-            (throttle.guess, throttle.since) = (0, None);
+            throttle.guess = 0;
+            throttle.since = None;
         }
     }
 }

@@ -52,7 +52,8 @@ proptest! {
         let mut scheduler = Scheduler::new(cap);
         scheduler.set_offers([offer(lane(0).queue, slots, 0, 0), offer(lane(1).queue, 99, SERVICE_CONCURRENCY, 0)].iter());
         let keys = Vec::from_iter(runs.iter().map(|(priority, jobs, _)| open_run(&mut scheduler, *priority, *jobs)));
-        let (mut waiting, mut running) = (Vec::new(), Vec::<Item>::new());
+        let mut waiting = Vec::new();
+        let mut running = Vec::<Item>::new();
         for (run, (.., kinds)) in runs.iter().enumerate() {
             waiting.extend(kinds.iter().enumerate().map(|(index, kind)| Item { run, index, kind: *kind }));
         }
@@ -133,7 +134,8 @@ fn tpm_is_used_in_full_and_never_passed_however_generous_the_reservations() {
         let mut queue_state = QueueState::default();
         let limits = Limits { tpm: 60_000.try_into().ok(), ..Limits::default() };
         queue_state.add(&Offer { limits, ..Offer::new(QueueName::Sleep, 999) });
-        let (mut reports, mut used) = (std::collections::VecDeque::new(), 0);
+        let mut reports = std::collections::VecDeque::new();
+        let mut used = 0;
         for now in 1000..601_000 {
             while reports.pop_front_if(|at| *at <= now).is_some() {
                 queue_state.release();

@@ -34,8 +34,9 @@ impl Compiler<'_> {
     ) -> Option<Action> {
         self.expect_one_action(name, form);
         if let Some(llm) = form.llm.get() {
-            let (prompt, system, schema) =
-                (self.prompt(&llm.prompt), self.prompt(&llm.system), self.field(&llm.schema));
+            let prompt = self.prompt(&llm.prompt);
+            let system = self.prompt(&llm.system);
+            let schema = self.field(&llm.schema);
             self.model_call(
                 prompt.map(|prompt| Question::Prompt { prompt, system, schema }),
                 &llm.provider,
@@ -43,8 +44,9 @@ impl Compiler<'_> {
                 &llm.params,
             )
         } else if let Some(plan) = form.plan.get() {
-            let (goal, instructions, padding) =
-                (self.prompt(&plan.goal), self.prompt(&plan.instructions), self.field(&plan.padding));
+            let goal = self.prompt(&plan.goal);
+            let instructions = self.prompt(&plan.instructions);
+            let padding = self.field(&plan.padding);
             self.model_call(
                 goal.map(|goal| Question::Plan { goal, instructions, padding }),
                 &plan.provider,
@@ -52,27 +54,31 @@ impl Compiler<'_> {
                 &plan.params,
             )
         } else if let Some(call) = form.call.get() {
-            let (handler, with) =
-                (self.field(&call.handler), self.value(&call.with).unwrap_or(Expr::Literal(data::null())));
+            let handler = self.field(&call.handler);
+            let with = self.value(&call.with).unwrap_or(Expr::Literal(data::null()));
             self.queues.extend(handler.as_ref().and_then(Field::fixed).cloned().map(QueueName::Handler));
             Some(Action::Queued(Queued::Call { handler: handler?, with }))
         } else if let Some(http) = form.http.get() {
             self.http(http).map(Action::Queued)
         } else if let Some(exec) = form.exec.get() {
-            let (command, stdin, parse) = (self.field(&exec.command), self.value(&exec.stdin), self.field(&exec.parse));
+            let command = self.field(&exec.command);
+            let stdin = self.value(&exec.stdin);
+            let parse = self.field(&exec.parse);
             Some(Action::Queued(Queued::Exec {
                 command: command?,
                 stdin,
                 parse: parse.unwrap_or(Field::Fixed(Parse::Text)),
             }))
         } else if let Some(sleep) = form.sleep.get() {
-            let (duration, then) = (self.field(&sleep.duration), self.value(&sleep.then));
+            let duration = self.field(&sleep.duration);
+            let then = self.value(&sleep.then);
             Some(Action::Queued(Queued::Sleep {
                 duration: duration?,
                 then: then.unwrap_or(Expr::Literal(data::null())),
             }))
         } else if let Some(vote) = form.vote.get() {
-            let (ballots, distinct) = (self.expression_field(&vote.ballots), self.field(&vote.distinct));
+            let ballots = self.expression_field(&vote.ballots);
+            let distinct = self.field(&vote.distinct);
             let threshold = self.field(&vote.threshold).unwrap_or(Field::Fixed(Threshold::Majority));
             Some(Action::Vote(Vote { ballots: ballots?, threshold, distinct, rules: self.rules }))
         } else if let Some(route) = form.route.get() {
@@ -123,8 +129,8 @@ impl Compiler<'_> {
     ) -> Option<Action> {
         let provider = self.field(provider).unwrap_or(Field::Fixed("default".into()));
         self.queues.extend(provider.fixed().cloned().map(QueueName::Provider));
-        let (max_tokens, params) =
-            (self.field(max_tokens).unwrap_or(Field::Fixed(USUAL_MAX_TOKENS)), self.field(params));
+        let max_tokens = self.field(max_tokens).unwrap_or(Field::Fixed(USUAL_MAX_TOKENS));
+        let params = self.field(params);
         Some(Action::Queued(Queued::Model(Box::new(ModelCall {
             provider,
             max_tokens,

@@ -56,7 +56,8 @@ impl Compiler<'_> {
     }
 
     pub(super) fn group(&mut self, form: GroupForm, policy: &Policy) -> Option<Arc<Group>> {
-        let (span, steps) = (form.steps.span()?, &form.steps.get()?.0);
+        let span = form.steps.span()?;
+        let steps = &form.steps.get()?.0;
         if steps.is_empty() {
             self.invalid(span.clone(), "`steps` is empty", "add a step, such as `hello: {value: 1}`");
         }
@@ -73,7 +74,8 @@ impl Compiler<'_> {
         self.names.levels.push(Level::Group(Members { names, step_count: steps.len(), current: None, waits_for }));
 
         let policy = Policy { falls_back: policy.falls_back && form.tolerance == Tolerance::None, ..policy.clone() };
-        let (mut compiled, label) = (Vec::new(), self.label.clone());
+        let mut compiled = Vec::new();
+        let label = self.label.clone();
         for (member, (name, step)) in steps.iter().enumerate() {
             let members = self.innermost();
             members.current = Some(member);
@@ -81,7 +83,8 @@ impl Compiler<'_> {
             self.label = label.step(&name.value);
             compiled.push(step.as_ref().and_then(|step| self.step(name, step, into, &policy)));
         }
-        (self.innermost().current, self.label) = (None, label);
+        self.innermost().current = None;
+        self.label = label;
         let (output, mut output_waits) = self.with_waits(|compiler| compiler.value(form.output));
         let read_by_output =
             Vec::from_iter(output_waits.iter().filter(|wait| wait.outward == 0).map(|wait| wait.member));
@@ -114,10 +117,9 @@ impl Compiler<'_> {
         {
             if !read_by_output.contains(&member) && !waits_for.iter().any(|waits| waits.binary_search(&member).is_ok())
             {
-                let (message, remedy) = (
-                    format!("nothing reads the plan `{}`", name.value),
-                    format!("add `for_each: \"{{{{ {} }}}}\"` to the step that works on its sections", name.value),
-                );
+                let message = format!("nothing reads the plan `{}`", name.value);
+                let remedy =
+                    format!("add `for_each: \"{{{{ {} }}}}\"` to the step that works on its sections", name.value);
                 self.report(Problem::new(Kind::DecorativePlan, name.span.clone(), message, remedy));
             }
         }
@@ -141,7 +143,8 @@ impl Compiler<'_> {
         let mut keys = IndexMap::<Arc<str>, SharedKey>::new();
         for (member, (name, step)) in steps.iter().enumerate() {
             let Some((step, into)) = step.as_ref().and_then(|step| Some((step, step.into.get()?))) else { continue };
-            let (key, writer) = (&into.value, &name.value);
+            let key = &into.value;
+            let writer = &name.value;
             let collision = |message: String, remedy: String| {
                 Problem::new(Kind::CollidingWrites, into.span.clone(), message, remedy)
             };

@@ -175,7 +175,8 @@ impl<'r> Compiler<'r> {
     }
 
     fn form(&mut self, file: usize) -> Option<Rc<FileForm>> {
-        let (text, mut problems) = (&self.bundle.0[file], Vec::new());
+        let text = &self.bundle.0[file];
+        let mut problems = Vec::new();
         let form = self.forms.entry(file).or_insert_with(|| {
             if text.len() > WORKFLOW_BYTES {
                 let message = format!("this file is over the limit of {} MiB for a workflow", WORKFLOW_BYTES / MIB);
@@ -210,7 +211,8 @@ impl<'r> Compiler<'r> {
     fn workflow(&mut self, file: usize, policy: &Policy) -> Option<(Workflow, Names)> {
         let form = self.form(file)?;
         self.open_files.push(file);
-        let (input, files) = (self.declared_input(&form), self.files(&form));
+        let input = self.declared_input(&form);
+        let files = self.files(&form);
         let outer = std::mem::replace(&mut self.names, Names::of_file(&form, input.as_ref()));
         let FileForm { steps, output, reducers, on_error, max_failures, .. } = &*form;
         let tolerance = self.tolerance(on_error, max_failures);

@@ -182,8 +182,8 @@ impl Compiler<'_> {
             ("errors", None, _) => self.invalid(span.clone(), "`errors` must name a step", "write `errors.STEP`"),
             ("input", Some(field), None) => self.names.note_input_field(field, read.guard == Guard::Optional),
             ("input", Some(field), Some(declared)) if !declared.iter().any(|name| **name == **field) => {
-                let (message, remedy) =
-                    (format!("`input` declares no `{field}`"), suggest(field, declared.iter().map(|name| &**name)));
+                let message = format!("`input` declares no `{field}`");
+                let remedy = suggest(field, declared.iter().map(|name| &**name));
                 self.report(Problem::new(Kind::UnknownName, self.narrow(span, field), message, remedy));
             }
             (name, ..) => self.resolve(name, Reading::Value, span),

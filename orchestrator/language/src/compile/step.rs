@@ -64,7 +64,9 @@ impl Compiler<'_> {
 
         let policy = self.policy(form, outer, fans_out && tolerance != Tolerance::None);
         let known_problems = self.problems.len();
-        self.names.levels.extend(fans_out.then(|| Level::Element { name: element.clone(), is_read: false }));
+        if fans_out {
+            self.names.levels.push(Level::Element { name: element.clone(), is_read: false });
+        }
         let action = self.action(name, form, &policy, if fans_out { Tolerance::None } else { tolerance });
         let is_sound = action.is_some() && self.problems.len() == known_problems && !form.has_strays;
         if let (Some(element), Some(Level::Element { is_read: false, .. }), true) =
@@ -78,7 +80,8 @@ impl Compiler<'_> {
             self.report(Problem::new(Kind::DecorativePlan, form.for_each.span()?, message, remedy));
         }
         self.refuse_action_as_fallback(form);
-        let (estimate, fallback) = (self.field(&form.estimate), self.value(&form.fallback));
+        let estimate = self.field(&form.estimate);
+        let fallback = self.value(&form.fallback);
         self.has_estimates |= estimate.is_some();
         self.names.levels.pop_if(|_| fans_out);
         Some(Step {
@@ -164,7 +167,8 @@ impl Compiler<'_> {
         if form.has_strays {
             return;
         }
-        let (for_each, group) = (form.for_each.is_written(), form.steps.is_written());
+        let for_each = form.for_each.is_written();
+        let group = form.steps.is_written();
         let fans_out = for_each || form.repeat.is_written();
         let mut refuse = |span: Option<Span>, is_in_place: bool, message: &str, remedy: &str| {
             span.filter(|_| !is_in_place).into_iter().for_each(|span| self.invalid(span, message, remedy));

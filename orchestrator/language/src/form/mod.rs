@@ -255,7 +255,8 @@ impl Read for Retry {
         let Tree::Map(_) = node.value else {
             return NonZeroU32::read(key, node, problems).map(|attempts| Self::times(attempts.get()));
         };
-        let (form, usual) = (RetryForm::read(key, node, problems)?, Self::times(3));
+        let form = RetryForm::read(key, node, problems)?;
+        let usual = Self::times(3);
         let backoff = form.backoff.copied().unwrap_or(usual.backoff);
         Some(Self {
             attempts: form.attempts.copied().map_or(usual.attempts, NonZeroU32::get),

@@ -58,7 +58,8 @@ pub fn analyse(text: &str, may_be_expression: bool, rules: Rules) -> Result<Anal
         tokens.iter().filter(|(token, _)| matches!(token, Token::Tilde)).map(|(_, span)| (range(*span), ",".into())),
     );
     edits.sort_by_key(|(range, _)| (range.start, range.end));
-    let (mut source, mut copied) = (String::new(), 0);
+    let mut source = String::new();
+    let mut copied = 0;
     for (range, replacement) in edits {
         source.extend([&text[copied..range.start], &replacement]);
         copied = range.end;
@@ -67,7 +68,8 @@ pub fn analyse(text: &str, may_be_expression: bool, rules: Rules) -> Result<Anal
 }
 
 fn check_complexity(tokens: &[(Token, Span)]) -> Result<(), Mistake> {
-    let (mut operators, mut brackets) = (0, 0);
+    let mut operators = 0;
+    let mut brackets = 0;
     for (token, _) in tokens {
         match token {
             Token::VariableEnd | Token::BlockEnd => operators = 0,

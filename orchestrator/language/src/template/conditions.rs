@@ -67,7 +67,8 @@ fn tested(value: Value) -> Result<Value, Error> {
 /// The analysis turns `a < b <= c` into `_compare(a, "<", b, "<=", c)`.
 fn chain(state: &State, Rest(terms): Rest<Value>) -> Result<bool, Error> {
     for link in terms.windows(3).step_by(2) {
-        let (a, b) = (defined(link[0].clone())?, defined(link[2].clone())?);
+        let a = defined(link[0].clone())?;
+        let b = defined(link[2].clone())?;
         if !compare(state, &a, link[1].as_str().unwrap_or_default(), &b)? {
             return Ok(false);
         }

@@ -175,7 +175,8 @@ impl Template {
         self.reads.iter().filter(|read| read.guard == Guard::None).find_map(|read| {
             let (holder, found) = read.lookup(scope);
             let missing = read.path.get(found)?;
-            let (whole, known) = (read.path[..=found].join("."), read.path[..found].join("."));
+            let whole = read.path[..=found].join(".");
+            let known = read.path[..found].join(".");
             let hint = match data::as_object(&holder) {
                 Some(fields) if fields.is_empty() => format!("`{known}` has no fields"),
                 Some(fields) => suggest(missing, fields.keys().map(|key| &**key)),

@@ -44,7 +44,8 @@ fn operand(value: Value) -> Result<Value, Error> {
 /// Nothing unless some keys are cells and all are numbers. An empty cell comes first, as it does among text.
 fn sorted_as_numbers(items: &Value, named: &Kwargs, is_reversed: bool) -> Option<Vec<Value>> {
     let attribute = named.peek::<Option<&str>>("attribute").ok()?;
-    let (mut keyed, mut has_cells) = (Vec::new(), false);
+    let mut keyed = Vec::new();
+    let mut has_cells = false;
     for item in items.try_iter().ok()? {
         let mut path = attribute.into_iter().flat_map(|path| path.split('.'));
         let key = path.try_fold(item.clone(), |holder, name| holder.get_attr(name)).ok()?;

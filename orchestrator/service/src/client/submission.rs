@@ -61,7 +61,9 @@ impl Client {
         // File names are left out, so that a renamed or moved workflow is the same content.
         let mut content = blake3::Hasher::new();
         content.update(&encode(&Vec::from_iter(bundle.0.values())));
-        let (client, key, bundle) = (self.clone(), RunKey::random(), to_json(bundle));
+        let client = self.clone();
+        let key = RunKey::random();
+        let bundle = to_json(bundle);
         Submission {
             client,
             key,

@@ -37,7 +37,9 @@ impl Client {
 
     /// Waits until the run is inactive, and returns it with its [result](Self::result).
     pub async fn finish(&self, run: Run) -> Result<(Run, Option<RowResult>)> {
-        let (key, mut watch, mut early) = (run.spec.key, self.watch(run).await?, None);
+        let key = run.spec.key;
+        let mut watch = self.watch(run).await?;
+        let mut early = None;
         while !watch.run.is_inactive() {
             watch.listener.wait(PATIENCE).await;
             let (refreshed, results) = futures::join!(watch.refresh(), self.store.results(key, 0..1));

@@ -70,9 +70,11 @@ pub async fn dry_run(
     reused: Option<(Client, Run)>,
     config: &Config,
 ) -> Result<DryRun> {
-    let (mut forecast, mut replay) = (Forecast::new(program.clone(), config), Replay::new(program.clone()));
+    let mut forecast = Forecast::new(program.clone(), config);
+    let mut replay = Replay::new(program.clone());
     // Which answer goes to which row is known only once all rows are, so with `--reuse` they wait here.
-    let (mut waiting, mut new_rows) = (Vec::new(), NewRows::default());
+    let mut waiting = Vec::new();
+    let mut new_rows = NewRows::default();
     match &input.each {
         Some(path) => {
             input.rows(path, &program, &mut |row, reader| {
@@ -131,7 +133,8 @@ impl<'c> Forecast<'c> {
     }
 
     fn reusable(&self, item: &PlannedItem) -> Option<Json> {
-        let (cache, offer) = (self.cache.as_ref()?, self.offer(&item.queue));
+        let cache = self.cache.as_ref()?;
+        let offer = self.offer(&item.queue);
         let attempt = Attempt { copy: item.copy, ..Attempt::first(item.rendered.digest(), 0) };
         cache.take(Wanted {
             key: attempt.reuse_key(offer.and_then(|offer| offer.version.as_deref())),
@@ -168,8 +171,8 @@ impl<'c> Forecast<'c> {
         load.items += 1;
         if let Some(demand) = item.rendered.demand {
             let retries = f64::from(item.rendered.retry.attempts - 1);
-            let (first, later) =
-                (demand.reservation(price).cost, demand.corrected(Demand::LONGEST_CORRECTION).reservation(price).cost);
+            let first = demand.reservation(price).cost;
+            let later = demand.corrected(Demand::LONGEST_CORRECTION).reservation(price).cost;
             load.usage += demand.estimate(price);
             load.most_without_retries += first;
             load.most += first + Money::from_dollars(retries * later.dollars());

@@ -50,8 +50,9 @@ impl Forecast<'_> {
     /// The figures are called bounds only if every call to a model was planned as it will be made.
     fn cost(&self, options: &Options) -> Option<String> {
         let total = |of: fn(&Load) -> Money| self.loads.values().map(of).fold(Money::ZERO, |sum, cost| sum + cost);
-        let (usual, once, most) =
-            (total(|load| load.usage.cost), total(|load| load.most_without_retries), total(|load| load.most));
+        let usual = total(|load| load.usage.cost);
+        let once = total(|load| load.most_without_retries);
+        let most = total(|load| load.most);
         let doubt = match self.program.first_uncertain_call() {
             Some(step) => Some(format!("the calls of `{step}` depend on results that only a real run gives")),
             None => self.first_error.as_ref().map(|_| "some rows were not planned to their end".into()),

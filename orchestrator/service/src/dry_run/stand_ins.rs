@@ -9,7 +9,8 @@ pub const LIST_LENGTH: usize = 3;
 
 /// By step, a stand-in that has the fields which templates take from its result.
 pub fn shapes(program: &Program) -> serde_json::Value {
-    let (mut shapes, mut reads) = (json!({}), Vec::from_iter(&program.reads));
+    let mut shapes = json!({});
+    let mut reads = Vec::from_iter(&program.reads);
     // The longest come first, so that a field which is also read whole stays an object.
     reads.sort_by_key(|path| Reverse((path.len(), *path)));
     for path in reads {

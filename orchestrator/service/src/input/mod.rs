@@ -127,7 +127,9 @@ impl Input {
                 .map_err(|error| anyhow!("{} is not JSON ({error}); for a table, give its --format", source.name()))?;
             return Ok(data::within(parsed, usize::MAX)?);
         }
-        let (mut rows, mut bytes, mut problems) = (Vec::new(), 0, Problems::default());
+        let mut rows = Vec::new();
+        let mut bytes = 0;
+        let mut problems = Problems::default();
         let wanted = Wanted { reads_all: true, ..Wanted::default() };
         source.open(&wanted)?.read(&mut |Row(line, json, problem)| {
             bytes += json.get().len();

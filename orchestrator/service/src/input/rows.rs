@@ -42,9 +42,11 @@ impl Extend<String> for Problems {
 impl Problems {
     pub fn refuse(&self, source: &Source, rows: usize, remedy: &str) -> Result<()> {
         let Self { count, first } = self;
-        let (noun, more) = (if *count == 1 { "row" } else { "rows" }, count - first.len());
+        let noun = if *count == 1 { "row" } else { "rows" };
+        let more = count - first.len();
         let more = if more > 0 { format!("\n  and {more} more") } else { String::new() };
-        let (name, first) = (source.name(), first.join("\n  "));
+        let name = source.name();
+        let first = first.join("\n  ");
         anyhow::ensure!(
             *count == 0,
             "{name} has {count} bad {noun} of {rows}:\n  {first}{more}\nnothing ran; {remedy}"
@@ -84,13 +86,16 @@ impl Input {
         let reader = RowReader::new(program.clone(), Some(batch.clone()), self.text_input());
         let can_refuse = program.workflow.input.is_some() || !batch.cells || !program.tested_fields.is_empty();
 
-        let (mut problems, mut noted) = (Problems::default(), FileFacts::default());
+        let mut problems = Problems::default();
+        let mut noted = FileFacts::default();
         let mut take = |row: Row| {
             note_row(&mut noted, &row);
             take(row, &reader)
         };
         // The sample is the rows with the lowest hashes of their places, so a larger sample contains a smaller one.
-        let (mut count, mut sample, mut starts_as_array) = (0_usize, BinaryHeap::new(), false);
+        let mut count = 0_usize;
+        let mut sample = BinaryHeap::new();
+        let mut starts_as_array = false;
         let layout = table.read(&mut |row| {
             let problem = match &row.2 {
                 None if can_refuse => check(&row, &reader, program)?,

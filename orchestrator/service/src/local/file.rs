@@ -99,7 +99,8 @@ impl RunFile {
             let unfinished = std::mem::take(&mut status.items_running);
             status.items_waiting += if status.state.has_ended() { 0 } else { unfinished };
             if status.state == State::Running {
-                (status.state, status.reason) = (State::Interrupted, Some("no process is running it".into()));
+                status.state = State::Interrupted;
+                status.reason = Some("no process is running it".into());
             }
         }
         Ok(run)

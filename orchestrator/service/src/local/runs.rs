@@ -50,14 +50,16 @@ impl LocalRuns {
             format!("set `state_dir` to a writable folder; cannot create {}", self.folder.display())
         })?;
         self.tidy(id).await?;
-        let (_folder, location) = (self.lock()?, self.locate(id));
+        let _folder = self.lock()?;
+        let location = self.locate(id);
         let lock = location.begin_upload().with_context(|| format!("cannot write in {}", self.folder.display()))?;
         Ok((RunFile::open(id, location)?, UploadLock(lock)))
     }
 
     /// Once no command is submitting the run, removes its file if that holds no run.
     pub async fn tidy(&self, id: &RunId) -> Result<()> {
-        let (_folder, location) = (self.lock()?, self.locate(id));
+        let _folder = self.lock()?;
+        let location = self.locate(id);
         if !location.has_ended_upload() {
             return Ok(());
         }
@@ -104,7 +106,8 @@ impl LocalRuns {
 
     /// The runs, and the files whose input was never submitted.
     pub async fn list(&self) -> Result<(Vec<Run>, Vec<Upload>)> {
-        let (mut runs, mut uploads) = (Vec::new(), Vec::new());
+        let mut runs = Vec::new();
+        let mut uploads = Vec::new();
         for id in self.ids()? {
             match async { anyhow::Ok(self.open(&id)?.run().await) }.await {
                 Ok(Ok(run)) => runs.push(run),
@@ -123,7 +126,8 @@ impl LocalRuns {
     /// Removes the runs that have outlived `retention`, and input that was never submitted.
     pub async fn sweep(&self) -> Result<()> {
         let is_older = |path: &Path, age| modified(path).is_none_or(|at| at.elapsed().is_ok_and(|since| since >= age));
-        let (marker, interval) = (self.folder.join("swept"), self.retention.unwrap_or(Duration::MAX));
+        let marker = self.folder.join("swept");
+        let interval = self.retention.unwrap_or(Duration::MAX);
         if !is_older(&marker, interval.min(LONGEST_SWEEP_INTERVAL)) || fs::write(&marker, " ").is_err() {
             return Ok(());
         }
@@ -140,7 +144,8 @@ impl LocalRuns {
     }
 
     async fn remove_if_expired(&self, id: &RunId, retention: Duration) -> Result<()> {
-        let (_folder, file) = (self.lock()?, self.open(id)?);
+        let _folder = self.lock()?;
+        let file = self.open(id)?;
         let cutoff = Clock::system().now().saturating_sub(millis(retention));
         let has_expired = file.client().run(id).await.is_ok_and(|run| run.has_expired(cutoff));
         if has_expired && !file.location.is_uploading() && file.try_lock().is_some() {

@@ -64,8 +64,10 @@ fn render(template: &str, context: &Value) -> Result<Response> {
 
 fn summary(run: &Run) -> Value {
     let report = fanfold_service::report(run);
-    let ((done, total), mut summary) = (report.progress(), json!(report));
-    (summary["done"], summary["total"]) = (done.into(), total.into());
+    let (done, total) = report.progress();
+    let mut summary = json!(report);
+    summary["done"] = done.into();
+    summary["total"] = total.into();
     summary
 }
 

@@ -55,7 +55,8 @@ impl Timeline {
             let row_ready = if run.spec.batch.is_some() { starts.min() } else { Some(run.spec.created_ms) };
             for (item, attempts) in row.items {
                 let released_by = item.released_by.map(|number| first + number);
-                let (mut since, mut spans) = (released_by.map(|bar| bars[bar].end()).or(row_ready), Vec::new());
+                let mut since = released_by.map(|bar| bars[bar].end()).or(row_ready);
+                let mut spans = Vec::new();
                 let is_settled = attempts.last().is_some_and(|slot| {
                     matches!(slot.outcome, Outcome::Succeeded(_)) || item.final_failure(slot).is_some()
                 });

@@ -34,7 +34,8 @@ pub fn tokens(body: &Value) -> Option<Tokens> {
 pub fn judge(body: &Value, llm: &Llm, schema: Option<&AnswerSchema>, secrets: &Secrets) -> Outcome {
     let again = |code, cause: String| Outcome::retryable(Failure::new(code, cause));
     let choice = &body["choices"][0];
-    let (message, max_tokens) = (&choice["message"], llm.max_tokens);
+    let message = &choice["message"];
+    let max_tokens = llm.max_tokens;
     let reason = choice["finish_reason"].as_str().filter(|reason| !reason.is_empty());
     let ends_with =
         |reasons: &[&str]| reasons.iter().any(|known| reason.is_some_and(|r| r.eq_ignore_ascii_case(known)));

@@ -76,7 +76,8 @@ impl<'r> ProviderError<'r> {
     }
 
     pub fn judge(&self, provider: &Provider, secrets: &Secrets) -> Execution {
-        let (name, status) = (&provider.name, self.status());
+        let name = &provider.name;
+        let status = self.status();
         let told = excerpt(&self.reply.body, secrets);
         let with_remedy =
             |remedy: &str| Failure::new(Code::HttpStatus, format!("`{name}` answered {status}{told}; {remedy}"));

@@ -77,7 +77,8 @@ impl Provider {
     /// Lists the server's models, which is free, to see whether it is there and takes the key.
     pub async fn probe(&self, secrets: &Secrets) -> Result<String, String> {
         let explain = |outcome: Outcome| outcome.failure().map(|failure| failure.message.clone()).unwrap_or_default();
-        let (call, model) = (self.call(Method::Get, "models", None), &self.settings.model);
+        let call = self.call(Method::Get, "models", None);
+        let model = &self.settings.model;
         let answer = tokio::time::timeout(PROBE_TIMEOUT, self.service.send(&call, Context::default())).await;
         let reply = answer
             .map_err(|_| "it does not answer; check its `base_url`")?
@@ -95,8 +96,15 @@ impl Provider {
     }
 
     fn call(&self, method: Method, path: &str, json: Option<Json>) -> Http {
-        let (query, headers, accept) = Default::default();
-        Http { service: self.name.as_str().into(), method, path: path.into(), query, headers, json, accept }
+        Http {
+            service: self.name.as_str().into(),
+            method,
+            path: path.into(),
+            query: Default::default(),
+            headers: Default::default(),
+            json,
+            accept: Default::default(),
+        }
     }
 
     fn schema(&self, text: &str) -> Result<Arc<AnswerSchema>, String> {

@@ -36,7 +36,8 @@ impl AnswerSchema {
         }
         let instruction = format!("Reply with only a JSON object that fits this JSON Schema:\n{schema}");
         let tightened = strict_form(&schema);
-        let (strict, schema) = (tightened.is_some(), tightened.unwrap_or(schema));
+        let strict = tightened.is_some();
+        let schema = tightened.unwrap_or(schema);
         let response_format =
             json!({ "type": "json_schema", "json_schema": { "name": "answer", "strict": strict, "schema": schema } });
         Ok(Self { validator, is_wrapped, response_format, instruction })

@@ -39,7 +39,8 @@ fn records(text: impl BufRead, dialect: Dialect) -> impl Iterator<Item = Result<
         .delimiter(dialect.delimiter)
         .quoting(dialect.quotes != Quotes::None)
         .from_reader(Filter::new(text, dialect));
-    let (mut bytes, mut has_ended) = (ByteRecord::new(), false);
+    let mut bytes = ByteRecord::new();
+    let mut has_ended = false;
     let mut next = move || {
         if has_ended || !reader.read_byte_record(&mut bytes)? {
             // The crate passes over empty lines, so a blank record marks where the last of them is.
@@ -68,7 +69,8 @@ fn could_be_several_rows(cells: &StringRecord) -> bool {
 
 /// Takes what the options say, and works out the rest.
 pub fn dialect(source: &Source, content: &Content, wanted: &Wanted) -> Result<Dialect> {
-    let (sample, quotes) = (content.sample()?, source.quotes.unwrap_or(Quotes::Double));
+    let sample = content.sample()?;
+    let quotes = source.quotes.unwrap_or(Quotes::Double);
     let first = |dialect| Vec::from_iter(records(&*sample, dialect).map_while(Result::ok).take(grid::SAMPLE_RECORDS));
     let with = |delimiter| {
         let skipping = Dialect { delimiter, quotes, spaces: Some(Spaces::Skip) };
@@ -128,7 +130,8 @@ fn reads_evenly(content: &Content, plain: Dialect, wanted: &Wanted) -> Result<bo
         let inside = cell.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
         inside.is_some_and(|inside| inside.contains("\"\"") && !inside.replace("\"\"", "").contains('"'))
     };
-    let (mut has_escapes, mut has_bad_rows) = (false, false);
+    let mut has_escapes = false;
+    let mut has_bad_rows = false;
     let records = records(content.preview()?, plain)
         .inspect(|record| has_escapes |= record.as_ref().is_ok_and(|record| record.cells.iter().any(is_escaped)));
     let layout = grid::read(records, wanted, &mut |row| {

@@ -116,7 +116,8 @@ impl<R> Filter<R> {
 impl State {
     /// Returns false at a mistake.
     fn feed(&mut self, byte: u8) -> bool {
-        let (Dialect { delimiter, quotes, spaces }, ends_line) = (self.dialect, matches!(byte, b'\r' | b'\n'));
+        let Dialect { delimiter, quotes, spaces } = self.dialect;
+        let ends_line = matches!(byte, b'\r' | b'\n');
         if self.at == At::RecordStart && !ends_line {
             self.records.push_back(RecordStart { line: self.line, problem: None, marks: Marks::default() });
         }
@@ -150,7 +151,9 @@ impl State {
                     None => self.mistake = Some(problem),
                 }
                 // Without the space that was dropped, the crate would take a second quote for the rest of a pair.
-                self.passed.extend((self.at == At::Closed).then_some(b' '));
+                if self.at == At::Closed {
+                    self.passed.push(b' ');
+                }
                 At::Unquoted
             }
             (At::RecordStart | At::FieldStart | At::Spaces, b'"') if quotes != Quotes::None => {
@@ -185,7 +188,8 @@ impl State {
     }
 
     fn drop_byte(&mut self, next: At) -> bool {
-        (self.at, self.follows_return) = (next, false);
+        self.at = next;
+        self.follows_return = false;
         true
     }
 

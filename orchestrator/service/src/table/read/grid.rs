@@ -78,7 +78,8 @@ fn find_header(records: &[&Record], wanted: &Wanted) -> usize {
     // Anything above a header must look like a title, or a row of data that happens to name a column would become one.
     let follows_gap = |at: usize| records[at].line > records[at - 1].last_line() + 1;
     let is_under_title = |at: usize| {
-        let (above, cells) = (&records[..at], records[at].filled());
+        let above = &records[..at];
+        let cells = records[at].filled();
         let is_another_table = at > 1 && above.iter().all(|record| record.filled() == cells);
         above.iter().all(|title| title.filled() < cells) || follows_gap(at) && !is_another_table
     };
@@ -164,7 +165,8 @@ pub fn read(records: impl Iterator<Item = Result<Record>>, wanted: &Wanted, sink
     let mut records = records.filter(|record| !(is_fenced && record.as_ref().is_ok_and(Record::is_fence))).peekable();
     let Some(header) = records.next().transpose()? else { return Ok(Layout::default()) };
     let columns = columns(&header, wanted)?;
-    let (mut file, mut read_through) = (FileFacts::default(), header.last_line());
+    let mut file = FileFacts::default();
+    let mut read_through = header.last_line();
     let mut notes = Vec::from_iter(
         (at > 0).then(|| format!("taking line {} for the header, and what is above it for a title", header.line)),
     );
@@ -203,7 +205,9 @@ fn misfit(record: &Record, columns: &[String], header_line: u64, wanted: &Wanted
                 .into()
         }
     };
-    let (line, cells, count) = (record.line, record.cells.len(), columns.len());
+    let line = record.line;
+    let cells = record.cells.len();
+    let count = columns.len();
     Some(format!("line {line} has {cells} cells, but the header on line {header_line} names {count} columns; {remedy}"))
 }
 
@@ -218,7 +222,8 @@ fn columns(header: &Record, wanted: &Wanted) -> Result<Vec<String>> {
     let written = Vec::from_iter(header.cells.iter().take(header.width()).enumerate().map(name));
     for name in wanted.names() {
         let count = |is_match: &dyn Fn(&String) -> bool| written.iter().filter(|column| is_match(column)).count();
-        let (line, exact) = (header.line, count(&|column| column == name));
+        let line = header.line;
+        let exact = count(&|column| column == name);
         if exact > 1 {
             bail!(
                 "the header on line {line} has two columns named `{name}`; read `{name}_1` or `{name}_2`, or rename one"
@@ -230,7 +235,8 @@ fn columns(header: &Record, wanted: &Wanted) -> Result<Vec<String>> {
             );
         }
     }
-    let (mut taken, mut copies) = (HashSet::<String>::from_iter(written.clone()), HashMap::new());
+    let mut taken = HashSet::<String>::from_iter(written.clone());
+    let mut copies = HashMap::new();
     let mut columns = Vec::new();
     for name in &written {
         let copy = copies.entry(name).and_modify(|copy| *copy += 1).or_insert(1);

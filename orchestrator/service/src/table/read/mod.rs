@@ -174,7 +174,8 @@ fn each_line(
     mut text: impl BufRead,
     mut visit: impl FnMut(u64, &str, Option<String>) -> Result<ControlFlow<()>>,
 ) -> Result<FileFacts> {
-    let (mut bytes, mut facts) = (Vec::new(), FileFacts::default());
+    let mut bytes = Vec::new();
+    let mut facts = FileFacts::default();
     for line in 1.. {
         bytes.clear();
         match text.by_ref().take(ROW_BYTES as u64 + 1).read_until(b'\n', &mut bytes)? {

@@ -28,7 +28,9 @@ impl<R> NanAsNull<R> {
 
 impl<R: BufRead> Read for NanAsNull<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let (bytes, mut taken, mut given) = (self.inner.fill_buf()?, 0, 0);
+        let bytes = self.inner.fill_buf()?;
+        let mut taken = 0;
+        let mut given = 0;
         for out in buffer {
             let next = bytes.get(taken).filter(|_| !matches!(self.place, Place::AfterNan));
             taken += usize::from(next.is_some());

@@ -27,7 +27,8 @@ pub fn read(mut file: impl Read, sheet: Option<&str>, wanted: &Wanted, sink: Sin
     let mut workbook =
         Xlsx::new(Cursor::new(bytes)).context("save it as an .xlsx workbook without a password; it cannot be read")?;
     let sheet = choose_sheet(&mut workbook, sheet, wanted)?;
-    let (last_lines, mut first_line) = (LastLines::default(), None);
+    let last_lines = LastLines::default();
+    let mut first_line = None;
     let mut noting_sink = |row: fanfold_common::run::Row| {
         first_line.get_or_insert(row.0);
         sink(row)
@@ -60,7 +61,9 @@ fn choose_sheet(workbook: &mut Workbook, named: Option<&str>, wanted: &Wanted) -
     for name in Vec::from_iter(visible.map(|sheet| sheet.name.clone())) {
         let sample: Vec<_> =
             records(workbook, &name, &LastLines::default())?.take(grid::SAMPLE_RECORDS).collect::<Result<_>>()?;
-        tables.extend((sample.len() > 1).then(|| (name, Fit::of(&sample, wanted).has_names())));
+        if sample.len() > 1 {
+            tables.push((name, Fit::of(&sample, wanted).has_names()));
+        }
     }
     if tables.iter().any(|(_, has_names)| *has_names) {
         tables.retain(|(_, has_names)| *has_names);
@@ -99,7 +102,8 @@ fn records<'w>(
             Ok(((row, _), _)) => *row,
             Err(_) => return cells.next()?.err().map(Err),
         };
-        let (line, mut texts) = (u64::from(row) + 1, Vec::new());
+        let line = u64::from(row) + 1;
+        let mut texts = Vec::new();
         while let Some(Ok(((_, at), value))) =
             cells.next_if(|cell| cell.as_ref().is_ok_and(|(place, _)| place.0 == row))
         {

@@ -31,7 +31,8 @@ pub fn writer(
     with_results: bool,
     out: Box<dyn Write + Send>,
 ) -> Result<Box<dyn Writer>> {
-    let (columns, has_mark) = (Columns::of(batch, with_results), batch.file.has_byte_order_mark);
+    let columns = Columns::of(batch, with_results);
+    let has_mark = batch.file.has_byte_order_mark;
     Ok(match format {
         Format::Jsonl | Format::Json => Box::new(json::JsonWriter::new(columns, format == Format::Json, out)),
         Format::Csv => Box::new(delimited::DelimitedWriter::new(columns, b',', has_mark, out)?),
@@ -104,7 +105,8 @@ impl<'j> Cell<'j> {
 
 impl Columns {
     fn of(batch: &Batch, with_results: bool) -> Self {
-        let (mut own, results) = (batch.columns.clone(), batch.result_columns.clone());
+        let mut own = batch.columns.clone();
+        let results = batch.result_columns.clone();
         own.retain(|name| name != ERROR_COLUMN || batch.file.has_errors || !with_results);
         let is_free = |name: &String| !own.iter().chain(results.iter().flatten()).any(|taken| taken == name);
         let free_name = (1..).map(|number| format!("{ERROR_COLUMN}_{number}")).find(is_free);

@@ -55,7 +55,8 @@ impl XlsxWriter {
             _ if batch.numeric_columns.contains(name) => Kind::Numbers,
             _ => Kind::Text,
         };
-        let (kinds, mut workbook) = (Vec::from_iter(columns.own.iter().map(kind)), Workbook::new());
+        let kinds = Vec::from_iter(columns.own.iter().map(kind));
+        let mut workbook = Workbook::new();
         let sheet = workbook.add_worksheet_with_constant_memory()?;
         for (_, column) in kinds.iter().zip(0..).filter(|(kind, _)| **kind == Kind::Dates) {
             sheet.set_column_width(column, DATE_WIDTH)?;
@@ -84,7 +85,8 @@ fn moment(text: &str) -> Option<(f64, Format)> {
 
 impl Writer for XlsxWriter {
     fn write(&mut self, row: &RawValue, result: Option<&RowResult>) -> Result<()> {
-        let (sheet, line) = (self.workbook.worksheet_from_index(0)?, self.next_row);
+        let sheet = self.workbook.worksheet_from_index(0)?;
+        let line = self.next_row;
         for (cell, column) in self.columns.own_cells(row).chain(self.columns.generated_cells(result)).zip(0..) {
             let (text, kind) = match &cell {
                 Cell::Empty => continue,
