@@ -2,7 +2,7 @@
 FROM rust:1.95-slim-bookworm AS build
 WORKDIR /src
 COPY . .
-RUN cargo build --release --locked && strip target/release/fanfold
+RUN cargo build --release --locked
 
 # A worker needs /bin/sh, to end its children if it is killed, and an init process, to reap theirs.
 FROM debian:bookworm-slim

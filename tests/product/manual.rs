@@ -31,7 +31,7 @@ fn type_in(site: &mut Site, lines: &str) -> Outcome {
 fn the_readme_enriches_a_table_and_shows_a_workflow_that_runs() {
     let mut site = Site::local();
     with_obliging_model(&mut site);
-    let first = blocks("README.md", "sh")[0].lines().next().unwrap().replace("cargo run --release --", "fanfold");
+    let first = blocks("README.md", "sh")[0].lines().next().unwrap().replace("cargo run --", "fanfold");
     assert_eq!(type_in(&mut site, &first).rows(0).len(), 10);
     assert_eq!(site.run(&blocks("README.md", "yaml")[0], "", json!({"question": "Why?"})).value(0), "text");
 }
