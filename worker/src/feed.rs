@@ -1,5 +1,5 @@
-//! Consumes one queue. Prefetch equals free slots and a delivery is acknowledged once its item has been reported, so no item
-//! waits in a busy worker while another is idle.
+//! Consumes one queue. Prefetch equals the free slots, and a delivery is acknowledged once its item has been reported,
+//! so no item waits in a busy worker while another is idle.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,15 +13,14 @@ use prometheus::Histogram;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::{Instant, sleep};
 
+use crate::acknowledgements::Acknowledgements;
 use crate::item;
 use crate::reporter::{Delivered, Receipt};
-use crate::session::WorkerSession;
+use crate::session::{FeedState, WorkerSession};
 
 /// RabbitMQ closes a channel that holds a delivery for 30 minutes. Subscribing afresh returns every delivery, and
 /// those that are running are then acknowledged as repeats by whoever gets them.
 const LONGEST_SUBSCRIPTION: Duration = Duration::from_secs(600);
-/// While the worker has slots to spare, nothing waits for an acknowledgement, and each costs the broker much.
-const LONGEST_ACKNOWLEDGEMENT_DELAY: Duration = Duration::from_millis(20);
 
 struct Feed<'t> {
     session: &'t Arc<WorkerSession>,
@@ -58,7 +57,7 @@ impl Feed<'_> {
         while self.reported.try_recv().is_ok() {
             self.running -= 1;
         }
-        self.session.set_consuming(Offer { slots: self.running, ..Offer::clone(&self.offer) }, false);
+        self.session.set_offer(Offer { slots: self.running, ..Offer::clone(&self.offer) }, FeedState::Stopped);
     }
 
     async fn consume(&mut self, backoff: &mut Backoff) -> broker::Result<()> {
@@ -66,42 +65,46 @@ impl Feed<'_> {
         let Some(subscription) = self.session.closing.run_until_cancelled(subscribing).await else { return Ok(()) };
         let mut subscription = subscription?;
         self.subscription += 1;
-        widen(&mut *subscription, self.offer.slots.saturating_sub(self.running)).await?;
-        self.session.set_consuming(Offer::clone(&self.offer), true);
+        widen(&mut *subscription, self.free_slots()).await?;
+        self.session.set_offer(Offer::clone(&self.offer), FeedState::Consuming);
         backoff.reset();
+        self.serve(&mut *subscription).await
+    }
 
+    /// Returns when the session is closing, or when it is time to subscribe afresh.
+    async fn serve(&mut self, subscription: &mut dyn Subscription) -> broker::Result<()> {
         let mut expiry = std::pin::pin!(sleep(LONGEST_SUBSCRIPTION));
         let mut closing = std::pin::pin!(self.session.closing.cancelled());
-        let mut overdue = std::pin::pin!(sleep(Duration::ZERO));
+        let mut acknowledgements = Acknowledgements::default();
         let mut reported = Vec::new();
-        let mut to_acknowledge = Vec::new();
         loop {
-            let had_none_to_acknowledge = to_acknowledge.is_empty();
             tokio::select! {
                 biased;
                 () = &mut closing => return Ok(()),
                 () = &mut expiry, if self.running > 0 => return Ok(()),
-                () = &mut overdue, if !had_none_to_acknowledge => subscription.acknowledge(&std::mem::take(&mut to_acknowledge)).await?,
+                () = acknowledgements.overdue() => acknowledgements.send(subscription).await?,
                 _ = self.reported.recv_many(&mut reported, usize::MAX) => {
                     self.running -= reported.len() as u32;
-                    let earlier = reported.extract_if(.., |delivered| delivered.subscription != self.subscription).count();
-                    to_acknowledge.extend(reported.drain(..).map(|delivered| delivered.tag));
-                    widen(&mut *subscription, earlier as u32).await?;
+                    // An item of an earlier subscription has no delivery in this one, so its slot widens the prefetch.
+                    let earlier = reported.extract_if(.., |it| it.subscription != self.subscription).count();
+                    acknowledgements.add(reported.drain(..).map(|delivered| delivered.tag));
+                    widen(subscription, earlier as u32).await?;
                 }
                 deliveries = subscription.receive() => {
                     if self.running == 0 {
                         expiry.as_mut().reset(Instant::now() + LONGEST_SUBSCRIPTION);
                     }
-                    to_acknowledge.extend(self.take(deliveries?).await);
+                    acknowledgements.add(self.take(deliveries?).await);
                 }
             }
-            let free_slots = self.offer.slots.saturating_sub(self.running) as usize;
-            if !to_acknowledge.is_empty() && 2 * to_acknowledge.len() >= free_slots {
-                subscription.acknowledge(&std::mem::take(&mut to_acknowledge)).await?;
-            } else if had_none_to_acknowledge && !to_acknowledge.is_empty() {
-                overdue.as_mut().reset(Instant::now() + LONGEST_ACKNOWLEDGEMENT_DELAY);
+            if acknowledgements.could_hold_up_items(self.free_slots()) {
+                acknowledgements.send(subscription).await?;
             }
         }
+    }
+
+    fn free_slots(&self) -> u32 {
+        self.offer.slots.saturating_sub(self.running)
     }
 
     /// Claims and starts what it can. Returns the tags of the rest, which are dropped: the leader publishes again

@@ -1,9 +1,10 @@
 //! Takes items from the queue, claims them in the store, runs their actions and reports the outcomes.
 //!
-//! A worker lives through a series of *tenures*. Each has an identity and a lease, a `heartbeat` that renews the
-//! lease, and a `feed` for each queue. One `reporter` serves them all, because a result is worth report even after the
+//! A worker lives through a series of *sessions*. Each has an identity and a lease, a `heartbeat` that renews the
+//! lease, and a `feed` for each queue. One `reporter` serves them all, because a result is worth reporting even after the
 //! lease under which it was made has lapsed.
 
+mod acknowledgements;
 pub mod actions;
 mod feed;
 mod heartbeat;
@@ -30,7 +31,7 @@ use self::reporter::Reporter;
 use self::session::WorkerSession;
 
 /// How long a worker that must exit tries to tell the store what it has handed back. Its lease covers the rest.
-const LAST_WORDS: Duration = Duration::from_secs(3);
+const HAND_BACK_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Worker {
     pub store: Arc<dyn WorkerStore>,
@@ -57,12 +58,12 @@ impl Default for Shutdown {
 }
 
 impl Shutdown {
-    /// Take nothing new, and finish what is held.
+    /// Take nothing new, and finish what is running.
     pub fn drain(&self) {
         self.draining.cancel();
     }
 
-    /// Stop what is held, so that it runs elsewhere.
+    /// Stop what is running, so that it runs elsewhere.
     pub fn hand_back(&self) {
         self.handing_back.cancel();
     }
@@ -89,8 +90,8 @@ impl Worker {
     /// Works, through any outage, until it is shut down.
     pub async fn run(self, shutdown: Shutdown) {
         let worker = Arc::new(self);
-        let (reporter, report) = Reporter::new(worker.store.clone());
-        let _reporting = AbortOnDropHandle::new(tokio::spawn(report));
+        let (reporter, reporting) = Reporter::new(worker.store.clone());
+        let _reporting = AbortOnDropHandle::new(tokio::spawn(reporting));
         let sessions = TaskTracker::new();
         while !shutdown.draining.is_cancelled() {
             let session = Arc::new(WorkerSession::new(worker.clone(), reporter.clone(), &shutdown));
@@ -99,7 +100,7 @@ impl Worker {
         }
         sessions.close();
         if shutdown.handing_back.run_until_cancelled(sessions.wait()).await.is_none() {
-            let _told = timeout(LAST_WORDS, sessions.wait()).await;
+            let _told = timeout(HAND_BACK_TIMEOUT, sessions.wait()).await;
         }
     }
 }

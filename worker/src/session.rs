@@ -30,8 +30,13 @@ pub struct WorkerSession {
     reporter: Reporter,
     owned: Mutex<FxHashMap<Token, Owned>>,
     emptied: Notify,
-    /// Each with whether its queue is being consumed.
-    offers: Mutex<BTreeMap<QueueName, (Offer, bool)>>,
+    offers: Mutex<BTreeMap<QueueName, (Offer, FeedState)>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum FeedState {
+    Consuming,
+    Stopped,
 }
 
 /// A token is owned from before it is claimed until after it has been reported, so a repeated message never runs it twice.
@@ -93,8 +98,8 @@ impl WorkerSession {
         !self.end.is_cancelled() && self.valid_until.borrow().is_some_and(|until| Instant::now() < until)
     }
 
-    pub fn set_consuming(&self, offer: Offer, is_consuming: bool) {
-        let state = (offer, is_consuming);
+    pub fn set_offer(&self, offer: Offer, feed: FeedState) {
+        let state = (offer, feed);
         if self.offers.lock().insert(state.0.queue.clone(), state.clone()) != Some(state) {
             self.beat.notify_one();
         }
@@ -103,7 +108,7 @@ impl WorkerSession {
     /// Also says whether every queue is being consumed.
     pub fn offers(&self) -> (Vec<Offer>, bool) {
         let offers = self.offers.lock();
-        let consumed = offers.values().filter(|(_, is_consuming)| *is_consuming).count();
+        let consumed = offers.values().filter(|(_, feed)| *feed == FeedState::Consuming).count();
         let offered = offers.values().map(|(offer, _)| offer).filter(|offer| offer.slots > 0);
         (offered.cloned().collect(), consumed == self.worker.executor.offers().len())
     }
