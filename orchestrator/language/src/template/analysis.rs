@@ -1,4 +1,17 @@
 //! Finds the names that a template reads, and rewrites it where minijinja's defaults differ from our contract.
+//!
+//! MiniJinja cannot give an operator another meaning, so each rewrite calls a filter or a function of ours instead.
+//!
+//! | Rewrite | What it is for |
+//! |---|---|
+//! | `a < b` to `_compare(a, "<", b)` | Text that is ordered against a number is an error, and not always greater |
+//! | `\|_tested` on a condition | A cell that spells `false` is an error, and not true |
+//! | `\|_factor`, `\|_added_to` | Arithmetic on a cell that spells a number is an error, and not a longer text |
+//! | `a ~ b` to `[a, b]\|join`; `string\|` before a text filter | Null and booleans print as in JSON |
+//! | `_defined\|`, `_having(…)\|` before a filter | A missing value or field is an error, and not empty |
+//! | `a.b.c` to `a\|_dig(…)` under `default` | One guard covers the whole path |
+//! | `\|_charged`, `\|_searched` | Work on a large value uses fuel in proportion to its size |
+//! | `\|_normalized` in `set ns.field` | A loop cannot nest a value until the stack overflows |
 
 use minijinja::Error;
 use minijinja::machinery::ast::Stmt;

@@ -153,6 +153,8 @@ impl Template {
         }
     }
 
+    /// MiniJinja gives one kind, `InvalidOperation`, to its own limits, to an undefined operand and to other mistakes,
+    /// so only its message tells them apart.
     fn explain(&self, error: &Error, scope: &Value) -> Failure {
         let cause = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
         match error.kind() {
