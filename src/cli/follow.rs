@@ -11,7 +11,7 @@ use fanfold_service::RunHandle;
 use fanfold_service::client::Watch;
 use fanfold_service::output::Output;
 use fanfold_service::runs::dated;
-use fanfold_service::table::write::Writer;
+use fanfold_service::table::write::{Content, Writer};
 use tokio_util::sync::CancellationToken;
 
 use super::hint::command;
@@ -144,7 +144,11 @@ impl Follow {
     }
 
     fn new_table(&self, run: &Run) -> Result<Option<Box<dyn Writer>>> {
-        self.output.as_ref().zip(run.spec.batch.as_ref()).map(|(output, batch)| output.table(batch, true)).transpose()
+        self.output
+            .as_ref()
+            .zip(run.spec.batch.as_ref())
+            .map(|(output, batch)| output.table(batch, Content::WithResults))
+            .transpose()
     }
 
     async fn write_events(&mut self, watch: &mut Watch) -> Result<()> {

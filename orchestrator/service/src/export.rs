@@ -6,6 +6,7 @@ use fanfold_common::run::Spec;
 use crate::Client;
 use crate::history::History;
 use crate::output::Output;
+use crate::table::write::Content;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Selection {
@@ -19,7 +20,8 @@ pub enum Selection {
 pub async fn export(client: &Client, spec: &Spec, selection: Selection, output: Output) -> Result<u64> {
     let batch =
         spec.batch.as_ref().context("--partial, --failed and --fell-back choose rows, and this run is not a batch")?;
-    let mut table = output.table(batch, selection == Selection::Finished)?;
+    let content = if selection == Selection::Finished { Content::WithResults } else { Content::InputOnly };
+    let mut table = output.table(batch, content)?;
     let history = match selection {
         Selection::Troubled { fell_back: true, .. } => Some(History::of(client, spec).await?),
         _ => None,

@@ -10,7 +10,7 @@ use fanfold_common::run::Batch;
 use serde_json::value::RawValue;
 
 use crate::table::Format;
-use crate::table::write::{Writer, check_xlsx_fit, writer};
+use crate::table::write::{Content, Writer, check_xlsx_fit, writer};
 
 /// Without a path, or with `-`, it is standard output.
 #[derive(Default)]
@@ -79,12 +79,12 @@ impl Output {
     }
 
     /// Discards any earlier draft.
-    pub fn table(&self, batch: &Batch, with_results: bool) -> Result<Box<dyn Writer>> {
+    pub fn table(&self, batch: &Batch, content: Content) -> Result<Box<dyn Writer>> {
         if let Some(mut draft) = self.file.as_ref().map(|(draft, _)| draft) {
             draft.set_len(0)?;
             draft.rewind()?;
         }
-        writer(self.format, batch, with_results, self.stream()?)
+        writer(self.format, batch, content, self.stream()?)
     }
 
     pub fn write_value(&self, value: &RawValue) -> Result<()> {

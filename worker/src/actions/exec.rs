@@ -2,7 +2,7 @@ use std::ffi::OsString;
 use std::io;
 use std::process::Stdio;
 
-use fanfold_common::action::{Exec, Parse};
+use fanfold_common::action::Exec;
 use fanfold_common::failure::{Code, Failure};
 use fanfold_common::limits::ITEM_BYTES;
 use fanfold_common::message::Message;
@@ -92,12 +92,7 @@ impl Commands {
                 Code::ExitStatus,
                 format!("`{program}` ended with {status}{}", excerpt(&complaints, secrets)),
             )),
-            Ok(text) => result_of(
-                "standard output",
-                text.strip_suffix('\n').unwrap_or(&text),
-                matches!(exec.parse, Parse::Json),
-                secrets,
-            ),
+            Ok(text) => result_of("standard output", text.strip_suffix('\n').unwrap_or(&text), exec.parse, secrets),
             Err(_) => {
                 let message =
                     format!("the output of `{program}` is not UTF-8 text; convert it, or encode it as base64");

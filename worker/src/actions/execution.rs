@@ -1,5 +1,6 @@
 //! What an attempt comes to, with its output bounded and cleared of secrets.
 
+use fanfold_common::action::Parse;
 use fanfold_common::failure::{Code, Failure};
 use fanfold_common::json::without_lone_surrogates;
 use fanfold_common::limits::{ITEM_BYTES, MIB};
@@ -56,9 +57,9 @@ pub fn succeeded(json: Json) -> Outcome {
 }
 
 /// The result that some output makes, as text or as JSON. `what` names the output.
-pub fn result_of(what: &str, output: &str, is_json: bool, secrets: &Secrets) -> Outcome {
+pub fn result_of(what: &str, output: &str, parse: Parse, secrets: &Secrets) -> Outcome {
     let output = secrets.redact_result(output);
-    if !is_json {
+    if let Parse::Text = parse {
         return succeeded(to_json(&output));
     }
     match serde_json::from_str(&without_lone_surrogates(&output)) {

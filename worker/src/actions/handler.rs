@@ -1,7 +1,7 @@
 //! What a Rust program implements to serve `call` steps from a worker that it embeds.
 
 use async_trait::async_trait;
-use fanfold_common::action::Call;
+use fanfold_common::action::{Call, Parse};
 use fanfold_common::failure::{Code, Failure};
 use fanfold_common::json::long_integers_as_text;
 use fanfold_common::message::Message;
@@ -50,7 +50,7 @@ pub(super) async fn call(handler: &dyn Handler, call: Call, message: &Message, s
         .handle(Request { input, attempt: message.attempt.number, key: message.idempotency_key().to_string() })
         .await
     {
-        Ok(output) => result_of("the output", &output.to_string(), true, secrets),
+        Ok(output) => result_of("the output", &output.to_string(), Parse::Json, secrets),
         Err(error) => error.outcome(&call.handler, secrets),
     }
 }

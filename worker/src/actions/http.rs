@@ -2,7 +2,7 @@ use std::error::Error;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use fanfold_common::action::{Http, Method, percent_encode};
+use fanfold_common::action::{Http, Method, Parse, percent_encode};
 use fanfold_common::failure::{Code, Failure};
 use fanfold_common::ids::Digest;
 use fanfold_common::limits::ITEM_BYTES;
@@ -117,7 +117,7 @@ impl Service {
         }
         let is_json = reply.is_json();
         let body = if is_json && reply.body.trim().is_empty() { "null" } else { &reply.body };
-        result_of("the response", body, is_json, secrets)
+        result_of("the response", body, if is_json { Parse::Json } else { Parse::Text }, secrets)
     }
 
     pub async fn send(&self, call: &Http, context: Context) -> Result<Reply, Box<Execution>> {

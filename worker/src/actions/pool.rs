@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
-use fanfold_common::action::Call;
+use fanfold_common::action::{Call, Parse};
 use fanfold_common::failure::{Code, Failure};
 use fanfold_common::limits::ITEM_BYTES;
 use fanfold_common::message::Message;
@@ -115,7 +115,8 @@ impl Pool {
                     .noting(&message, secrets)
             }
             Ok(Answer { output, .. }) => {
-                result_of("the output", output.as_deref().map_or("null", |json| json.get()), true, secrets).into()
+                result_of("the output", output.as_deref().map_or("null", |json| json.get()), Parse::Json, secrets)
+                    .into()
             }
             Err(Ending { code, cause, output }) => {
                 let failure = Failure::new(code, format!("`{}` {cause}{}", self.name, excerpt(&output, secrets)));

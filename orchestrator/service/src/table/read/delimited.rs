@@ -1,4 +1,4 @@
-//! CSV and TSV: settles a file's dialect, and reads its records.
+//! CSV and TSV: works out a file's dialect, and reads its records.
 
 use std::collections::BTreeMap;
 use std::io::BufRead;

@@ -88,7 +88,7 @@ pub struct Layout {
 /// Takes each row, bad ones too, and says whether it wants more.
 pub type Sink<'s> = &'s mut dyn FnMut(Row) -> Result<ControlFlow<()>>;
 
-/// A table whose dialect is settled.
+/// A table whose dialect is known.
 pub struct Table<'t> {
     source: &'t Source,
     wanted: &'t Wanted,

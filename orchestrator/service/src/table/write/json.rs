@@ -6,7 +6,7 @@ use fanfold_common::to_json;
 use serde_json::value::RawValue;
 
 use super::{Columns, Writer, error_text, fields};
-use crate::table::{ERROR_COLUMN, INPUT_COLUMN, RESULT_COLUMN};
+use crate::table::{ERROR_COLUMN, Format, INPUT_COLUMN, RESULT_COLUMN};
 
 pub struct JsonWriter {
     columns: Columns,
@@ -16,8 +16,8 @@ pub struct JsonWriter {
 }
 
 impl JsonWriter {
-    pub fn new(columns: Columns, is_array: bool, out: Box<dyn Write + Send>) -> Self {
-        Self { columns, is_array, has_rows: false, out: BufWriter::with_capacity(1 << 16, out) }
+    pub fn new(columns: Columns, format: Format, out: Box<dyn Write + Send>) -> Self {
+        Self { columns, is_array: format == Format::Json, has_rows: false, out: BufWriter::with_capacity(1 << 16, out) }
     }
 
     fn write_joined(&mut self, row: &RawValue, result: &RowResult) -> Result<()> {

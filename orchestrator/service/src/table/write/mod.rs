@@ -24,17 +24,18 @@ pub trait Writer {
     fn finish(self: Box<Self>) -> Result<u64>;
 }
 
-/// Without `with_results`, the table is valid input again.
-pub fn writer(
-    format: Format,
-    batch: &Batch,
-    with_results: bool,
-    out: Box<dyn Write + Send>,
-) -> Result<Box<dyn Writer>> {
-    let columns = Columns::of(batch, with_results);
+#[derive(Clone, Copy, PartialEq)]
+pub enum Content {
+    WithResults,
+    /// The table is valid input again.
+    InputOnly,
+}
+
+pub fn writer(format: Format, batch: &Batch, content: Content, out: Box<dyn Write + Send>) -> Result<Box<dyn Writer>> {
+    let columns = Columns::of(batch, content);
     let has_mark = batch.file.has_byte_order_mark;
     Ok(match format {
-        Format::Jsonl | Format::Json => Box::new(json::JsonWriter::new(columns, format == Format::Json, out)),
+        Format::Jsonl | Format::Json => Box::new(json::JsonWriter::new(columns, format, out)),
         Format::Csv => Box::new(delimited::DelimitedWriter::new(columns, b',', has_mark, out)?),
         Format::Tsv => Box::new(delimited::DelimitedWriter::new(columns, b'\t', has_mark, out)?),
         Format::Xlsx => Box::new(xlsx::XlsxWriter::new(columns, batch, out)?),
@@ -104,7 +105,8 @@ impl<'j> Cell<'j> {
 }
 
 impl Columns {
-    fn of(batch: &Batch, with_results: bool) -> Self {
+    fn of(batch: &Batch, content: Content) -> Self {
+        let with_results = content == Content::WithResults;
         let mut own = batch.columns.clone();
         let results = batch.result_columns.clone();
         own.retain(|name| name != ERROR_COLUMN || batch.file.has_errors || !with_results);

@@ -34,7 +34,7 @@ enum Kind {
 
 /// Fails if the input already shows that its output cannot be a sheet.
 pub fn check_fit(batch: &Batch, rows: usize) -> Result<()> {
-    let columns = Columns::of(batch, true);
+    let columns = Columns::of(batch, super::Content::WithResults);
     let excess = match &batch.file.oversize_cell {
         _ if rows > MOST_ROWS => format!("a sheet holds at most {MOST_ROWS} rows"),
         _ if columns.own.len() + columns.generated().len() > MOST_COLUMNS => {
