@@ -245,10 +245,11 @@ on_both_stores! {
             assert_eq!((stage.session.workers().await.unwrap().cap, client.snapshot().await.unwrap().workers.cap), (cap, cap));
         }
         let reply = Reply { run: stage.run.spec.id.clone(), queue: "q".into(), to: None, correlation_id: Some("c".into()) };
-        for (is_owed, count) in [(true, 1), (true, 1), (false, 0)] {
-            client.note_reply(&reply, is_owed).await.unwrap();
-            assert_eq!(client.owed_replies().await.unwrap(), vec![reply.clone(); count]);
-        }
+        client.add_reply(&reply).await.unwrap();
+        client.add_reply(&reply).await.unwrap();
+        assert_eq!(client.owed_replies().await.unwrap(), std::slice::from_ref(&reply));
+        client.remove_reply(&reply).await.unwrap();
+        assert_eq!(client.owed_replies().await.unwrap(), []);
     }
 
     async fn large_inputs_and_batches_arrive_whole_and_in_order(stage) {
@@ -270,19 +271,30 @@ on_both_stores! {
     }
 }
 
-#[tokio::test]
-async fn after_a_restart_redis_gives_no_token_whose_claim_or_report_it_may_have_forgotten() {
-    let mut server = Server::redis(&["--appendfsync", "always"]);
-    let store = RedisStore::connect(&server.url().parse().unwrap(), &Config::default()).await.unwrap();
-    let stage = Stage::over(Arc::new(store)).await;
+async fn check_quiet_period(store: Arc<dyn Store>, restart: impl FnOnce()) {
+    let stage = Stage::over(store).await;
     stage.session.recover().await.unwrap();
-    let (held, open, worker) = (stage.admit("a").await, stage.admit("b").await, stage.worker().await);
-    assert!(stage.claim(worker, held).await);
-    server.kill();
-    server.start();
-    let claim = async || until_answered(async || stage.store.claim(worker, &[held, open], false).await).await;
+    let claimed = stage.admit("a").await;
+    let open = stage.admit("b").await;
+    let worker = stage.worker().await;
+    assert!(stage.claim(worker, claimed).await);
+    restart();
+    let claim = async || until_answered(async || stage.store.claim(worker, &[claimed, open], false).await).await;
     assert_eq!(claim().await, [false, false]);
     let successor = until_answered(|| stage.store.lead(stage.candidate, LONG)).await.unwrap();
     assert!(!successor.recover().await.unwrap().quiet_for.is_zero());
     assert_eq!(claim().await, [false, false]);
+}
+
+#[tokio::test]
+async fn after_a_restart_neither_store_gives_a_token_whose_claim_or_report_it_may_have_forgotten() {
+    let mut server = Server::redis(&["--appendfsync", "always"]);
+    let redis = RedisStore::connect(&server.url().parse().unwrap(), &Config::default()).await.unwrap();
+    check_quiet_period(Arc::new(redis), || {
+        server.kill();
+        server.start();
+    })
+    .await;
+    let sqlite = SqliteStore::in_memory().unwrap();
+    check_quiet_period(Arc::new(sqlite.clone()), || sqlite.note_restart()).await;
 }

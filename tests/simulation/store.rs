@@ -16,12 +16,10 @@ use fanfold_common::time::Millis;
 use fanfold_store::sqlite::SqliteStore;
 use fanfold_store::*;
 use parking_lot::Mutex;
-use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use crate::link::Link;
 use crate::observer::Observer;
-use crate::world::LEASE;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fence {
@@ -44,16 +42,13 @@ pub struct Server {
     history: Mutex<(SqliteStore, CancellationToken)>,
     pub removed: Option<Fence>,
     pub observer: Arc<Observer>,
-    has_forgotten: Mutex<bool>,
-    quiet_until: Mutex<Instant>,
     latest_session: Mutex<Option<Arc<dyn LeaderSession>>>,
 }
 
 impl Server {
     pub fn new(removed: Option<Fence>, observer: Arc<Observer>) -> Self {
-        let (history, quiet_until) =
-            (Mutex::new((SqliteStore::in_memory().unwrap(), CancellationToken::new())), Mutex::new(Instant::now()));
-        Self { history, removed, observer, has_forgotten: false.into(), quiet_until, latest_session: None.into() }
+        let history = Mutex::new((SqliteStore::in_memory().unwrap(), CancellationToken::new()));
+        Self { history, removed, observer, latest_session: None.into() }
     }
 
     pub fn current(&self) -> SqliteStore {
@@ -61,20 +56,14 @@ impl Server {
     }
 
     pub fn roll_back_to(&self, copy: SqliteStore) {
-        *self.has_forgotten.lock() = true;
+        if !self.lacks(Fence::Quiet) {
+            copy.note_restart();
+        }
         std::mem::replace(&mut *self.history.lock(), (copy, CancellationToken::new())).1.cancel();
     }
 
     fn lacks(&self, fence: Fence) -> bool {
         self.removed == Some(fence)
-    }
-
-    async fn claim(&self, worker: WorkerId, tokens: &[Token], announce: bool) -> Result<Vec<bool>> {
-        let is_quiet = *self.has_forgotten.lock() || Instant::now() < *self.quiet_until.lock();
-        if is_quiet && !self.lacks(Fence::Quiet) {
-            return Ok(vec![false; tokens.len()]);
-        }
-        self.current().claim(worker, tokens, announce).await
     }
 
     /// What a store without the guard would do: report on whichever admission of the same item is open.
@@ -204,7 +193,7 @@ impl WorkerStore for SimulatedStore {
     }
 
     async fn claim(&self, worker: WorkerId, tokens: &[Token], announce: bool) -> Result<Vec<bool>> {
-        let granted = remote!(self, server, [tokens], server.claim(worker, &tokens, announce).await)?;
+        let granted = remote!(self, server, [tokens], server.current().claim(worker, &tokens, announce).await)?;
         self.claimed
             .lock()
             .extend(tokens.iter().zip(&granted).filter(|(_, is_granted)| **is_granted).map(|(token, _)| *token));
@@ -250,8 +239,12 @@ impl FleetStore for SimulatedStore {
 
 #[async_trait]
 impl ReplyStore for SimulatedStore {
-    async fn note_reply(&self, reply: &Reply, is_owed: bool) -> Result<()> {
-        self.server.current().note_reply(reply, is_owed).await
+    async fn add_reply(&self, reply: &Reply) -> Result<()> {
+        self.server.current().add_reply(reply).await
+    }
+
+    async fn remove_reply(&self, reply: &Reply) -> Result<()> {
+        self.server.current().remove_reply(reply).await
     }
 
     async fn owed_replies(&self) -> Result<Vec<Reply>> {
@@ -301,15 +294,7 @@ impl LeaderSession for SimulatedSession {
     }
 
     async fn recover(&self) -> Result<Recovered> {
-        self.call(async |Self { server, session, .. }| {
-            let recovered = session.recover().await?;
-            if std::mem::take(&mut *server.has_forgotten.lock()) && !server.lacks(Fence::Quiet) {
-                *server.quiet_until.lock() = Instant::now() + LEASE;
-            }
-            let quiet_for = *server.quiet_until.lock() - Instant::now();
-            Ok(Recovered { quiet_for, ..recovered })
-        })
-        .await
+        self.call(async |this| this.session.recover().await).await
     }
 
     async fn workers(&self) -> Result<Workers> {

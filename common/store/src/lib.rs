@@ -116,8 +116,9 @@ pub trait FleetStore: Send + Sync {
 /// The replies that the intake owes.
 #[async_trait]
 pub trait ReplyStore: Send + Sync {
-    /// Records that a request which has left the broker is owed a reply, or no longer is.
-    async fn note_reply(&self, reply: &Reply, is_owed: bool) -> Result<()>;
+    /// Records that a request which has left the broker is owed a reply.
+    async fn add_reply(&self, reply: &Reply) -> Result<()>;
+    async fn remove_reply(&self, reply: &Reply) -> Result<()>;
     async fn owed_replies(&self) -> Result<Vec<Reply>>;
 }
 

@@ -64,12 +64,12 @@ impl RequestHandler {
             if !is_a_run {
                 return;
             }
-            until_answered(|| self.catalog.client.note_reply(&reply, true)).await;
+            until_answered(|| self.catalog.client.add_reply(&reply)).await;
         }
         // Dying before this causes a redelivery, which joins the same run if the message has an id.
         let _else_it_is_redelivered = delivery.acker.ack(Default::default()).await;
         if !is_answered && stop.run_until_cancelled(answering).await.is_some() {
-            until_answered(|| self.catalog.client.note_reply(&reply, false)).await;
+            until_answered(|| self.catalog.client.remove_reply(&reply)).await;
         }
     }
 
@@ -80,7 +80,7 @@ impl RequestHandler {
             Err(failure) => encode(&Refusal::new(Some(reply.run.clone()), failure)),
         };
         self.replies.send(reply, &body).await;
-        until_answered(|| self.catalog.client.note_reply(reply, false)).await;
+        until_answered(|| self.catalog.client.remove_reply(reply)).await;
     }
 
     /// The outer error may pass, as when Redis is full. The inner one is the request's own.

@@ -21,7 +21,7 @@ pub struct Keys {
     pub leases: String,
     /// Hash of worker to its offers.
     pub offers: String,
-    /// String: until when queues are held back.
+    /// String: until when queues are paused.
     pub pauses: String,
     /// String: the live cap.
     pub cap: String,

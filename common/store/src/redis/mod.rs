@@ -411,8 +411,12 @@ impl FleetStore for RedisStore {
 
 #[async_trait]
 impl ReplyStore for RedisStore {
-    async fn note_reply(&self, reply: &Reply, is_owed: bool) -> Result<()> {
-        self.data.query(cmd(if is_owed { "SADD" } else { "SREM" }).arg((&self.keys.replies, encode(reply)))).await
+    async fn add_reply(&self, reply: &Reply) -> Result<()> {
+        self.data.query(cmd("SADD").arg((&self.keys.replies, encode(reply)))).await
+    }
+
+    async fn remove_reply(&self, reply: &Reply) -> Result<()> {
+        self.data.query(cmd("SREM").arg((&self.keys.replies, encode(reply)))).await
     }
 
     async fn owed_replies(&self) -> Result<Vec<Reply>> {

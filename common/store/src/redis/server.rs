@@ -30,7 +30,8 @@ impl Server {
         !self.sentinels.is_empty()
     }
 
-    /// Where the primary is now.
+    /// Where the primary is now. The `redis` crate's own lookup does not fit: it sends `ROLE`, which an ACL may
+    /// forbid, and with private certificates it takes one password for all Sentinels.
     pub async fn locate(&self) -> Result<Url> {
         let mut url = self.address.expose().clone();
         let mut last_error = None;

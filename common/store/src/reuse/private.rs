@@ -31,6 +31,6 @@ impl PrivateCache {
             self.store.cache(self.run, &Vec::from_iter(rest)).await.ok()?;
             taken.results.pop()?
         };
-        taking.now_or_never().expect("SQLite never waits")
+        taking.now_or_never().expect("a store in memory never waits")
     }
 }

@@ -27,6 +27,15 @@ pub struct Ledger {
     inbox: VecDeque<Notice>,
     /// How many notices have left the inbox.
     applied: u64,
+    pub quiet_period: Option<QuietPeriod>,
+}
+
+/// After a store has lost writes, it gives no token for one lease.
+#[derive(Clone, Copy)]
+pub enum QuietPeriod {
+    #[cfg_attr(not(feature = "simulation"), expect(dead_code, reason = "a real ledger ends with its workers"))]
+    Unnoticed,
+    Until(Instant),
 }
 
 impl Ledger {
@@ -54,8 +63,8 @@ impl Ledger {
         if before.is_none_or(|(_, offers)| offers != beat.offers) {
             self.post(Notice::WorkersChanged);
         }
-        let held = self.owners.iter().filter(|(_, owner)| **owner == Some(beat.worker)).map(|(token, _)| *token);
-        let (to_stop, running) = held.partition(|token| self.to_stop.contains(token));
+        let owned = self.owners.iter().filter(|(_, owner)| **owner == Some(beat.worker)).map(|(token, _)| *token);
+        let (to_stop, running) = owned.partition(|token| self.to_stop.contains(token));
         HeartbeatReply::Renewed { running, to_stop }
     }
 
@@ -65,8 +74,8 @@ impl Ledger {
     }
 
     pub fn claim(&mut self, worker: WorkerId, tokens: &[Token], announce: bool) -> Vec<bool> {
-        let live = self.is_live(worker);
-        let claim = |token: &Token| match self.owners.get_mut(token).filter(|_| live) {
+        let may_claim = self.is_live(worker) && !self.is_quiet();
+        let claim = |token: &Token| match self.owners.get_mut(token).filter(|_| may_claim) {
             Some(owner @ None) => {
                 *owner = Some(worker);
                 if announce {
@@ -80,13 +89,25 @@ impl Ledger {
         tokens.iter().map(claim).collect()
     }
 
-    pub fn owns(&self, owner: Option<WorkerId>, token: Token) -> bool {
-        self.owners.get(&token) == Some(&owner)
+    /// Frees the tokens that `owner` owns, and returns their reports.
+    pub fn free_owned(&mut self, owner: Option<WorkerId>, reports: &[AttemptReport]) -> Vec<AttemptReport> {
+        let mut frees = |token| self.owners.get(&token) == Some(&owner) && self.owners.remove(&token).is_some();
+        reports.iter().filter(|report| frees(report.token)).cloned().collect()
     }
 
-    pub fn report(&mut self, report: &AttemptReport) {
-        self.owners.remove(&report.token);
-        self.post(Notice::Reported(report.token, report.fill.as_ref().map(|(_, slot)| slot.clone())));
+    /// How long the quiet period lasts from now. A leader's first look after a restart begins it.
+    pub fn quiet_for(&mut self, lease: Duration) -> Duration {
+        let until = match self.quiet_period {
+            None => return Duration::ZERO,
+            Some(QuietPeriod::Unnoticed) => Instant::now() + lease,
+            Some(QuietPeriod::Until(until)) => until,
+        };
+        self.quiet_period = Some(QuietPeriod::Until(until));
+        until - Instant::now()
+    }
+
+    fn is_quiet(&self) -> bool {
+        self.quiet_period.is_some_and(|period| !matches!(period, QuietPeriod::Until(end) if end <= Instant::now()))
     }
 
     pub fn workers(&mut self) -> Workers {

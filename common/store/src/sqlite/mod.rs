@@ -25,7 +25,8 @@ use self::session::SqliteSession;
 use self::tables::Tables;
 use crate::notifier::Notifier;
 use crate::{
-    FleetStore, LeaderSession, Listener, Notifications, ReplyStore, Result, RunReader, RunWriter, Topic, WorkerStore,
+    FleetStore, LeaderSession, Listener, Notifications, ReplyStore, Result, RunReader, RunWriter, StoreError, Topic,
+    WorkerStore,
 };
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -34,8 +35,9 @@ const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 pub struct SqliteStore(Arc<Shared>);
 
 struct Shared {
-    /// Locked after `ledger` where both are needed.
+    is_on_disk: bool,
     database: Mutex<Connection>,
+    /// Never locked while the database is in use, so that async code can lock it.
     ledger: Mutex<Ledger>,
     inbox_changed: Notify,
     notifier: Notifier,
@@ -64,6 +66,7 @@ impl SqliteStore {
             database.execute_batch(concat!("BEGIN IMMEDIATE;", include_str!("schema.sql"), "COMMIT"))?;
         }
         Ok(Self(Arc::new(Shared {
+            is_on_disk: database.path().is_some_and(|path| !path.is_empty()),
             database: Mutex::new(database),
             ledger: Mutex::default(),
             inbox_changed: Notify::new(),
@@ -82,15 +85,33 @@ impl SqliteStore {
         Ok(copy)
     }
 
+    /// Makes it behave as Redis does after a restart.
+    #[cfg(feature = "simulation")]
+    pub fn note_restart(&self) {
+        self.0.ledger.lock().quiet_period = Some(ledger::QuietPeriod::Unnoticed);
+    }
+
     /// Waits until a write has failed, and says why.
     pub async fn broken(&self) -> &str {
         self.0.broken.wait().await
     }
 
-    fn read<T>(&self, read: impl FnOnce(Tables) -> Result<T>) -> Result<T> {
-        read(Tables(&self.0.database.lock()))
+    /// Does work that uses the database. A file can keep it waiting for the disk or for another process, so that
+    /// work goes to a blocking thread, where it also runs to its end if the caller gives up.
+    async fn offload<T: Send + 'static>(&self, work: impl FnOnce(&Self) -> Result<T> + Send + 'static) -> Result<T> {
+        if !self.0.is_on_disk {
+            return work(self);
+        }
+        let store = self.clone();
+        let done = tokio::task::spawn_blocking(move || work(&store)).await;
+        done.map_err(|error| StoreError::Refused(format!("cannot use the run's file: {error}")))?
     }
 
+    async fn read<T: Send + 'static>(&self, read: impl FnOnce(Tables) -> Result<T> + Send + 'static) -> Result<T> {
+        self.offload(|store| read(Tables(&store.0.database.lock()))).await
+    }
+
+    /// It blocks, so it is called only through [`offload`](Self::offload).
     fn write<T>(&self, write: impl FnOnce(Tables) -> Result<T>) -> Result<T> {
         let transact = |database: &mut Connection| -> Result<T> {
             let transaction = database.transaction_with_behavior(TransactionBehavior::Immediate)?;
@@ -112,11 +133,15 @@ impl SqliteStore {
         self.note(|ledger| ledger.post(Notice::RunChanged(id.clone())));
     }
 
-    fn report_owned(&self, ledger: &mut Ledger, owner: Option<WorkerId>, reports: &[AttemptReport]) -> Result<()> {
-        let held: Vec<&AttemptReport> = reports.iter().filter(|report| ledger.owns(owner, report.token)).collect();
-        self.write(|tables| tables.fill(held.iter().filter_map(|report| report.fill.as_ref())))?;
-        held.into_iter().for_each(|report| ledger.report(report));
-        Ok(())
+    /// Stores reports whose tokens have been [freed](Ledger::free_owned), and then tells the leader.
+    async fn store_reports(&self, reports: Vec<AttemptReport>) -> Result<()> {
+        self.offload(move |store| {
+            store.write(|tables| tables.fill(reports.iter().filter_map(|report| report.fill.as_ref())))?;
+            let notices = reports.into_iter().map(|it| Notice::Reported(it.token, it.fill.map(|(_, slot)| slot)));
+            store.note(|ledger| notices.for_each(|notice| ledger.post(notice)));
+            Ok(())
+        })
+        .await
     }
 }
 
@@ -130,43 +155,63 @@ impl Notifications for SqliteStore {
 #[async_trait]
 impl RunWriter for SqliteStore {
     async fn upload(&self, run: RunKey, first: usize, rows: &[Json]) -> Result<()> {
-        self.write(|tables| tables.upload(run, first, rows))
+        let rows = rows.to_vec();
+        self.offload(move |store| store.write(|tables| tables.upload(run, first, &rows))).await
     }
 
     async fn cache(&self, run: RunKey, results: &[(Digest, Json)]) -> Result<()> {
-        self.write(|tables| tables.cache(run, results))
+        let results = results.to_vec();
+        self.offload(move |store| store.write(|tables| tables.cache(run, &results))).await
     }
 
     async fn discard(&self, run: RunKey) -> Result<()> {
-        self.write(|tables| tables.discard(run))
+        self.offload(move |store| store.write(|tables| tables.discard(run))).await
     }
 
     async fn submit(&self, spec: &Spec, controls: &Controls, bundle: &Json, last_rows: &[Json]) -> Result<Submitted> {
-        let submitted = self.write(|tables| tables.submit(spec, controls, bundle, last_rows))?;
-        self.note(|ledger| ledger.post(Notice::Submitted(spec.id.clone(), spec.key)));
-        Ok(submitted)
+        let spec = spec.clone();
+        let controls = controls.clone();
+        let bundle = bundle.clone();
+        let last_rows = last_rows.to_vec();
+        self.offload(move |store| {
+            let submitted = store.write(|tables| tables.submit(&spec, &controls, &bundle, &last_rows))?;
+            store.note(|ledger| ledger.post(Notice::Submitted(spec.id, spec.key)));
+            Ok(submitted)
+        })
+        .await
     }
 
     async fn update_controls(&self, run: &Run, controls: &Controls) -> Result<bool> {
-        self.write(|tables| tables.update_controls(run, controls)).inspect(|_| self.run_changed(&run.spec.id))
+        let run = run.clone();
+        let controls = controls.clone();
+        self.offload(move |store| {
+            store.write(|tables| tables.update_controls(&run, &controls)).inspect(|_| store.run_changed(&run.spec.id))
+        })
+        .await
     }
 
     async fn erase(&self, run: &Run) -> Result<bool> {
-        let erased = self.write(|tables| tables.erase(run))?;
-        self.run_changed(&run.spec.id);
-        self.0.notifier.notify(Topic::Run(run.spec.key));
-        Ok(erased)
+        let run = run.clone();
+        self.offload(move |store| {
+            let erased = store.write(|tables| tables.erase(&run))?;
+            store.run_changed(&run.spec.id);
+            store.0.notifier.notify(Topic::Run(run.spec.key));
+            Ok(erased)
+        })
+        .await
     }
 }
 
 #[async_trait]
 impl RunReader for SqliteStore {
     async fn run(&self, id: &RunId) -> Result<Option<Run>> {
-        self.read(|tables| tables.run(id))
+        let id = id.clone();
+        self.read(move |tables| tables.run(&id)).await
     }
 
     async fn listings(&self, before: Option<&str>, limit: usize) -> Result<Vec<String>> {
-        let listings = BTreeSet::from_iter(self.read(|tables| tables.runs())?.iter().map(|run| run.spec.listing()));
+        let listings =
+            BTreeSet::from_iter(self.read(|tables| tables.runs()).await?.iter().map(|run| run.spec.listing()));
         Ok(listings
             .into_iter()
             .rev()
@@ -176,31 +221,32 @@ impl RunReader for SqliteStore {
     }
 
     async fn bundle(&self, run: RunKey) -> Result<Option<Bundle>> {
-        self.read(|tables| tables.bundle(run))
+        self.read(move |tables| tables.bundle(run)).await
     }
 
     async fn inputs(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Json>> {
-        self.read(|tables| tables.inputs(run, rows))
+        self.read(move |tables| tables.inputs(run, rows)).await
     }
 
     async fn results(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Option<RowResult>>> {
-        self.read(|tables| tables.results(run, rows))
+        self.read(move |tables| tables.results(run, rows)).await
     }
 
     async fn slots(&self, run: RunKey, page: Page) -> Result<Vec<(Path, Slot)>> {
-        self.read(|tables| tables.slots(run, page))
+        self.read(move |tables| tables.slots(run, page)).await
     }
 
     async fn cached(&self, run: RunKey, keys: &[Digest]) -> Result<Vec<Option<Json>>> {
-        self.read(|tables| keys.iter().map(|key| tables.cached(run, *key)).collect())
+        let keys = keys.to_vec();
+        self.read(move |tables| keys.iter().map(|key| tables.cached(run, *key)).collect()).await
     }
 
     async fn scan_cache(&self, run: RunKey, cursor: u64) -> Result<(u64, Vec<(Digest, Json)>)> {
-        self.read(|tables| tables.scan_cache(run, cursor))
+        self.read(move |tables| tables.scan_cache(run, cursor)).await
     }
 
     async fn events(&self, run: RunKey, first: usize) -> Result<Vec<Vec<u8>>> {
-        self.read(|tables| tables.events(run, first))
+        self.read(move |tables| tables.events(run, first)).await
     }
 }
 
@@ -220,20 +266,22 @@ impl WorkerStore for SqliteStore {
     }
 
     async fn report(&self, worker: WorkerId, reports: &[AttemptReport]) -> Result<()> {
-        self.note(|ledger| self.report_owned(ledger, Some(worker), reports))
+        let owned = self.0.ledger.lock().free_owned(Some(worker), reports);
+        self.store_reports(owned).await
     }
 }
 
 #[async_trait]
 impl FleetStore for SqliteStore {
     async fn lead(&self, candidate: CandidateId, lease: Duration) -> Result<Option<Box<dyn LeaderSession>>> {
+        let foreign_version = self.read(|tables| tables.foreign_version()).await?;
         let mut ledger = self.0.ledger.lock();
         if ledger.leader().is_some_and(|(leader, _)| leader != candidate) {
             return Ok(None);
         }
         let epoch = Epoch::random();
         ledger.set_leader(candidate, epoch, lease);
-        Ok(Some(Box::new(SqliteSession::new(self.clone(), candidate, epoch, lease)?)))
+        Ok(Some(Box::new(SqliteSession::new(self.clone(), candidate, epoch, lease, foreign_version))))
     }
 
     async fn has_leader(&self) -> Result<bool> {
@@ -254,9 +302,13 @@ impl FleetStore for SqliteStore {
 
 #[async_trait]
 impl ReplyStore for SqliteStore {
-    async fn note_reply(&self, reply: &Reply, is_owed: bool) -> Result<()> {
-        let replies = &mut self.0.ledger.lock().replies;
-        let _changed = if is_owed { replies.insert(reply.clone()) } else { replies.remove(reply) };
+    async fn add_reply(&self, reply: &Reply) -> Result<()> {
+        self.0.ledger.lock().replies.insert(reply.clone());
+        Ok(())
+    }
+
+    async fn remove_reply(&self, reply: &Reply) -> Result<()> {
+        self.0.ledger.lock().replies.remove(reply);
         Ok(())
     }
 

@@ -8,6 +8,7 @@ use fanfold_common::time::Millis;
 
 use super::SqliteStore;
 use super::ledger::Ledger;
+use super::tables::Tables;
 use crate::{LeaderSession, Result, Topic};
 
 pub struct SqliteSession {
@@ -19,9 +20,14 @@ pub struct SqliteSession {
 }
 
 impl SqliteSession {
-    pub fn new(store: SqliteStore, candidate: CandidateId, epoch: Epoch, lease: Duration) -> Result<Self> {
-        let foreign_version = store.read(|tables| tables.foreign_version())?.into();
-        Ok(Self { store, candidate, epoch, lease, foreign_version })
+    pub fn new(
+        store: SqliteStore,
+        candidate: CandidateId,
+        epoch: Epoch,
+        lease: Duration,
+        foreign_version: i64,
+    ) -> Self {
+        Self { store, candidate, epoch, lease, foreign_version: foreign_version.into() }
     }
 
     fn fenced<T>(&self, change: impl FnOnce(&mut Ledger) -> Result<T>) -> Result<T> {
@@ -38,10 +44,10 @@ impl SqliteSession {
     }
 
     /// Another process, such as `fanfold cancel`, cannot reach the inbox. Its writes are noticed here.
-    fn notice_foreign_writes(&self) -> Result<()> {
-        let version = self.store.read(|tables| tables.foreign_version())?;
+    async fn notice_foreign_writes(&self) -> Result<()> {
+        let version = self.store.read(|tables| tables.foreign_version()).await?;
         if self.foreign_version.swap(version, Ordering::Relaxed) != version {
-            self.store.read(|tables| tables.run_ids(|_| true))?.iter().for_each(|id| self.store.run_changed(id));
+            self.store.read(|tables| tables.run_ids(|_| true)).await?.iter().for_each(|id| self.store.run_changed(id));
         }
         Ok(())
     }
@@ -58,18 +64,20 @@ impl LeaderSession for SqliteSession {
     }
 
     async fn recover(&self) -> Result<Recovered> {
+        let runs = self.store.read(|tables| tables.run_ids(|run| !run.is_inactive())).await?;
         self.fenced(|ledger| {
             Ok(Recovered {
                 pauses: ledger.pauses.clone(),
                 admissions: ledger.admissions.clone().into_iter().collect(),
-                runs: self.store.read(|tables| tables.run_ids(|run| !run.is_inactive()))?,
-                ..Recovered::default()
+                runs,
+                unreadable: Vec::new(),
+                quiet_for: ledger.quiet_for(self.lease),
             })
         })
     }
 
     async fn workers(&self) -> Result<Workers> {
-        self.notice_foreign_writes()?;
+        self.notice_foreign_writes().await?;
         Ok(self.store.0.ledger.lock().workers())
     }
 
@@ -85,23 +93,22 @@ impl LeaderSession for SqliteSession {
     }
 
     async fn revoke(&self, owner: Option<WorkerId>, reports: &[AttemptReport]) -> Result<()> {
-        self.store.note(|ledger| {
-            ledger.fence(self.epoch)?;
-            if owner.is_some_and(|worker| ledger.is_live(worker)) {
-                return Ok(());
-            }
-            self.store.report_owned(ledger, owner, reports)
-        })
+        let owned = self.fenced(|ledger| {
+            let is_live = owner.is_some_and(|worker| ledger.is_live(worker));
+            Ok(if is_live { Vec::new() } else { ledger.free_owned(owner, reports) })
+        })?;
+        self.store.store_reports(owned).await
     }
 
+    /// The fence cannot move during the write, because a file has one leader for as long as its lock is held.
     async fn commit(&self, commit: &Commit) -> Result<()> {
-        self.fenced(|ledger| {
-            if !commit.runs.is_empty() {
-                self.store.write(|tables| commit.runs.iter().try_for_each(|update| tables.update(update)))?;
-            }
-            ledger.commit(commit);
-            Ok(())
-        })?;
+        self.fenced(|_| Ok(()))?;
+        if !commit.runs.is_empty() {
+            let updates = commit.runs.clone();
+            let write = move |tables: Tables| updates.iter().try_for_each(|update| tables.update(update));
+            self.store.offload(|store| store.write(write)).await?;
+        }
+        self.store.0.ledger.lock().commit(commit);
         let changed = commit.runs.iter().filter(|run| run.notifies).map(|run| Topic::Run(run.key));
         changed
             .chain((!commit.to_stop.is_empty()).then_some(Topic::Stops))
@@ -110,6 +117,6 @@ impl LeaderSession for SqliteSession {
     }
 
     async fn ended_before(&self, before_ms: Millis) -> Result<Vec<RunId>> {
-        self.store.read(|tables| tables.run_ids(|run| run.has_expired(before_ms)))
+        self.store.read(move |tables| tables.run_ids(|run| run.has_expired(before_ms))).await
     }
 }

@@ -100,8 +100,12 @@ impl Client {
         Ok(self.store.set_cap(cap).await?)
     }
 
-    pub async fn note_reply(&self, reply: &Reply, is_owed: bool) -> Result<()> {
-        Ok(self.store.note_reply(reply, is_owed).await?)
+    pub async fn add_reply(&self, reply: &Reply) -> Result<()> {
+        Ok(self.store.add_reply(reply).await?)
+    }
+
+    pub async fn remove_reply(&self, reply: &Reply) -> Result<()> {
+        Ok(self.store.remove_reply(reply).await?)
     }
 
     pub async fn owed_replies(&self) -> Result<Vec<Reply>> {
