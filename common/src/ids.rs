@@ -74,7 +74,7 @@ hex_id! {
     WorkerId(u64)
 }
 hex_id! {
-    /// An orchestrator process, over all of its terms as leader.
+    /// An orchestrator process, over all of its sessions as leader.
     CandidateId(u64)
 }
 hex_id! {

@@ -170,7 +170,7 @@ pub struct Recovered {
 pub struct Cursor(pub u64, pub u64);
 
 #[derive(Clone, Debug)]
-#[expect(clippy::large_enum_variant, reason = "nearly every notice is a landing")]
+#[expect(clippy::large_enum_variant, reason = "nearly every notice is a report")]
 pub enum Notice {
     /// With the key, its input can be read in the same round trip as the run.
     Submitted(RunId, RunKey),

@@ -84,11 +84,11 @@ fn reconcile(
 ) {
     to_stop.iter().for_each(|token| session.stop(*token));
     for token in running.into_iter().chain(to_stop) {
-        // The store lists a token that is not here if it has forgotten the report. Handing it back frees the slot.
+        // The store lists a token that is not here if it has forgotten the report. Handing it back frees its permit.
         if owned.remove(&token).is_none() && session.own(token).is_some() {
             session.report(AttemptReport::empty(token), None);
         }
     }
-    // The store has forgotten these claims, or has revoked them, so their slots may be given to others.
+    // The store has forgotten these claims, or has revoked them, so their permits may be given to others.
     owned.into_iter().filter(|(_, is_claimed)| *is_claimed).for_each(|(token, _)| session.stop(token));
 }

@@ -68,7 +68,7 @@ pub async fn run(
 
 async fn execute(session: &WorkerSession, message: &Message) -> Execution {
     let failed = |code, cause: String| Execution::from(Outcome::retryable(Failure::new(code, cause)));
-    // A panic that ended the task would leave the token held for as long as the worker lives.
+    // A panic that ended the task would leave the token owned for as long as the worker lives.
     let executing = AssertUnwindSafe(session.worker.executor.execute(message)).catch_unwind();
     let execution = match message.timeout_ms.map(Duration::from_millis) {
         Some(limit) => timeout(limit, executing).await.unwrap_or_else(|_| {

@@ -34,7 +34,7 @@ impl<Item> Scheduler<Item> {
         }
         startable.iter_mut().for_each(|(queue, count)| *count = (*count).min(self.queue_states[*queue].startable(now)));
 
-        // The free slots are shared out in proportion, by running totals so that rounding neither adds nor loses one.
+        // The free permits are shared out in proportion, by running totals so that rounding neither adds nor loses one.
         let total: usize = startable.values().sum();
         let free = self.cap.saturating_sub(self.permits).min(total);
         let mut so_far = 0;

@@ -1,5 +1,5 @@
 //! Decides which item goes next. Every limit is applied here, before a message is published, so that
-//! running ≤ admitted ≤ cap, and an item that waits holds nothing.
+//! running ≤ admitted ≤ cap, and an item that waits has no permit.
 
 mod demand;
 mod fair_order;
@@ -165,7 +165,7 @@ impl<Item> Scheduler<Item> {
         }
     }
 
-    /// Drops a run's waiting items. What it holds stays counted until it is released.
+    /// Drops a run's waiting items. Its permits stay counted until they are released.
     pub fn forget(&mut self, run: RunKey) {
         let lanes = self.change(run, |run_queue| {
             run_queue.is_open = false;
@@ -198,7 +198,7 @@ impl<Item> Scheduler<Item> {
         self.queue_state(&lane.queue).waiting -= usize::from(withdrawn.is_some());
     }
 
-    /// Removes and returns the item that should go now, if any may. It holds nothing until [`acquire`](Self::acquire).
+    /// Removes and returns the item that should go now, if any may. It has no permit until [`acquire`](Self::acquire).
     pub fn next(&mut self, now: Millis) -> Option<(RunKey, Item)> {
         let is_wanted = |queue_state: &QueueState| queue_state.waiting > 0 && queue_state.obstacle(now).is_none();
         if self.permits >= self.cap || !self.queue_states.values().any(is_wanted) {

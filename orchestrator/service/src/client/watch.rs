@@ -7,8 +7,8 @@ use fanfold_store::{Listener, Topic};
 
 use super::{Client, ClientError, Result};
 
-/// How long to wait for a ring of the bell before looking anyway.
-const PATIENCE: Duration = Duration::from_millis(250);
+/// How long to wait for a notification before looking anyway.
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Follows one run, and hands out its results and events as they become final. It rides out any outage of the store.
 pub struct Watch {
@@ -41,7 +41,7 @@ impl Client {
         let mut watch = self.watch(run).await?;
         let mut early = None;
         while !watch.run.is_inactive() {
-            watch.listener.wait(PATIENCE).await;
+            watch.listener.wait(POLL_INTERVAL).await;
             let (refreshed, results) = futures::join!(watch.refresh(), self.store.results(key, 0..1));
             refreshed?;
             early = results.ok().and_then(|mut results| results.pop()?);
@@ -74,7 +74,7 @@ impl Watch {
 
     /// Waits until the run may have changed, and reads it again.
     pub async fn changed(&mut self) -> Result<()> {
-        self.listener.wait(PATIENCE).await;
+        self.listener.wait(POLL_INTERVAL).await;
         self.refresh().await
     }
 
