@@ -28,7 +28,7 @@ pub struct Runner {
 
 /// What a local run can do: commands too, since they are the user's own.
 pub fn capacity(config: &Config, jobs: Option<NonZeroU32>) -> Capacity {
-    Capacity { slots: Some(jobs.unwrap_or(config.concurrency)), allow_exec: true }
+    Capacity { slots: Some(jobs.unwrap_or(config.cap())), allow_exec: true }
 }
 
 impl Runner {
@@ -38,7 +38,7 @@ impl Runner {
         let actions = Actions::new(config, capacity(config, jobs));
         let only_queues = Some(actions.offers().into_iter().map(|offer| offer.queue).collect());
         let config = Config {
-            concurrency: jobs.unwrap_or(config.concurrency),
+            concurrency: jobs.or(config.concurrency),
             lease: FOR_EVER,
             retention: Some(Retention::UntilDeleted),
             ..config.clone()

@@ -45,6 +45,9 @@ pub struct Llm {
     pub params: Option<Json>,
 }
 
+/// Where a step sets no `max_tokens`, an answer that is cut off is asked for once more with so many times the room.
+pub const MORE_ROOM: u32 = 4;
+
 /// The size of a call to a model, before it is made.
 #[derive(Clone, Copy, Debug)]
 pub struct Demand {
@@ -73,6 +76,10 @@ impl Demand {
     /// For an attempt whose prompt also says, in this many bytes, what was wrong with the last answer.
     pub fn corrected(self, bytes: usize) -> Self {
         Self { input_bytes: self.input_bytes + bytes + 64, ..self }
+    }
+
+    pub fn with_more_room(self) -> Self {
+        Self { max_tokens: self.max_tokens * MORE_ROOM, ..self }
     }
 
     /// With the usual four bytes to a token, and an answer of full length.

@@ -3,6 +3,7 @@
 pub mod action;
 pub mod event;
 pub mod failure;
+pub mod found_limit;
 pub mod ids;
 pub mod json;
 pub mod limits;
@@ -11,6 +12,7 @@ pub mod money;
 pub mod records;
 pub mod report;
 pub mod run;
+pub mod signals;
 pub mod slot;
 pub mod tally;
 pub mod time;

@@ -21,3 +21,8 @@ pub const ROW_BYTES: usize = 256 * MIB;
 pub const VALUE_BYTES: usize = 1024 * MIB;
 /// Lists and objects inside one another. `serde_json` stops at 128, and our records add a few levels.
 pub const VALUE_DEPTH: usize = 120;
+
+/// The cap, unless one is set.
+pub const DEFAULT_CAP: u32 = 1024;
+/// Unless a cap is set, a queue with no `concurrency` runs this many items at once. A provider's then grows.
+pub const DEFAULT_QUEUE_CONCURRENCY: u32 = 32;

@@ -8,11 +8,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::Json;
 use crate::action::QueueName;
+use crate::found_limit::FoundLimit;
 use crate::ids::{Digest, Fingerprint, Path, RunId, RunKey, Token, WorkerId};
 use crate::money::{Price, Usage};
 use crate::run::{RowResult, Spec, Status};
 use crate::slot::{Attempt, Slot, SlotAddress};
 use crate::time::Millis;
+use crate::waiting::OutageKind;
 
 #[derive(Debug, PartialEq)]
 pub enum Submitted {
@@ -145,18 +147,32 @@ pub struct Reply {
     pub correlation_id: Option<String>,
 }
 
-/// Until when a 429, its `rpm` and its `tpm` keep a queue waiting. A new leader must keep to it too.
+/// What a new leader inherits of a queue: until when a 429, its `rpm` and its `tpm` keep it waiting, whether it is
+/// down, and the limit that was found.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct QueuePause {
+pub struct QueueRecord {
     pub queue: QueueName,
     pub throttled_until: Millis,
     pub requests_until: Millis,
     pub tokens_until: Millis,
+    #[serde(default)]
+    pub outage: Option<Outage>,
+    #[serde(default)]
+    pub has_answered: bool,
+    #[serde(default)]
+    pub found: FoundLimit,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Outage {
+    pub kind: OutageKind,
+    pub next_probe_ms: Millis,
+    pub failed_probes: u32,
 }
 
 #[derive(Debug, Default)]
 pub struct Recovered {
-    pub pauses: Vec<QueuePause>,
+    pub queues: Vec<QueueRecord>,
     pub admissions: Vec<(Token, Admission)>,
     pub runs: Vec<RunId>,
     /// The runs that have an open admission which a later version wrote.
@@ -197,14 +213,14 @@ pub struct Commit {
     /// Admissions whose owners should stop them.
     pub to_stop: Vec<Token>,
     /// All of them, if they have changed.
-    pub pauses: Option<Vec<QueuePause>>,
+    pub queues: Option<Vec<QueueRecord>>,
     pub runs: Vec<RunUpdate>,
 }
 
 impl Commit {
     /// Whether it does nothing that anyone waits for. Until it is stored, a successor would apply the same notices.
     pub fn can_wait(&self) -> bool {
-        self.admitted.is_empty() && self.to_stop.is_empty() && self.pauses.is_none() && self.runs.is_empty()
+        self.admitted.is_empty() && self.to_stop.is_empty() && self.queues.is_none() && self.runs.is_empty()
     }
 }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+use crate::found_limit::FoundLimit;
 use crate::ids::RunId;
 use crate::money::Money;
 use crate::run::{Run, State, Upload};
@@ -24,6 +25,10 @@ pub struct Report {
     pub rows: Option<RowCounts>,
     /// Rows of a batch in which something took its `fallback`, or else the steps and elements that did.
     pub fell_back: usize,
+    /// Items that took an earlier answer in place of a call.
+    pub reused: usize,
+    /// What each of its providers and services was found to allow.
+    pub limits: BTreeMap<String, FoundLimit>,
     /// Rows of a batch, or else items, lately.
     pub per_second: Option<f64>,
     pub seconds_left: Option<u64>,
@@ -90,6 +95,8 @@ impl Report {
                 1 => tally.steps.values().map(|step| step.fell_back).sum(),
                 _ => tally.fell_back,
             },
+            reused: tally.steps.values().map(|step| step.reused).sum(),
+            limits: status.found_limits.clone(),
             per_second: None,
             seconds_left: None,
             spent: Spent {
@@ -127,6 +134,8 @@ impl Report {
             items: ItemCounts::default(),
             rows: None,
             fell_back: 0,
+            reused: 0,
+            limits: BTreeMap::new(),
             per_second: None,
             seconds_left: None,
             spent: Spent::default(),

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Json;
 use crate::failure::StepFailure;
+use crate::found_limit::FoundLimit;
 use crate::ids::{Digest, RunId, RunKey};
 use crate::money::{Money, Overruns, Usage};
 use crate::records::Offer;
@@ -94,6 +95,15 @@ impl Spec {
     /// Its workflow's name under `[workflows]`, if it has one.
     pub fn configured_name(&self) -> Option<&str> {
         (!matches!(self.origin, Origin::Client)).then_some(&self.name)
+    }
+
+    pub fn is_from_intake(&self) -> bool {
+        matches!(self.origin, Origin::Intake(_))
+    }
+
+    /// Whether its items wait out an outage, since no caller waits for them.
+    pub fn is_unattended(&self) -> bool {
+        self.batch.is_some() || self.is_from_intake()
     }
 
     /// Sorts runs by when they were created, and ends in the id.
@@ -253,6 +263,9 @@ pub struct Status {
     /// By provider, over all generations.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub overruns: BTreeMap<Arc<str>, Overruns>,
+    /// By the name of each of its queues for which one was found.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub found_limits: BTreeMap<String, FoundLimit>,
     /// The steps of a batch that have had many items fail and none succeed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub failing_steps: Vec<Arc<str>>,

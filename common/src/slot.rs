@@ -5,8 +5,9 @@ use serde::{Deserialize, Serialize};
 use crate::Json;
 use crate::failure::Failure;
 use crate::ids::{Digest, Fingerprint, Path, RunKey, WorkerId};
-use crate::money::{Price, Tokens};
+use crate::money::{Price, Tokens, Usage};
 use crate::run::Page;
+use crate::signals::Signals;
 use crate::time::Millis;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -33,9 +34,11 @@ pub struct Slot {
     /// Absent if it is unknown, which is not the same as nothing.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub usage: Option<Tokens>,
-    /// The end of a failed response, or of standard error.
+    /// The end of a failed response, or of a program's log.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub output: Option<String>,
+    #[serde(default, skip_serializing_if = "Signals::is_empty")]
+    pub signals: Signals,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -59,12 +62,23 @@ pub struct Attempt {
     /// The price at which the leader admitted it. Workers come and go, and their own configurations may have none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub price: Option<Price>,
+    /// Which of the step's providers it goes to, counting from 0.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub choice: u32,
+    /// Whether it has more room than the action's `max_tokens`, because an answer was cut off there.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_more_room: bool,
 }
 
 impl Slot {
     /// Whether a model wrote something, whether or not that was usable.
     pub fn has_answer(&self) -> bool {
         matches!(self.outcome, Outcome::Succeeded(_)) || self.usage.is_some_and(|tokens| tokens.output_tokens > 0)
+    }
+
+    /// What an admitted call used. One that was made and whose usage is unknown may have used all that was reserved.
+    pub fn used(slot: Option<&Self>, reserved: Usage, price: Option<Price>) -> Usage {
+        slot.map(|slot| slot.usage.map_or(reserved, |tokens| tokens.at(price))).unwrap_or_default()
     }
 
     pub fn by_leader(attempt: Attempt, now: Millis, outcome: Outcome) -> Self {
@@ -78,13 +92,24 @@ impl Slot {
             fingerprint: None,
             usage: None,
             output: None,
+            signals: Signals::default(),
         }
     }
 }
 
 impl Attempt {
     pub fn first(action: Digest, generation: u32) -> Self {
-        Self { action, generation, number: 1, losses: 0, copy: 0, deadline_ms: None, price: None }
+        Self {
+            action,
+            generation,
+            number: 1,
+            losses: 0,
+            copy: 0,
+            deadline_ms: None,
+            price: None,
+            choice: 0,
+            has_more_room: false,
+        }
     }
 
     /// What `--reuse` matches on.

@@ -6,6 +6,7 @@ use std::num::{NonZeroU32, NonZeroU64};
 use serde::{Deserialize, Serialize};
 
 use crate::action::QueueName;
+use crate::limits::DEFAULT_QUEUE_CONCURRENCY;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -41,6 +42,7 @@ impl fmt::Display for WaitReason {
 #[serde(rename_all = "snake_case")]
 pub enum Obstacle {
     NoWorker,
+    Outage(OutageKind),
     Budget,
     BudgetMargin,
     Throttled,
@@ -50,8 +52,32 @@ pub enum Obstacle {
     QueueConcurrency(NonZeroU32),
     Tpm(NonZeroU64),
     Rpm(NonZeroU32),
+    FoundRate,
+    FoundConcurrency,
+    DefaultConcurrency,
     StepConcurrency(NonZeroU32),
     WorkersFull,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OutageKind {
+    /// It refuses the key, the account or the model.
+    Refusing,
+    Unreachable,
+    Failing,
+    AskedToWait,
+}
+
+impl OutageKind {
+    fn explain(self) -> &'static str {
+        match self {
+            Self::Refusing => "it refuses every call; check its key, quota and settings",
+            Self::Unreachable => "it cannot be reached",
+            Self::Failing => "different items fail alike, and none succeeds",
+            Self::AskedToWait => "it has asked for a wait",
+        }
+    }
 }
 
 impl Obstacle {
@@ -63,6 +89,16 @@ impl Obstacle {
                 "no worker offers {queue}; run one with {} in its configuration",
                 queue.section().unwrap_or_default()
             ),
+            (Self::Outage(kind), _) => {
+                format!("{queue} is down ({}); its items wait, and go on once a probe succeeds", kind.explain())
+            }
+            (Self::FoundRate, _) => format!("{queue} is paced to the rate that it was found to allow"),
+            (Self::FoundConcurrency, _) => format!("{queue} has as many calls at once as it was found to take"),
+            (Self::DefaultConcurrency, _) => {
+                format!(
+                    "{queue} is at the default of {DEFAULT_QUEUE_CONCURRENCY} at once; set a `concurrency` for more"
+                )
+            }
             (Self::Budget, _) => "the calls that are running have reserved the rest of the budget".into(),
             (Self::BudgetMargin, _) => {
                 format!("few calls to {queue} run at once, in case their thinking passes the budget")

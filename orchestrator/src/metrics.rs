@@ -17,6 +17,8 @@ pub struct Metrics {
     items_running: IntGaugeVec,
     items_waiting: IntGaugeVec,
     slots_wanted: IntGaugeVec,
+    queue_down: IntGaugeVec,
+    found_limit: IntGaugeVec,
     items: IntCounterVec,
     item_wait: HistogramVec,
     runs: IntCounterVec,
@@ -44,6 +46,11 @@ impl Metrics {
             items_running: by_queue("items_running", "Items that hold a slot."),
             items_waiting: by_queue("items_waiting", "Items that are ready and wait for a slot."),
             slots_wanted: by_queue("slots_wanted", "What could run now under every limit, given workers enough."),
+            queue_down: by_queue("queue_down", "1 while a provider or service is down, and is being probed."),
+            found_limit: register(
+                registry,
+                IntGaugeVec::new(named("found_limit", "What a queue was found to allow."), &["queue", "unit"]),
+            ),
             items: counters(
                 "items_total",
                 "Attempts of items that have ended.",
@@ -73,7 +80,9 @@ impl Metrics {
     /// A standby reports zero, so that a sum over orchestrators is the leader's figure.
     pub(crate) fn stand_by(&self) {
         [&self.leader, &self.workers, &self.concurrency_limit].iter().for_each(|gauge| gauge.set(0));
-        [&self.items_running, &self.items_waiting, &self.slots_wanted].iter().for_each(|gauges| gauges.reset());
+        [&self.items_running, &self.items_waiting, &self.slots_wanted, &self.queue_down, &self.found_limit]
+            .iter()
+            .for_each(|gauges| gauges.reset());
     }
 
     pub(crate) fn record(&self, observation: Observation) {
@@ -94,8 +103,15 @@ impl Metrics {
             (&self.items_running, load.running),
             (&self.items_waiting, load.waiting),
             (&self.slots_wanted, load.wanted),
+            (&self.queue_down, load.is_down.into()),
         ] {
             gauges.with_label_values(&label).set(value as i64);
+        }
+        for (unit, limit) in [("at_once", load.found.at_once), ("rpm", load.found.rpm), ("tpm", load.found.tpm)] {
+            match limit {
+                Some(limit) => self.found_limit.with_label_values(&[&*label[0], unit]).set(limit as i64),
+                None => drop(self.found_limit.remove_label_values(&[&*label[0], unit])),
+            }
         }
         if let QueueName::Provider(_) = queue {
             self.used(queue, Usage::default());

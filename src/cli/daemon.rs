@@ -44,7 +44,7 @@ pub async fn orchestrator(listen: ListenArgs, config: Config) -> Result<Exit> {
     }
     if let Some(address) = listen.listen {
         let guard = Guard::new(std::env::var("FANFOLD_API_TOKEN").ok().as_deref(), address.ip());
-        let routes = api::routes(catalog, guard, orchestrator.cap);
+        let routes = api::routes(catalog, guard, orchestrator.cap.get());
         let routes = routes.merge(telemetry::routes(registry, orchestrator.health.clone()));
         background().spawn(serve(address, routes)).await??;
     }

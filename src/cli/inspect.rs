@@ -43,6 +43,7 @@ pub async fn status(id: &RunId, json: bool, config: Config) -> Result<Exit> {
         report.reason.clone().map(|reason| (if report.state == State::Running { "waiting" } else { "reason" }, reason)),
     );
     lines.extend(report.expires_ms.map(|at| ("kept", format!("until {}", time(at)))));
+    lines.extend(report.limits.iter().map(|(queue, found)| ("limit", format!("{queue}: {found}"))));
     let Spent { dollars, input_tokens, output_tokens } = report.spent;
     let budget = report.budget_dollars.map(|budget| format!(" of {}", Money::from_dollars(budget))).unwrap_or_default();
     let spent = format!("{}{budget}, {input_tokens} tokens in and {output_tokens} out", Money::from_dollars(dollars));
@@ -88,7 +89,7 @@ pub async fn limit(cap: Option<NonZeroU32>, resets: bool, config: Config) -> Res
     let changes = cap.is_some() || resets;
     if config.redis_url.is_none() {
         anyhow::ensure!(!changes, "only a fleet has a live cap; in local mode, give -j to `run` or `resume`");
-        return print(config.concurrency);
+        return print(config.cap());
     }
     let client = fleet::client(&config).await?;
     if changes {
@@ -97,10 +98,12 @@ pub async fn limit(cap: Option<NonZeroU32>, resets: bool, config: Config) -> Res
     let live = client.snapshot().await?.workers.cap;
     note(if live.is_some() {
         "this overrides `concurrency` until `fanfold limit --reset`"
+    } else if config.concurrency.is_none() {
+        "this is the default, under which each provider's limit is found and every other queue runs 32 at once"
     } else {
         "this is `concurrency`, from the configuration"
     });
-    print(live.unwrap_or(config.concurrency))
+    print(live.unwrap_or(config.cap()))
 }
 
 pub async fn pause(id: &RunId, config: Config) -> Result<Exit> {

@@ -69,9 +69,8 @@ pub fn summary(report: &Report) -> String {
     if report.fell_back > 0 {
         parts.push(format!("{} fell back", report.fell_back));
     }
-    let reused: usize = report.steps.values().map(|step| step.reused).sum();
-    if reused > 0 {
-        parts.push(format!("{reused} items reused"));
+    if report.reused > 0 {
+        parts.push(format!("{} reused", report.reused));
     }
     if items.running > 0 {
         parts.push(format!("{} running", items.running));

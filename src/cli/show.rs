@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result};
 use fanfold_common::Json;
+use fanfold_common::action::{MORE_ROOM, QueueName};
 use fanfold_common::ids::{Path, RunId};
 use fanfold_common::run::{Page, Row};
 use fanfold_common::slot::{Outcome, Slot};
@@ -41,7 +42,10 @@ pub async fn show(id: &RunId, path: &str, config: Config) -> Result<Exit> {
             for (item, attempts) in row.items.iter().filter(|(item, _)| item.path.is_under(&under)) {
                 lines.push(format!("{}\n{}", item.path, describe(&item.rendered.action)));
                 lines.extend(
-                    attempts.iter().map(attempt).chain(attempts.is_empty().then(|| "  no attempt has ended".into())),
+                    attempts
+                        .iter()
+                        .map(|slot| attempt(slot, (!item.spares.is_empty()).then(|| item.queue_of(slot))))
+                        .chain(attempts.is_empty().then(|| "  no attempt has ended".into())),
                 );
                 let dropped = row.outcome.dropped.iter().filter(|(plan, _)| *plan == item.path);
                 for Dropped { section, reason } in dropped.flat_map(|(_, dropped)| dropped) {
@@ -88,10 +92,15 @@ pub fn describe(action: &Json) -> String {
     printable(&lines.join("\n"))
 }
 
-fn attempt(slot: &Slot) -> String {
+/// The provider is given if the step has several.
+fn attempt(slot: &Slot, provider: Option<&QueueName>) -> String {
     let mut facts = vec![format!("  attempt {}", slot.attempt.number)];
     if slot.attempt.generation > 0 {
         facts.push(format!("after resume {}", slot.attempt.generation));
+    }
+    facts.extend(provider.map(ToString::to_string));
+    if slot.attempt.has_more_room {
+        facts.push(format!("{MORE_ROOM} times the `max_tokens`"));
     }
     facts.extend(slot.worker.map(|worker| format!("worker {worker}")));
     facts.push(format!("from {} for {}ms", time(slot.started_ms), slot.ended_ms.saturating_sub(slot.started_ms)));

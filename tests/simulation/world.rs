@@ -49,7 +49,7 @@ impl World {
             link: Link::new(&Weather::default()),
             claimed: Default::default(),
         };
-        let config = Config { concurrency: (cap as u32).try_into().unwrap(), lease: LEASE, ..Config::default() };
+        let config = Config { concurrency: (cap as u32).try_into().ok(), lease: LEASE, ..Config::default() };
         let (broker, orchestrators, workers) = Default::default();
         let clock = Clock::starting_at(Duration::from_secs(1_800_000_000));
         Self {

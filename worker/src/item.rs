@@ -2,7 +2,6 @@
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
-use std::time::Duration;
 
 use fanfold_common::failure::{Code, Failure};
 use fanfold_common::message::Message;
@@ -13,7 +12,7 @@ use fanfold_telemetry::traces::Span;
 use futures::FutureExt;
 use prometheus::Histogram;
 use tokio::sync::oneshot::error::TryRecvError;
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 
 use crate::Execution;
 use crate::reporter::Receipt;
@@ -35,7 +34,7 @@ pub async fn run(
     let started_ms = clock.now();
     let parent = message.trace;
     message.trace = parent.map(TraceParent::child);
-    let Execution { outcome, usage, output } = tokio::select! {
+    let Execution { outcome, usage, output, signals } = tokio::select! {
         biased;
         execution = execute(&session, &message) => execution,
         _ = stop => Outcome::Stopped.into(),
@@ -54,6 +53,7 @@ pub async fn run(
         fingerprint: offer.fingerprint,
         usage,
         output,
+        signals,
     };
     if let Some(id) = message.trace {
         let path = &message.slot.path;
@@ -67,17 +67,8 @@ pub async fn run(
 }
 
 async fn execute(session: &WorkerSession, message: &Message) -> Execution {
-    let failed = |code, cause: String| Execution::from(Outcome::retryable(Failure::new(code, cause)));
     // A panic that ended the task would leave the token owned for as long as the worker lives.
-    let executing = AssertUnwindSafe(session.worker.executor.execute(message)).catch_unwind();
-    let execution = match message.timeout_ms.map(Duration::from_millis) {
-        Some(limit) => timeout(limit, executing).await.unwrap_or_else(|_| {
-            Ok(failed(
-                Code::Timeout,
-                format!("it was still running after its `timeout` of {}", humantime::format_duration(limit)),
-            ))
-        }),
-        None => executing.await,
-    };
-    execution.unwrap_or_else(|_| failed(Code::HandlerDied, "the action panicked; see the worker's log".into()))
+    let execution = AssertUnwindSafe(session.worker.executor.execute(message)).catch_unwind().await;
+    let panicked = || Failure::new(Code::HandlerDied, "the action panicked; see the worker's log");
+    execution.unwrap_or_else(|_| Outcome::retryable(panicked()).into())
 }

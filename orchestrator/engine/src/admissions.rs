@@ -1,10 +1,10 @@
 //! The items that have a permit, from their admission until their report has been seen.
 
 use fanfold_common::ids::{Path, RunKey, Token};
-use fanfold_common::records::{Admission, Permit};
+use fanfold_common::records::Admission;
 use rustc_hash::FxHashMap;
 
-use super::scheduler::Lane;
+use super::scheduler::{Call, Grant};
 use super::verdict::SUSPECT_LOSSES;
 use crate::node::NodeId;
 
@@ -14,15 +14,20 @@ pub struct OpenAdmission {
     pub(crate) item: Option<NodeId>,
     /// Whether an earlier leader admitted it, and so may never have published it.
     pub is_inherited: bool,
+    pub(crate) call: Call,
     is_stopping: bool,
 }
 
-impl OpenAdmission {
-    pub(crate) fn lane(&self) -> Lane {
-        let Admission { permit: Permit { queue, gates }, attempt, .. } = &self.admission;
-        Lane { queue: queue.clone(), gates: gates.clone(), is_suspect: attempt.losses >= SUSPECT_LOSSES }
+pub(crate) fn grant_of(admission: &Admission) -> Grant {
+    Grant {
+        run: admission.slot.run,
+        permit: admission.permit.clone(),
+        is_suspect: admission.attempt.losses >= SUSPECT_LOSSES,
+        reserved: admission.reserved.unwrap_or_default(),
     }
+}
 
+impl OpenAdmission {
     /// An earlier leader may have asked for it to stop.
     pub(crate) fn may_be_stopping(&self) -> bool {
         self.is_stopping || self.is_inherited
@@ -48,12 +53,12 @@ impl Admissions {
     }
 
     /// An admission is inherited if it is opened with no item.
-    pub fn open(&mut self, token: Token, admission: Admission, item: Option<NodeId>) -> &OpenAdmission {
-        let open = OpenAdmission { admission, item, is_inherited: item.is_none(), is_stopping: false };
+    pub fn open(&mut self, token: Token, admission: Admission, call: Call, item: Option<NodeId>) {
+        let open = OpenAdmission { admission, item, call, is_inherited: item.is_none(), is_stopping: false };
         if item.is_none() {
             self.unassigned.insert(open.address(), token);
         }
-        self.by_token.entry(token).or_insert(open)
+        self.by_token.entry(token).or_insert(open);
     }
 
     pub fn close(&mut self, token: Token) -> Option<OpenAdmission> {

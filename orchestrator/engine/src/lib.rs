@@ -23,7 +23,7 @@ use std::time::Duration;
 use fanfold_common::action::QueueName;
 use fanfold_common::ids::{RunId, RunKey, Token, WorkerId};
 use fanfold_common::money::Money;
-use fanfold_common::records::{Admission, Commit, Offer, QueuePause, RunUpdate, Taken, Wanted};
+use fanfold_common::records::{Admission, Commit, Offer, QueueRecord, RunUpdate, Taken, Wanted};
 use fanfold_common::run::{DesiredState, Page, Run, Spec, State, Status};
 use fanfold_common::slot::{Outcome, Slot};
 use fanfold_common::time::Millis;
@@ -32,14 +32,15 @@ use fanfold_language::Program;
 use indexmap::IndexMap;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use self::admissions::Admissions;
 pub use self::admissions::OpenAdmission;
+use self::admissions::{Admissions, grant_of};
 use self::node::NodeId;
 use self::observation::Observation;
 pub use self::replay::{PlannedItem, Replay, Replayed};
 pub use self::run::StoredPage;
 use self::run::{LiveRun, Planning};
-use self::scheduler::Scheduler;
+pub use self::scheduler::Cap;
+use self::scheduler::{Evidence, Scheduler};
 
 /// How long one run may plan, and how long actions may be rendered, before the others get a turn.
 const SLICE: Duration = Duration::from_millis(5);
@@ -61,7 +62,7 @@ pub struct EncodedMessage {
 }
 
 pub struct Settings {
-    pub cap: usize,
+    pub cap: Cap,
     /// If set, no worker will ever offer another queue, so a run that needs one pauses rather than waits.
     pub only_queues: Option<Vec<QueueName>>,
     pub retention: Option<Duration>,
@@ -83,7 +84,7 @@ pub struct Engine {
     touched: IndexMap<RunKey, Planning, FxBuildHasher>,
     /// When runs need a turn. An entry that is out of date costs only an idle turn.
     wakes: BTreeSet<(Millis, RunKey)>,
-    stored_pauses: Vec<QueuePause>,
+    stored_queues: Vec<QueueRecord>,
 }
 
 /// What all runs share.
@@ -122,7 +123,7 @@ impl Engine {
             keys: FxHashMap::default(),
             touched: IndexMap::default(),
             wakes: BTreeSet::new(),
-            stored_pauses: Vec::new(),
+            stored_queues: Vec::new(),
         }
     }
 
@@ -147,7 +148,7 @@ impl Engine {
     }
 
     /// Takes the cap and the offers of all the live workers, and looks again at why each run waits.
-    pub fn set_offers<'o>(&mut self, cap: usize, offers: impl Iterator<Item = &'o Offer>) {
+    pub fn set_offers<'o>(&mut self, cap: Cap, offers: impl Iterator<Item = &'o Offer>) {
         let Context { scheduler, observations, now, .. } = &mut self.context;
         scheduler.set_cap(cap);
         scheduler.set_offers(offers);
@@ -164,18 +165,13 @@ impl Engine {
 
     /// Counts an earlier leader's admission against the limits.
     pub fn inherit(&mut self, token: Token, admission: Admission) {
-        let open = self.context.admissions.open(token, admission, None);
-        self.context.scheduler.acquire(
-            open.admission.slot.run,
-            &open.lane(),
-            open.admission.reserved.unwrap_or_default(),
-            self.context.now,
-        );
+        let call = self.context.scheduler.acquire(&grant_of(&admission), self.context.now);
+        self.context.admissions.open(token, admission, call, None);
     }
 
-    pub fn inherit_pauses(&mut self, pauses: Vec<QueuePause>) {
-        pauses.iter().for_each(|pause| self.context.scheduler.queue_state(&pause.queue).inherit_pause(pause));
-        self.stored_pauses = pauses;
+    pub fn inherit_queues(&mut self, queues: Vec<QueueRecord>) {
+        queues.iter().for_each(|record| self.context.scheduler.queue_state(&record.queue).inherit(record));
+        self.stored_queues = queues;
     }
 
     pub fn admission(&self, token: Token) -> Option<&OpenAdmission> {
@@ -213,7 +209,11 @@ impl Engine {
     pub fn start(&mut self, run: Run, program: Arc<Program>) {
         let key = run.spec.key;
         if run.status.generation > 0 && run.status.paging.next_row == 0 {
-            self.context.scheduler.reset_throttles(self.context.now);
+            let Context { scheduler, now, .. } = &mut self.context;
+            program.queues.iter().for_each(|queue| scheduler.queue_state(queue).clear_holds(*now));
+        }
+        if run.spec.batch.is_some() && run.status.paging.next_row == 0 {
+            self.context.scheduler.probe_now(self.context.now);
         }
         self.keys.insert(run.spec.id.clone(), key);
         self.runs.insert(key, LiveRun::new(run, program, &mut self.context));
@@ -248,16 +248,17 @@ impl Engine {
         if open.may_be_stopping() {
             self.context.commit.stopped.push(token);
         }
-        let reserved = open.admission.reserved.unwrap_or_default();
-        // A call that was made and whose usage is unknown may have used all that was reserved for it.
-        let queue_state = self.context.scheduler.queue_state(&open.admission.permit.queue);
-        let price = open.admission.attempt.price.or(queue_state.limits.price);
-        let used = slot.as_ref().map(|slot| slot.usage.map_or(reserved, |tokens| tokens.at(price))).unwrap_or_default();
+        let grant = grant_of(&open.admission);
+        let offered_price = self.context.scheduler.queue_state(&grant.permit.queue).offered.limits.price;
+        let used = Slot::used(slot.as_ref(), grant.reserved, open.admission.attempt.price.or(offered_price));
         if open.admission.reserved.is_some() {
-            queue_state.reconcile(reserved.tokens(), used.tokens(), self.context.now);
-            self.context.observations.push(Observation::Used(open.admission.permit.queue.clone(), used));
+            self.context.observations.push(Observation::Used(grant.permit.queue.clone(), used));
         }
-        self.context.scheduler.release(key, &open.lane(), reserved);
+        let evidence = match (self.runs.get(&key), open.item, &slot) {
+            (Some(run), Some(item), Some(slot)) => run.evidence_of(item, slot),
+            _ => Evidence::Ignored,
+        };
+        self.context.scheduler.release(&grant, open.call, slot.as_ref(), evidence, self.context.now);
         self.touch(key);
         match self.runs.get_mut(&key) {
             Some(run) => {
@@ -330,10 +331,10 @@ impl Engine {
         let to_stop = self.context.admissions.take_stops();
         let began = stopwatch();
         while self.context.halt.is_none()
-            && let Some((key, item)) = self.context.scheduler.next(self.context.now)
+            && let Some((key, item, queue)) = self.context.scheduler.next(self.context.now)
         {
             let run = self.runs.get_mut(&key).expect("a run that is unloaded leaves the scheduler");
-            run.admit(item, &mut self.context);
+            run.admit(item, queue, &mut self.context);
             let is_late = stopwatch() - began > SLICE;
             let planning = self.touched.entry(key).or_insert(Planning::Done);
             if is_late || run.is_planning() {
@@ -356,10 +357,10 @@ impl Engine {
             }
         }
         let Context { commit, messages, observations, scheduler, now, .. } = &mut self.context;
-        let pauses = scheduler.pauses(*now);
-        if pauses.iter().any(|pause| !self.stored_pauses.contains(pause)) {
-            commit.pauses = Some(pauses.clone());
-            self.stored_pauses = pauses;
+        let queues = scheduler.records(*now);
+        if queues != self.stored_queues {
+            commit.queues = Some(queues.clone());
+            self.stored_queues = queues;
         }
         Turn {
             commit: Commit { to_stop, ..std::mem::take(commit) },

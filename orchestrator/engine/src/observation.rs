@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use fanfold_common::action::QueueName;
 use fanfold_common::failure::Code;
+use fanfold_common::found_limit::FoundLimit;
 use fanfold_common::ids::Path;
 use fanfold_common::money::Usage;
 use fanfold_common::run::{Spec, State};
@@ -32,6 +33,8 @@ pub struct Load {
     pub waiting: usize,
     /// What could run now under every limit, given workers enough.
     pub wanted: usize,
+    pub is_down: bool,
+    pub found: FoundLimit,
 }
 
 pub struct EndedAttempt {
@@ -54,4 +57,6 @@ pub enum AttemptOutcome {
     FellBack,
     Retried,
     Throttled,
+    /// It failed in an outage, and waits at no attempt.
+    Deferred,
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use fanfold_common::action::QueueName;
 use fanfold_common::failure::{Failure, StepFailure};
 use fanfold_common::ids::Path;
+use fanfold_common::run::Spec;
 use fanfold_common::slot::Slot;
 use fanfold_common::time::Millis;
 use fanfold_language::Program;
@@ -15,11 +16,12 @@ use fanfold_language::model::Dropped;
 use fanfold_language::queued::Rendered;
 
 use super::planner::{Effect, Planner};
-use super::verdict::{Verdict, of_outcome};
+use super::verdict::{Verdict, may_be_excused, of_slot};
 
 pub struct PlannedItem {
     pub path: Path,
     pub queue: QueueName,
+    pub spares: Arc<[QueueName]>,
     pub rendered: Rendered,
     pub estimate: Millis,
     pub copy: u32,
@@ -28,10 +30,16 @@ pub struct PlannedItem {
 }
 
 impl PlannedItem {
+    /// Where an attempt went.
+    pub fn queue_of(&self, slot: &Slot) -> &QueueName {
+        let spare = (slot.attempt.choice as usize).checked_sub(1);
+        spare.and_then(|spare| self.spares.get(spare)).unwrap_or(&self.queue)
+    }
+
     /// The failure in one of its slots, if no further attempt follows from it.
-    pub fn final_failure(&self, slot: &Slot) -> Option<Failure> {
-        match of_outcome(slot.outcome.clone(), slot.attempt, &self.rendered.retry) {
-            Verdict::Failed(failure) => Some(failure),
+    pub fn final_failure(&self, slot: &Slot, spec: &Spec) -> Option<Failure> {
+        match of_slot(slot.clone(), &self.rendered.retry) {
+            Verdict::Failed(failure) if !may_be_excused(slot, &self.rendered.retry, spec) => Some(failure),
             _ => None,
         }
     }
@@ -79,12 +87,19 @@ impl Replay {
                 Some(Effect::Dropped(..)) => {}
                 Some(Effect::Ready(id)) => {
                     let Some(node) = planner.node(id) else { continue };
-                    match node.queue().and_then(|queue| Ok((queue, node.render()?))) {
-                        Ok((queue, rendered)) => {
+                    match node.queues().and_then(|queues| Ok((queues, node.render()?))) {
+                        Ok(((queue, spares), rendered)) => {
                             let path = node.place.path.clone();
                             let estimate = node.place.estimate();
-                            let item =
-                                PlannedItem { path, queue, rendered, estimate, copy: node.place.copy, released_by };
+                            let item = PlannedItem {
+                                path,
+                                queue,
+                                spares,
+                                rendered,
+                                estimate,
+                                copy: node.place.copy,
+                                released_by,
+                            };
                             answers.extend(answer(item).map(|(at, result)| ((at, planned), (id, result))));
                             planned += 1;
                         }

@@ -3,7 +3,8 @@
 use std::ops::RangeInclusive;
 
 use fanfold_common::failure::{Code, Failure};
-use fanfold_common::run::Controls;
+use fanfold_common::run::{Controls, Spec};
+use fanfold_common::signals::Trouble;
 use fanfold_common::slot::{Attempt, Outcome, Slot};
 use fanfold_common::time::{Millis, millis};
 use fanfold_language::data;
@@ -40,6 +41,17 @@ pub enum After {
     Evidence,
 }
 
+/// Whether a failure costs nothing if it turns out to be part of an outage. An item that is allowed one attempt is sent
+/// again only if its request surely had no effect.
+pub fn may_be_excused(slot: &Slot, retry: &Retry, spec: &Spec) -> bool {
+    match (&slot.outcome, slot.signals.trouble) {
+        (Outcome::Forbidden(_), _) => spec.is_from_intake(),
+        (_, Some(Trouble::Unreachable | Trouble::RateLimited { .. })) => spec.is_unattended(),
+        (_, Some(Trouble::Failing { .. })) => spec.is_unattended() && retry.attempts > 1,
+        (_, None) => false,
+    }
+}
+
 /// `current` is the attempt that the item would make next.
 pub fn judge(slot: Slot, current: &Attempt, retry: &Retry, step: &Step, controls: &Controls) -> Verdict {
     let made = slot.attempt;
@@ -47,7 +59,7 @@ pub fn judge(slot: Slot, current: &Attempt, retry: &Retry, step: &Step, controls
         return Verdict::Stale;
     }
     let keeps_fallback = step.policy.falls_back && made.generation >= controls.redo_fallbacks_before_in(&step.label);
-    match of_outcome(slot.outcome, made, retry) {
+    match of_slot(slot, retry) {
         verdict if made.generation == controls.generation => verdict,
         verdict @ Verdict::Succeeded(_) => verdict,
         verdict @ Verdict::Failed(_) if keeps_fallback => verdict,
@@ -55,8 +67,16 @@ pub fn judge(slot: Slot, current: &Attempt, retry: &Retry, step: &Step, controls
     }
 }
 
-pub fn of_outcome(outcome: Outcome, made: Attempt, retry: &Retry) -> Verdict {
+pub fn of_slot(Slot { outcome, attempt: made, signals, .. }: Slot, retry: &Retry) -> Verdict {
     match outcome {
+        // The same request would most likely be cut off again, so it gets more room once and is then given up.
+        Outcome::Retryable { failure, .. } if signals.is_cut_off && retry.may_add_room => {
+            if made.has_more_room || made.number >= retry.attempts {
+                return Verdict::Failed(failure);
+            }
+            let next = Attempt { number: made.number + 1, has_more_room: true, ..made };
+            Verdict::Again { next, cause: failure, after: After::Wait(0..=0) }
+        }
         // JSON can be well formed and still unusable, as with half of a surrogate pair.
         Outcome::Succeeded(json) => data::parse_stored(json.get()).map_or_else(Verdict::Failed, Verdict::Succeeded),
         Outcome::Retryable { failure, retry_after_ms } if made.number < retry.attempts => {

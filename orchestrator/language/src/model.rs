@@ -4,16 +4,17 @@ use std::collections::HashSet;
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
-use fanfold_common::action::Llm;
+use fanfold_common::action::{Llm, QueueName};
 use fanfold_common::failure::{Code, Failure};
 use fanfold_common::{Json, to_json};
 use serde_json::json;
 
 use super::data;
 use super::data::Value;
-use super::field::{Field, typed};
+use super::field::{Field, Typed, typed};
 use super::rules::Rules;
 
+const USUAL_MAX_TOKENS: u32 = 1024;
 const USUAL_PADDING: [&str; 2] = ["introduction", "conclusion"];
 /// Fanfold sets these itself, and counts on them for its limits and its reading of the answer.
 const RESERVED_PARAMS: [&str; 7] =
@@ -21,8 +22,8 @@ const RESERVED_PARAMS: [&str; 7] =
 
 #[derive(Debug)]
 pub struct ModelCall {
-    pub provider: Field<Arc<str>>,
-    pub max_tokens: Field<NonZeroU32>,
+    pub providers: Field<Providers>,
+    pub max_tokens: Option<Field<NonZeroU32>>,
     pub params: Option<Field<Params>>,
     pub question: Question,
     pub rules: Rules,
@@ -33,6 +34,37 @@ pub enum Question {
     Prompt { prompt: Field<Prompt>, system: Option<Field<Prompt>>, schema: Option<Field<AnswerSchema>> },
     Plan { goal: Field<Prompt>, instructions: Option<Field<Prompt>>, padding: Option<Field<Vec<String>>> },
 }
+
+/// Only the first is part of the action, so that adding a spare does not make its answers be bought again.
+#[derive(Clone, Debug)]
+pub struct Providers {
+    pub first: Arc<str>,
+    pub spares: Arc<[QueueName]>,
+}
+
+impl Providers {
+    pub fn only(name: Arc<str>) -> Self {
+        Self { first: name, spares: Arc::default() }
+    }
+
+    pub fn queues(&self) -> impl Iterator<Item = QueueName> {
+        [QueueName::Provider(self.first.clone())].into_iter().chain(self.spares.iter().cloned())
+    }
+
+    fn parse(value: &Value) -> Option<Self> {
+        let Some(names) = data::as_list(value) else { return Typed::from_value(value).map(Self::only) };
+        let (first, spares) = names.split_first()?;
+        let spares = spares.iter().map(|name| Typed::from_value(name).map(QueueName::Provider)).collect::<Option<_>>();
+        Some(Self { first: Typed::from_value(first)?, spares: spares? })
+    }
+}
+
+typed!(
+    Providers,
+    "a name, or a list of names",
+    { "anyOf": [{ "type": "string" }, { "type": "array", "items": { "type": "string" }, "minItems": 1 }] },
+    Providers::parse
+);
 
 /// Any value, which is sent as its text.
 #[derive(Clone, Debug)]
@@ -111,8 +143,8 @@ impl ModelCall {
                 (text("goal", goal)?, Some(brief), Some(plan_schema()))
             }
         };
-        let provider = self.provider.get(scope)?;
-        let max_tokens = self.max_tokens.get(scope)?.get();
+        let provider = self.providers.get(scope)?.first;
+        let max_tokens = Field::optional(&self.max_tokens, scope)?.map_or(USUAL_MAX_TOKENS, NonZeroU32::get);
         Ok(Llm {
             provider,
             prompt,

@@ -20,11 +20,13 @@ pub struct Retry {
     pub attempts: u32,
     pub backoff: Duration,
     pub max_backoff: Duration,
+    /// Whether an answer that is cut off is asked for with more room, as it is unless the step sets `max_tokens`.
+    pub may_add_room: bool,
 }
 
 impl Retry {
     pub fn times(attempts: u32) -> Self {
-        Self { attempts, backoff: Duration::from_secs(1), max_backoff: Duration::from_secs(60) }
+        Self { attempts, backoff: Duration::from_secs(1), max_backoff: Duration::from_secs(60), may_add_room: false }
     }
 
     /// The most to wait after attempt `number` has failed.

@@ -3,16 +3,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use fanfold_common::action::{Action, Call, Demand, Exec, Http, Method, Parse, QueueName, Sleep};
+use fanfold_common::action::{Action, Call, Demand, Exec, Http, Llm, MORE_ROOM, Method, Parse, QueueName, Sleep};
 use fanfold_common::failure::{Code, Failure};
 use fanfold_common::ids::Digest;
 use fanfold_common::limits::ITEM_BYTES;
+use fanfold_common::slot::Attempt;
 use fanfold_common::{Json, to_json};
 
 use super::data;
 use super::data::Value;
 use super::field::{Command, Field, Pairs};
-use super::model::ModelCall;
+use super::model::{ModelCall, Providers};
 use super::policy::{Policy, Retry};
 use super::template::Expr;
 
@@ -50,17 +51,36 @@ impl Rendered {
     pub fn digest(&self) -> Digest {
         Digest::of(self.action.get().as_bytes())
     }
+
+    /// The action as an attempt sends it: perhaps to a spare provider, or with more room for the answer.
+    pub fn as_sent(self, queue: &QueueName, attempt: &Attempt) -> Self {
+        if attempt.choice == 0 && !attempt.has_more_room {
+            return self;
+        }
+        let (Ok(Action::Llm(llm)), QueueName::Provider(provider)) = (serde_json::from_str(self.action.get()), queue)
+        else {
+            return self;
+        };
+        let max_tokens = llm.max_tokens * if attempt.has_more_room { MORE_ROOM } else { 1 };
+        let llm = Llm { provider: provider.clone(), max_tokens, ..llm };
+        Self { demand: Some(llm.demand()), action: to_json(&Action::Llm(llm)), ..self }
+    }
 }
 
 impl Queued {
-    pub fn queue(&self, scope: &Value) -> Result<QueueName, Failure> {
-        Ok(match self {
-            Self::Model(call) => QueueName::Provider(call.provider.get(scope)?),
+    /// The action's queue, and those that may stand in for it.
+    pub fn queues(&self, scope: &Value) -> Result<(QueueName, Arc<[QueueName]>), Failure> {
+        let queue = match self {
+            Self::Model(call) => {
+                let Providers { first, spares } = call.providers.get(scope)?;
+                return Ok((QueueName::Provider(first), spares));
+            }
             Self::Call { handler, .. } => QueueName::Handler(handler.get(scope)?),
             Self::Http(call) => QueueName::Service(call.service.get(scope)?),
             Self::Exec { .. } => QueueName::Exec,
             Self::Sleep { .. } => QueueName::Sleep,
-        })
+        };
+        Ok((queue, Arc::default()))
     }
 
     pub fn render(&self, scope: &Value, policy: &Policy) -> Result<Rendered, Failure> {
@@ -95,13 +115,14 @@ impl Queued {
             Action::Llm(_) => (Some(CALL_TIMEOUT), 3),
             Action::Call(_) | Action::Exec(_) | Action::Sleep(_) => (None, 1),
         };
+        let may_add_room = matches!(self, Self::Model(call) if call.max_tokens.is_none());
         let demand = if let Action::Llm(llm) = &action { Some(llm.demand()) } else { None };
         let action = Some(to_json(&action)).filter(|json| json.get().len() <= ITEM_BYTES).ok_or_else(oversized)?;
         Ok(Rendered {
             demand,
             action,
             timeout: policy.timeout.or(timeout),
-            retry: policy.retry.unwrap_or(Retry::times(attempts)),
+            retry: Retry { may_add_room, ..policy.retry.unwrap_or(Retry::times(attempts)) },
         })
     }
 }

@@ -60,7 +60,7 @@ impl History {
                 made.dedup_by_key(|slot| (slot.attempt, slot.ended_ms, std::mem::discriminant(&slot.outcome)));
                 let answer = made.last().and_then(|slot| match &slot.outcome {
                     Outcome::Succeeded(json) => Some((slot.ended_ms, data::parse_stored(json.get()))),
-                    _ => Some((slot.ended_ms, Err(item.final_failure(slot)?))),
+                    _ => Some((slot.ended_ms, Err(item.final_failure(slot, &spec)?))),
                 });
                 items.push((item, made));
                 answer

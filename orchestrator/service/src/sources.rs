@@ -59,7 +59,7 @@ async fn first_answers(handle: &RunHandle, run: &Run, program: &Program) -> Resu
     for page in run.spec.pages() {
         for (item, mut attempts) in history.page(page).await?.flat_map(|row| row.items) {
             if let Some(slot) = attempts.pop().filter(|slot| matches!(slot.outcome, Outcome::Succeeded(_))) {
-                answers.entry(item.queue).or_insert(slot);
+                answers.entry(item.queue_of(&slot).clone()).or_insert(slot);
             }
         }
         if program.queues.iter().all(|queue| answers.contains_key(queue)) {

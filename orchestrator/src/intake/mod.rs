@@ -45,7 +45,7 @@ impl Intake {
             let health = health.part(&format!("the intake queue {queue}"));
             let handler =
                 RequestHandler { catalog: catalog.clone(), workflow: name.clone(), queue: queue.into(), replies };
-            Some(Self { handler: handler.into(), broker: broker.clone(), configured_cap: config.concurrency, health })
+            Some(Self { handler: handler.into(), broker: broker.clone(), configured_cap: config.cap(), health })
         });
         intakes.collect()
     }

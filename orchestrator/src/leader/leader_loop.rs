@@ -7,7 +7,7 @@ use fanfold_broker::Outgoing;
 use fanfold_common::records::{AttemptReport, Commit, Cursor, Notice};
 use fanfold_common::time::{Millis, millis};
 use fanfold_common::waiting::WaitReason;
-use fanfold_engine::{EncodedMessage, Engine, Settings, Turn};
+use fanfold_engine::{Cap, EncodedMessage, Engine, Settings, Turn};
 use fanfold_store::{LeaderSession, Result, StoreError};
 use fanfold_telemetry::traces;
 use indexmap::IndexSet;
@@ -125,7 +125,7 @@ impl<'o> LeaderLoop<'o> {
             began: Instant::now(),
         };
         leader_loop.engine.set_time(now);
-        leader_loop.engine.inherit_pauses(recovered.pauses);
+        leader_loop.engine.inherit_queues(recovered.queues);
         recovered.admissions.into_iter().for_each(|(token, admission)| leader_loop.engine.inherit(token, admission));
         leader_loop.loader.load_runs(&recovered.runs, &[], &mut leader_loop.engine).await?;
         recovered.unreadable.into_iter().for_each(|run| leader_loop.engine.pause(run, unreadable("an admission")));
@@ -249,8 +249,8 @@ impl<'o> LeaderLoop<'o> {
         let now = self.orchestrator.clock.now();
         self.next_sweep = now + SWEEP_INTERVAL_MS;
         self.orchestrator.metrics.workers.set(workers.live.len() as i64);
-        let cap = workers.cap.map_or(self.orchestrator.cap, |cap| cap.get() as usize);
-        self.orchestrator.metrics.concurrency_limit.set(cap as i64);
+        let cap = workers.cap.map_or(self.orchestrator.cap, |cap| Cap::Set(cap.get() as usize));
+        self.orchestrator.metrics.concurrency_limit.set(cap.get() as i64);
         self.engine
             .set_offers(cap, self.orchestrator.limits.iter().chain(workers.live.iter().flat_map(|(_, offers)| offers)));
         if self.publisher.has_lost_messages() {

@@ -15,6 +15,7 @@ use fanfold_broker::Queue;
 use fanfold_common::action::QueueName;
 use fanfold_common::ids::CandidateId;
 use fanfold_common::records::Offer;
+use fanfold_engine::Cap;
 use fanfold_runtime::backoff::Backoff;
 use fanfold_runtime::clock::Clock;
 use fanfold_runtime::config::Config;
@@ -33,7 +34,7 @@ const STANDBY_POLL: Duration = Duration::from_millis(200);
 pub struct Orchestrator {
     pub store: Arc<dyn Store>,
     pub queue: Arc<dyn Queue>,
-    pub cap: usize,
+    pub cap: Cap,
     /// The limits in its own configuration, as offers with no slots. They hold beside the workers'.
     pub limits: Vec<Offer>,
     pub lease: Duration,
@@ -54,7 +55,7 @@ impl Orchestrator {
         Self {
             store,
             queue,
-            cap: config.concurrency.get() as usize,
+            cap: Cap::of(config.concurrency),
             limits: config.offers().collect(),
             lease: config.lease,
             retention: config.retention(),

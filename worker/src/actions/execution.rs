@@ -1,10 +1,14 @@
 //! What an attempt comes to, with its output bounded and cleared of secrets.
 
+use std::time::Duration;
+
 use fanfold_common::action::Parse;
 use fanfold_common::failure::{Code, Failure};
 use fanfold_common::json::without_lone_surrogates;
 use fanfold_common::limits::{ITEM_BYTES, MIB};
+use fanfold_common::message::Message;
 use fanfold_common::money::Tokens;
+use fanfold_common::signals::{Signals, Trouble};
 use fanfold_common::slot::Outcome;
 use fanfold_common::{Json, to_json};
 
@@ -19,11 +23,12 @@ pub struct Execution {
     /// Absent if it is unknown.
     pub usage: Option<Tokens>,
     pub output: Option<String>,
+    pub signals: Signals,
 }
 
 impl From<Outcome> for Execution {
     fn from(outcome: Outcome) -> Self {
-        Self { outcome, usage: None, output: None }
+        Self { outcome, usage: None, output: None, signals: Signals::default() }
     }
 }
 
@@ -31,6 +36,10 @@ impl Execution {
     /// For a call that was never made, or that no provider bills.
     pub(super) fn free(outcome: Outcome) -> Self {
         Self { usage: Some(Tokens::default()), ..outcome.into() }
+    }
+
+    pub fn with_trouble(self, trouble: Option<Trouble>) -> Self {
+        Self { signals: Signals { trouble, ..self.signals }, ..self }
     }
 
     pub(super) fn noting(self, output: &str, secrets: &Secrets) -> Self {
@@ -43,6 +52,14 @@ impl Execution {
     pub(super) fn noting_if_failed(self, output: &str, secrets: &Secrets) -> Self {
         if self.outcome.failure().is_some() { self.noting(output, secrets) } else { self }
     }
+}
+
+/// Completes when an attempt that starts now has used up its `timeout`.
+pub async fn timed_out(message: &Message) -> Outcome {
+    let Some(limit) = message.timeout_ms.map(Duration::from_millis) else { return std::future::pending().await };
+    tokio::time::sleep(limit).await;
+    let cause = format!("it was still running after its `timeout` of {}", humantime::format_duration(limit));
+    Outcome::retryable(Failure::new(Code::Timeout, cause))
 }
 
 pub fn too_large(what: &str) -> Outcome {

@@ -7,6 +7,7 @@ use fanfold_common::failure::{Code, Failure};
 use fanfold_common::ids::Digest;
 use fanfold_common::limits::ITEM_BYTES;
 use fanfold_common::message::Message;
+use fanfold_common::signals::Trouble;
 use fanfold_common::slot::Outcome;
 use fanfold_common::to_json;
 use fanfold_common::trace::TraceParent;
@@ -96,6 +97,9 @@ impl Service {
 
     pub async fn call(&self, call: Http, message: &Message, secrets: &Secrets) -> Execution {
         match self.send(&call, Context { key: Some(message.idempotency_key()), trace: message.trace }).await {
+            Ok(reply) if !reply.status.is_success() && !call.accept.contains(&reply.status.as_u16()) => {
+                reply.refusal(reply.status, &self.name, secrets).noting(&reply.body, secrets)
+            }
             Ok(reply) => Execution::from(self.read(&call, &reply, secrets)).noting_if_failed(&reply.body, secrets),
             Err(execution) => Execution { usage: None, ..*execution },
         }
@@ -104,9 +108,6 @@ impl Service {
     fn read(&self, call: &Http, reply: &Reply, secrets: &Secrets) -> Outcome {
         if call.accept.contains(&reply.status.as_u16()) {
             return Outcome::Succeeded(to_json(&()));
-        }
-        if !reply.status.is_success() {
-            return reply.refusal(reply.status, &self.name, secrets);
         }
         if !reply.is_text {
             let kind = reply.media_type.as_ref().map_or("of no stated type", |kind| kind.essence_str());
@@ -121,20 +122,22 @@ impl Service {
     }
 
     pub async fn send(&self, call: &Http, context: Context) -> Result<Reply, Box<Execution>> {
-        let failed = |outcome, was_sent: bool| {
-            Box::new(if was_sent { Execution::from(outcome) } else { Execution::free(outcome) })
-        };
         let unreachable = |error: reqwest::Error| {
-            let was_sent = !error.is_connect();
+            // After a redirect, the first request has arrived even if the second cannot.
+            let is_unsent = error.is_connect() && error.url().is_none_or(|url| url.path() == self.url(call).path());
             let cause = format!("cannot reach `{}`: {}", self.name, causes(&error.without_url()));
-            failed(Outcome::retryable(Failure::new(Code::Connection, cause)), was_sent)
+            let outcome = Outcome::retryable(Failure::new(Code::Connection, cause));
+            Box::new(match is_unsent {
+                true => Execution::free(outcome).with_trouble(Some(Trouble::Unreachable)),
+                false => Execution::from(outcome).with_trouble(Some(Trouble::Failing { retry_after_ms: None })),
+            })
         };
-        let mut response =
-            self.request(call, context).map_err(|outcome| failed(outcome, false))?.send().await.map_err(unreachable)?;
+        let request = self.request(call, context).map_err(|outcome| Box::new(Execution::free(outcome)))?;
+        let mut response = request.send().await.map_err(unreachable)?;
         let mut body = Vec::new();
         while let Some(chunk) = response.chunk().await.map_err(unreachable)? {
             if body.len() + chunk.len() > ITEM_BYTES {
-                return Err(failed(too_large("the response"), true));
+                return Err(Box::new(too_large("the response").into()));
             }
             body.extend_from_slice(&chunk);
         }

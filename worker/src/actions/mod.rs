@@ -3,10 +3,12 @@
 mod child;
 mod exec;
 mod execution;
+mod file_limit;
 mod handler;
 mod http;
 mod llm;
 mod pool;
+mod rate_headers;
 mod reply;
 mod secrets;
 
@@ -16,15 +18,17 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use fanfold_common::action::{Action, QueueName};
 use fanfold_common::failure::{Code, Failure};
+use fanfold_common::limits::DEFAULT_CAP;
 use fanfold_common::message::Message;
 use fanfold_common::records::Offer;
+use fanfold_common::signals::Trouble;
 use fanfold_common::slot::Outcome;
 use fanfold_runtime::config::{Config, ConfigError};
 use rustc_hash::FxHashMap;
 
 use self::exec::Commands;
 pub use self::execution::Execution;
-use self::execution::{excerpt, result_of, succeeded, too_large};
+use self::execution::{excerpt, result_of, succeeded, timed_out, too_large};
 pub use self::handler::{Handler, HandlerError, Request};
 use self::http::Service;
 use self::llm::Provider;
@@ -37,7 +41,8 @@ const USUAL_SLOTS: u32 = 64;
 #[async_trait]
 pub trait Executor: Send + Sync {
     fn offers(&self) -> Vec<Offer>;
-    /// Dropping the future must stop the work, because its slot is then given to another item.
+    /// Dropping the future must stop the work, because its permit is then given to another item. So must the
+    /// message's timeout.
     async fn execute(&self, message: &Message) -> Execution;
 }
 
@@ -61,7 +66,8 @@ enum Target {
 
 #[derive(Clone, Copy, Default)]
 pub struct Capacity {
-    /// For each queue. The default is 64, but one process for each core for `exec` and for a handler.
+    /// For each queue. The default is 1,024 for a provider, one process for each core for `exec` and for a handler,
+    /// and otherwise 64.
     pub slots: Option<NonZeroU32>,
     pub allow_exec: bool,
 }
@@ -95,7 +101,7 @@ impl Actions {
         }
         for (name, provider) in &config.providers {
             actions.add(
-                provider.offer(name, slots),
+                provider.offer(name, capacity.slots_or(DEFAULT_CAP)),
                 Provider::new(name, provider).map(|provider| Target::Provider(provider.into())),
             );
         }
@@ -103,6 +109,7 @@ impl Actions {
             let slots = capacity.slots_or(cores.saturating_mul(handler.in_flight.map_or(1, NonZeroU32::get)));
             actions.add(handler.offer(name, slots), Pool::new(name, handler).map(Target::Processes));
         }
+        file_limit::fit(&mut actions.offers);
         actions
     }
 
@@ -145,10 +152,23 @@ impl Actions {
         }
     }
 
-    /// The larger futures are boxed, so that every item does not pay for their size.
-    async fn run(&self, action: Action, message: &Message) -> Option<Execution> {
-        let Self { commands, secrets, .. } = self;
+    /// A handler's process keeps the time itself, since its start-up does not count.
+    async fn run_in_time(&self, action: Action, message: &Message) -> Option<Execution> {
         let target = self.targets.get(&action.queue());
+        let is_remote = matches!(target, Some(Target::Service(_) | Target::Provider(_)));
+        tokio::select! {
+            biased;
+            execution = self.run(action, target, message) => execution,
+            outcome = timed_out(message), if !matches!(target, Some(Target::Processes(_))) => {
+                let trouble = is_remote.then_some(Trouble::Failing { retry_after_ms: None });
+                Some(Execution::from(outcome).with_trouble(trouble))
+            }
+        }
+    }
+
+    /// The larger futures are boxed, so that every item does not pay for their size.
+    async fn run(&self, action: Action, target: Option<&Target>, message: &Message) -> Option<Execution> {
+        let Self { commands, secrets, .. } = self;
         Some(match (action, target) {
             (Action::Http(call), Some(Target::Service(service))) => {
                 Box::pin(service.call(call, message, secrets)).await
@@ -182,7 +202,7 @@ impl Executor for Actions {
     async fn execute(&self, message: &Message) -> Execution {
         let execution =
             match serde_json::from_str(message.action.get()).ok().filter(|_| message.format == Message::FORMAT) {
-                Some(action) => self.run(action, message).await,
+                Some(action) => self.run_in_time(action, message).await,
                 None => None,
             };
         execution.unwrap_or_else(|| {

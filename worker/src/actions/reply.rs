@@ -1,22 +1,21 @@
 //! An HTTP response, and what its status means for an item.
 
-use std::time::{Duration, SystemTime};
-
 use encoding_rs::{Encoding, UTF_8};
 use fanfold_common::failure::{Code, Failure};
+use fanfold_common::signals::Trouble;
 use fanfold_common::slot::Outcome;
-use fanfold_common::time::{Millis, millis};
 use mime::Mime;
 use reqwest::StatusCode;
 use reqwest::header::{CONTENT_TYPE, HeaderMap};
 
-use super::excerpt;
+use super::rate_headers::{is_exhausted, retry_after};
 use super::secrets::Secrets;
+use super::{Execution, excerpt};
 
 /// A response, read whole and unpacked.
 pub struct Reply {
     pub status: StatusCode,
-    headers: HeaderMap,
+    pub headers: HeaderMap,
     pub media_type: Option<Mime>,
     /// With U+FFFD for bytes that are not text.
     pub body: String,
@@ -39,7 +38,7 @@ impl Reply {
     }
 
     /// What a status other than 2xx from the server `name` means for the item.
-    pub fn refusal(&self, status: StatusCode, name: &str, secrets: &Secrets) -> Outcome {
+    pub fn refusal(&self, status: StatusCode, name: &str, secrets: &Secrets) -> Execution {
         let note = if status.is_redirection() {
             ", a redirect to another origin or method that is not followed; call its target instead"
         } else {
@@ -48,13 +47,26 @@ impl Reply {
         let failure =
             Failure::new(Code::HttpStatus, format!("`{name}` answered {status}{note}{}", excerpt(&self.body, secrets)));
         let retry_after_ms = retry_after(&self.headers);
-        match status.as_u16() {
+        let trouble = match status.as_u16() {
+            403 if self.asks_to_wait() => Some(Trouble::RateLimited { retry_after_ms }),
+            408 | 498 | 500 | 502..=599 => Some(Trouble::Failing { retry_after_ms }),
+            _ => None,
+        };
+        let outcome = match status.as_u16() {
             401 => Outcome::Blocked(failure),
             429 if self.body.to_lowercase().contains("request too large") => Outcome::Failed(failure),
             429 => Outcome::Throttled { failure, retry_after_ms },
-            408 | 409 | 500 | 502..=599 => Outcome::Retryable { failure, retry_after_ms },
+            408 | 409 | 498 | 500 | 502..=599 => Outcome::Retryable { failure, retry_after_ms },
             _ => Outcome::Failed(failure),
-        }
+        };
+        Execution::from(outcome).with_trouble(trouble)
+    }
+
+    /// GitHub says so with a 403, and for its secondary limits sometimes only in the message.
+    pub fn asks_to_wait(&self) -> bool {
+        retry_after(&self.headers).is_some()
+            || is_exhausted(&self.headers)
+            || self.body.contains("secondary rate limit")
     }
 }
 
@@ -63,12 +75,4 @@ fn is_media(kind: &Mime) -> bool {
     let is_media = [mime::IMAGE, mime::AUDIO, mime::VIDEO, mime::FONT].contains(&kind.type_());
     let is_named = |format: &str| kind.subtype().as_str().ends_with(format);
     (is_media || ["pdf", "protobuf", "msgpack", "cbor", "grpc"].into_iter().any(is_named)) && kind.suffix().is_none()
-}
-
-/// Milliseconds, seconds or a date. Nothing if it is unreadable or in the past.
-fn retry_after(headers: &HeaderMap) -> Option<Millis> {
-    let header = |name| Some(headers.get(name)?.to_str().ok()?.trim());
-    let seconds = |name, unit: f64| Duration::try_from_secs_f64(header(name)?.parse::<f64>().ok()? * unit).ok();
-    let until_date = || httpdate::parse_http_date(header("retry-after")?).ok()?.duration_since(SystemTime::now()).ok();
-    seconds("retry-after-ms", 0.001).or_else(|| seconds("retry-after", 1.0)).or_else(until_date).map(millis)
 }

@@ -11,6 +11,7 @@ use std::time::Duration;
 use config::{Environment, File, FileFormat};
 use fanfold_common::action::QueueName;
 use fanfold_common::ids::check_name;
+use fanfold_common::limits::DEFAULT_CAP;
 use fanfold_common::records::Offer;
 use indexmap::IndexMap;
 use serde::Deserialize;
@@ -37,7 +38,8 @@ pub struct Config {
     /// A PEM file of the certificate authorities that sign the two servers' certificates.
     pub tls_ca_file: Option<PathBuf>,
     pub namespace: String,
-    pub concurrency: NonZeroU32,
+    /// The cap, if one is set.
+    pub concurrency: Option<NonZeroU32>,
     #[serde(with = "humantime_serde")]
     pub lease: Duration,
     /// Read it with [`Config::retention`], since its default depends on the mode.
@@ -90,7 +92,7 @@ impl Default for Config {
             amqp_url: None,
             tls_ca_file: None,
             namespace: "default".into(),
-            concurrency: NonZeroU32::new(32).expect("not zero"),
+            concurrency: None,
             lease: Duration::from_secs(15),
             retention: None,
             state_dir: ".fanfold".into(),
@@ -205,6 +207,10 @@ impl Config {
         Ok(())
     }
 
+    pub fn cap(&self) -> NonZeroU32 {
+        self.concurrency.unwrap_or(const { NonZeroU32::new(DEFAULT_CAP).unwrap() })
+    }
+
     /// How long an ended run is kept, if not until it is deleted. By default only a fleet erases runs, because they
     /// fill its Redis.
     pub fn retention(&self) -> Option<Duration> {
@@ -309,7 +315,7 @@ mod tests {
         let variables = [("FANFOLD_CONCURRENCY", "7"), ("FANFOLD_SERVICES__CRM__RPM", "60"), ("FANFOLD_BIN", "x")];
         let config =
             load("concurrency = 3\nlease = '2s'\n[services.crm]\nbase_url = 'http://crm'", &variables).unwrap();
-        assert_eq!((config.concurrency.get(), config.lease.as_secs()), (7, 2));
+        assert_eq!((config.cap().get(), config.lease.as_secs()), (7, 2));
         assert_eq!(config.services["crm"].rpm, NonZeroU32::new(60));
     }
 

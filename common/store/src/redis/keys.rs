@@ -21,8 +21,8 @@ pub struct Keys {
     pub leases: String,
     /// Hash of worker to its offers.
     pub offers: String,
-    /// String: until when queues are paused.
-    pub pauses: String,
+    /// String: what a new leader inherits of the queues.
+    pub queues: String,
     /// String: the live cap.
     pub cap: String,
     /// Set of the replies that the intake owes.
@@ -54,7 +54,7 @@ impl Keys {
             to_stop: key("to_stop"),
             leases: key("leases"),
             offers: key("offers"),
-            pauses: key("holds"),
+            queues: key("holds"),
             cap: key("cap"),
             replies: key("replies"),
             runs: key("runs"),

@@ -212,8 +212,8 @@ impl LeaderSession for RedisSession {
             }
         }
         // A pause that cannot be read is forgotten: at worst its provider answers 429 again.
-        let pauses: Option<Vec<u8>> = self.writes.query(cmd("GET").arg(&keys.pauses)).await?;
-        recovered.pauses = pauses.and_then(|pauses| decode(&pauses).ok()).unwrap_or_default();
+        let queues: Option<Vec<u8>> = self.writes.query(cmd("GET").arg(&keys.queues)).await?;
+        recovered.queues = queues.and_then(|queues| decode(&queues).ok()).unwrap_or_default();
         Ok(recovered)
     }
 
@@ -259,7 +259,7 @@ impl LeaderSession for RedisSession {
         if !commit.to_stop.is_empty() {
             commands.add(("PUBLISH", &keys.stop_channel, encode(&Topic::Stops)));
         }
-        commit.pauses.iter().for_each(|pauses| commands.add(("SET", &keys.pauses, encode(pauses))));
+        commit.queues.iter().for_each(|queues| commands.add(("SET", &keys.queues, encode(queues))));
         commit.runs.iter().for_each(|run| self.add_run(&mut commands, run));
         call_fenced(&self.writes, &commands.call).await
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use fanfold_common::ids::{CandidateId, Epoch, Token, WorkerId};
 use fanfold_common::records::{
-    Admission, AttemptReport, Commit, Cursor, Heartbeat, HeartbeatReply, Notice, Offer, QueuePause, Reply, Workers,
+    Admission, AttemptReport, Commit, Cursor, Heartbeat, HeartbeatReply, Notice, Offer, QueueRecord, Reply, Workers,
 };
 use rustc_hash::FxHashMap;
 use tokio::time::Instant;
@@ -21,7 +21,7 @@ pub struct Ledger {
     pub admissions: FxHashMap<Token, Admission>,
     owners: FxHashMap<Token, Option<WorkerId>>,
     to_stop: BTreeSet<Token>,
-    pub pauses: Vec<QueuePause>,
+    pub queues: Vec<QueueRecord>,
     pub cap: Option<NonZeroU32>,
     pub replies: BTreeSet<Reply>,
     inbox: VecDeque<Notice>,
@@ -139,6 +139,6 @@ impl Ledger {
         self.admissions.extend(commit.admitted.iter().cloned());
         self.owners.extend(commit.admitted.iter().map(|(token, _)| (*token, None)));
         self.to_stop.extend(&commit.to_stop);
-        commit.pauses.iter().for_each(|pauses| self.pauses.clone_from(pauses));
+        commit.queues.iter().for_each(|queues| self.queues.clone_from(queues));
     }
 }

@@ -67,7 +67,7 @@ impl LeaderSession for SqliteSession {
         let runs = self.store.read(|tables| tables.run_ids(|run| !run.is_inactive())).await?;
         self.fenced(|ledger| {
             Ok(Recovered {
-                pauses: ledger.pauses.clone(),
+                queues: ledger.queues.clone(),
                 admissions: ledger.admissions.clone().into_iter().collect(),
                 runs,
                 unreadable: Vec::new(),

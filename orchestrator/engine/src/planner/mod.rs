@@ -134,8 +134,8 @@ impl Node {
         }
     }
 
-    pub fn queue(&self) -> Result<QueueName, Failure> {
-        self.item().1.queue(&self.place.scope.value())
+    pub fn queues(&self) -> Result<(QueueName, Arc<[QueueName]>), Failure> {
+        self.item().1.queues(&self.place.scope.value())
     }
 
     pub fn render(&self) -> Result<Rendered, Failure> {

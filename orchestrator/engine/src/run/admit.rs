@@ -1,10 +1,11 @@
 //! From the scheduler's choice of an item to its token, its admission and its message.
 
-use fanfold_common::action::Demand;
+use fanfold_common::action::{Demand, QueueName};
 use fanfold_common::encode;
 use fanfold_common::event::EventKind;
 use fanfold_common::ids::{Token, WorkerId};
 use fanfold_common::message::Message;
+use fanfold_common::money::Usage;
 use fanfold_common::records::{Admission, Permit};
 use fanfold_common::slot::Attempt;
 use fanfold_common::time::millis;
@@ -13,6 +14,7 @@ use fanfold_language::queued::Rendered;
 use super::LiveRun;
 use super::lifecycle::{Event, ItemState, Position};
 use super::spending::Refusal;
+use crate::admissions::grant_of;
 use crate::events::Source;
 use crate::node::NodeId;
 use crate::observation::Observation;
@@ -20,23 +22,12 @@ use crate::{Context, EncodedMessage};
 
 impl LiveRun {
     /// Admits an item that the scheduler has chosen.
-    pub fn admit(&mut self, id: NodeId, context: &mut Context) {
+    pub fn admit(&mut self, id: NodeId, queue: QueueName, context: &mut Context) {
         self.apply(id, Event::Choose, context);
         let ItemState::Chosen(Position { lane, since, .. }) = self.items[id].state().clone() else {
             unreachable!("an item that is ready can be chosen");
         };
-        let correction = self.items[id].correction.as_deref().map(String::from);
-        let prepared = self.render(id).map_err(Refusal::Never).and_then(|(rendered, attempt)| {
-            let with_correction =
-                |demand: Demand| correction.as_ref().map_or(demand, |text| demand.corrected(text.len()));
-            let reserved = rendered
-                .demand
-                .map(|demand| self.reserve(&lane.queue, with_correction(demand), context))
-                .transpose()?;
-            let price = reserved.and_then(|_| context.scheduler.queue_state(&lane.queue).limits.price);
-            Ok((rendered, Attempt { price, ..attempt }, reserved))
-        });
-        let (Rendered { action, timeout, .. }, attempt, reserved) = match prepared {
+        let (Rendered { action, timeout, .. }, attempt, reserved) = match self.prepare(id, &queue, context) {
             Ok(prepared) => prepared,
             Err(Refusal::NotNow) => {
                 self.apply(id, Event::PutBack, context);
@@ -53,7 +44,6 @@ impl LiveRun {
         let token = Token::drawn_from(&mut context.random);
         let slot = self.address(id);
         self.apply(id, Event::Admit(token), context);
-        context.scheduler.acquire(slot.run, &lane, reserved.unwrap_or_default(), context.now);
         let message = Message {
             format: Message::FORMAT,
             token,
@@ -61,17 +51,39 @@ impl LiveRun {
             attempt,
             timeout_ms: timeout.map(millis),
             announce: self.controls.events,
-            correction,
+            correction: self.items[id].correction.as_deref().map(String::from),
             action,
             trace: None,
         };
         let waited_ms = context.now.saturating_sub(since);
-        context.observations.push(Observation::Admitted { queue: lane.queue.clone(), waited_ms });
-        context.messages.push(EncodedMessage { run: self.spec.key, queue: lane.queue.clone(), body: encode(&message) });
-        let permit = Permit { queue: lane.queue, gates: lane.gates };
+        context.observations.push(Observation::Admitted { queue: queue.clone(), waited_ms });
+        context.messages.push(EncodedMessage { run: self.spec.key, queue: queue.clone(), body: encode(&message) });
+        let permit = Permit { queue, gates: lane.gates };
         let admission = Admission { slot: message.slot, at_ms: context.now, attempt, permit, reserved };
-        context.admissions.open(token, admission.clone(), Some(id));
+        let call = context.scheduler.acquire(&grant_of(&admission), context.now);
+        context.admissions.open(token, admission.clone(), call, Some(id));
         context.commit.admitted.push((token, admission));
+    }
+
+    /// Renders the action as this attempt sends it to `queue`, and reserves its worst cost.
+    fn prepare(
+        &mut self,
+        id: NodeId,
+        queue: &QueueName,
+        context: &mut Context,
+    ) -> Result<(Rendered, Attempt, Option<Usage>), Refusal> {
+        let (rendered, attempt) = self.render(id).map_err(Refusal::Never)?;
+        let item = &self.items[id];
+        let choice = item.queues().position(|candidate| candidate == queue).unwrap_or(0) as u32;
+        let attempt = Attempt { choice, ..attempt };
+        let correction_bytes = item.correction.as_deref().map(str::len);
+        let rendered = rendered.as_sent(queue, &attempt);
+        let with_correction = |demand: Demand| correction_bytes.map_or(demand, |bytes| demand.corrected(bytes));
+        let reserved =
+            rendered.demand.map(|demand| self.reserve(queue, with_correction(demand), context)).transpose()?;
+        let price = reserved.and_then(|_| context.scheduler.queue_state(queue).offered.limits.price);
+        self.items[id].attempt = Some((attempt, rendered.retry));
+        Ok((rendered, Attempt { price, ..attempt }, reserved))
     }
 
     pub fn claimed(&mut self, id: NodeId, by: WorkerId, admission: &Admission) {

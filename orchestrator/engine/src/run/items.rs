@@ -16,7 +16,7 @@ use crate::Context;
 use crate::events::Source;
 use crate::node::NodeId;
 use crate::planner::Node;
-use crate::scheduler::Lane;
+use crate::scheduler::{Lane, Patience};
 use crate::verdict::SUSPECT_LOSSES;
 
 impl LiveRun {
@@ -65,7 +65,8 @@ impl LiveRun {
     fn start_item(&mut self, id: NodeId, context: &mut Context) -> Result<(), Failure> {
         let node = self.node(id);
         let deadline = node.item().0.policy.deadline.map(|deadline| context.now + millis(deadline));
-        self.items.add(id, node.queue()?);
+        let (queue, spares) = node.queues()?;
+        self.items.add(id, queue, spares);
         self.items.set_deadline(id, deadline);
 
         let SlotAddress { run, page, path } = self.address(id);
@@ -116,10 +117,26 @@ impl LiveRun {
         if at > context.now {
             return self.apply(id, Event::BackOff { until: at }, context);
         }
-        let node = self.node(id);
+        let position = Position { lane: self.lane(id), order: self.node(id).place.order(), since: context.now };
+        self.apply(id, Event::Enqueue(position), context);
+    }
+
+    fn lane(&self, id: NodeId) -> Lane {
+        let item = &self.items[id];
+        let patience = match self.spec.is_unattended() {
+            false => Patience::None,
+            true if item.has_met_trouble || item.has_failed_before => Patience::WaitsAfterFailing,
+            true => Patience::Waits,
+        };
+        // One item's failures never show that a provider is down, so a caller's last attempt goes to a spare.
+        let is_last_attempt = item.attempt.is_some_and(|(attempt, retry)| attempt.number == retry.attempts);
+        let skips_first = patience == Patience::None && item.has_met_trouble && is_last_attempt;
+        let (queue, spares) = match item.spares.split_first().filter(|_| skips_first) {
+            Some((spare, rest)) => (spare.clone(), rest.iter().chain([&item.first_queue]).cloned().collect()),
+            None => (item.first_queue.clone(), item.spares.clone()),
+        };
         let is_suspect = item.attempt.is_some_and(|(attempt, _)| attempt.losses >= SUSPECT_LOSSES);
-        let lane = Lane { queue: item.queue.clone(), gates: node.item().0.policy.gates.clone(), is_suspect };
-        self.apply(id, Event::Enqueue(Position { lane, order: node.place.order(), since: context.now }), context);
+        Lane { queue, spares, patience, gates: self.node(id).item().0.policy.gates.clone(), is_suspect }
     }
 
     pub(super) fn fire_timers(&mut self, context: &mut Context) {
@@ -166,6 +183,7 @@ impl LiveRun {
 
     pub(super) fn forget_item(&mut self, id: NodeId, context: &mut Context) {
         self.forbidden.remove(id);
+        self.undecided.swap_remove(&id);
         self.apply(id, Event::End, context);
     }
 }

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::{Index, IndexMut};
+use std::sync::Arc;
 
 use fanfold_common::action::QueueName;
 use fanfold_common::ids::{Token, WorkerId};
@@ -36,7 +37,7 @@ pub enum ItemState {
     BackingOff {
         until: Millis,
     },
-    /// It has no permit, and waits for the leader to complete it.
+    /// It has no permit, and waits for the fate of other items. The leader then completes it or has it run.
     Parked,
 }
 
@@ -82,16 +83,30 @@ pub enum Timer {
 pub struct Item {
     state: ItemState,
     deadline: Option<Millis>,
-    pub queue: QueueName,
+    /// The queue that its action names, and those that may stand in for it.
+    pub first_queue: QueueName,
+    pub spares: Arc<[QueueName]>,
     /// The next attempt, or the one that is running. It is known once the action has been rendered.
     pub attempt: Option<(Attempt, Retry)>,
     /// What was wrong with the last answer.
     pub correction: Option<Box<str>>,
-    /// Whether the same action failed before the latest `resume`.
+    /// Whether the same action failed before the latest `resume`, or in a kept run.
     pub has_failed_before: bool,
+    /// Whether an attempt has failed in a way that may have been its server's fault.
+    pub has_met_trouble: bool,
 }
 
 impl Item {
+    pub fn queues(&self) -> impl Iterator<Item = &QueueName> + Clone {
+        [&self.first_queue].into_iter().chain(&*self.spares)
+    }
+
+    /// Where its latest attempt went.
+    pub fn queue(&self) -> &QueueName {
+        let choice = self.attempt.map_or(0, |(attempt, _)| attempt.choice);
+        self.queues().nth(choice as usize).unwrap_or(&self.first_queue)
+    }
+
     pub fn state(&self) -> &ItemState {
         &self.state
     }
@@ -130,9 +145,18 @@ pub struct Items {
 }
 
 impl Items {
-    pub fn add(&mut self, id: NodeId, queue: QueueName) {
+    pub fn add(&mut self, id: NodeId, first_queue: QueueName, spares: Arc<[QueueName]>) {
         let state = ItemState::Planned;
-        let item = Item { state, deadline: None, queue, attempt: None, correction: None, has_failed_before: false };
+        let item = Item {
+            state,
+            deadline: None,
+            first_queue,
+            spares,
+            has_met_trouble: false,
+            attempt: None,
+            correction: None,
+            has_failed_before: false,
+        };
         self.items.insert(id, item);
         self.counts.all += 1;
     }
@@ -144,15 +168,15 @@ impl Items {
         self.leave(id, &old);
         let (new, command) = match (old, event) {
             (Planned | Reported, Event::LookUp) => (Some(LookingUp), None),
-            (Planned | LookingUp | Reported | BackingOff { .. }, Event::Enqueue(position))
+            (Planned | LookingUp | Reported | BackingOff { .. } | Parked, Event::Enqueue(position))
             | (Chosen(position), Event::PutBack) => (Some(Ready(position.clone())), Some(Command::Enqueue(position))),
             (Ready(position), Event::Choose) => (Some(Chosen(position)), None),
             // A planned item takes over the admission that an earlier leader made for it.
             (Chosen(_) | Planned, Event::Admit(token)) => (Some(Admitted { token, worker: None }), None),
             (Admitted { token, .. }, Event::Claim(worker)) => (Some(Admitted { token, worker: Some(worker) }), None),
             (Admitted { .. }, Event::Report) => (Some(Reported), None),
-            (Planned | Reported, Event::BackOff { until }) => (Some(BackingOff { until }), None),
-            (Planned | Reported, Event::Park) => (Some(Parked), None),
+            (Planned | Reported | Parked, Event::BackOff { until }) => (Some(BackingOff { until }), None),
+            (Planned | LookingUp | Reported, Event::Park) => (Some(Parked), None),
             (Ready(position), Event::End) => (None, Some(Command::Withdraw(position))),
             (Admitted { token, .. }, Event::End) => (None, Some(Command::Stop(token))),
             (_, Event::End) => (None, None),
@@ -264,16 +288,23 @@ mod tests {
     use slotmap::SlotMap;
 
     use super::*;
+    use crate::scheduler::Patience;
 
     fn one_item() -> (Items, NodeId) {
         let id = SlotMap::<NodeId, ()>::with_key().insert(());
         let mut items = Items::default();
-        items.add(id, QueueName::Sleep);
+        items.add(id, QueueName::Sleep, [].into());
         (items, id)
     }
 
     fn position() -> Position {
-        let lane = Lane { queue: QueueName::Sleep, gates: [].into(), is_suspect: false };
+        let lane = Lane {
+            queue: QueueName::Sleep,
+            spares: [].into(),
+            patience: Patience::None,
+            gates: [].into(),
+            is_suspect: false,
+        };
         Position { lane, order: Order::new(0, Default::default()), since: 7 }
     }
 

@@ -5,6 +5,7 @@ mod failing_steps;
 mod forbidden;
 mod items;
 mod lifecycle;
+mod outages;
 mod outcomes;
 mod reuse;
 mod rows;
@@ -14,6 +15,7 @@ mod status;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use fanfold_common::action::QueueName;
 use fanfold_common::failure::Failure;
 use fanfold_common::limits::{MIB, ROW_BYTES};
 use fanfold_common::money::{Overruns, Usage};
@@ -24,16 +26,20 @@ use fanfold_common::{Json, to_json};
 use fanfold_language::data::Value;
 use fanfold_language::rows::RowReader;
 use fanfold_language::{Program, data};
+use indexmap::IndexMap;
+use rustc_hash::FxBuildHasher;
 
 use self::failing_steps::FailingSteps;
 use self::forbidden::Forbidden;
 use self::lifecycle::Items;
+use self::outages::Undecided;
 pub use self::rows::StoredPage;
 use self::rows::{FAILURE_STREAK, Rows};
 use super::Context;
 use super::planner::{Effect, Planner};
 use super::scheduler::RunLimits;
 use crate::ended::Ended;
+use crate::node::NodeId;
 
 /// How many items a batch plans beyond what could run, so that rows which must wait do not hold back later ones.
 const ITEMS_AHEAD: usize = 4096;
@@ -60,6 +66,9 @@ pub struct LiveRun {
     items: Items,
     failing_steps: FailingSteps,
     forbidden: Forbidden,
+    undecided: IndexMap<NodeId, Undecided, FxBuildHasher>,
+    /// The queues from which it has a result.
+    answered_queues: Vec<QueueName>,
     pub spent: Usage,
     pub overruns: BTreeMap<Arc<str>, Overruns>,
     /// When it last admitted a call under its budget.
@@ -93,6 +102,8 @@ impl LiveRun {
             items: Items::default(),
             failing_steps: FailingSteps::new(status.paging.closed.clone()),
             forbidden: Forbidden::default(),
+            undecided: IndexMap::default(),
+            answered_queues: Vec::new(),
             spent: Usage { cost: status.spent.cost + unaccounted, ..status.spent },
             overruns: status.overruns.clone(),
             last_call_ms: context.now,
@@ -208,7 +219,7 @@ impl LiveRun {
             if self.planner.is_busy() {
                 self.planner.advance();
             } else if !self.wants_a_row(context) {
-                if !self.judge_forbidden(context) {
+                if !self.judge_undecided(context) && !self.judge_forbidden(context) {
                     return Planning::Done;
                 }
             } else if self.was_cut_short {
@@ -230,11 +241,15 @@ impl LiveRun {
     }
 
     fn wants_a_row(&self, context: &Context) -> bool {
-        let cap = self.controls.jobs.map_or(usize::MAX, |jobs| jobs.get() as usize).min(context.scheduler.cap());
         // A deadline runs from when its item is planned, so such rows wait unplanned until they could run.
+        let room = match self.program.has_deadlines {
+            true => context.scheduler.room_in_each(self.program.queues.iter()),
+            false => context.scheduler.cap(),
+        };
+        let cap = self.controls.jobs.map_or(room, |jobs| room.min(jobs.get() as usize));
         let looks_ahead = !self.program.has_deadlines && self.rows.input_bytes() < INPUT_BYTES_AHEAD;
         let counts = self.items.counts();
-        let has_room = counts.all - counts.backing_off - counts.parked
+        let has_room = counts.all - counts.backing_off - (counts.parked - self.undecided.len())
             < cap + if looks_ahead { ITEMS_AHEAD } else { 0 }
             && self.planner.open_rows() < cap + OPEN_ROWS_AHEAD
             && self.rows.open_pages() <= cap / Page::ROWS + MOST_OPEN_PAGES;

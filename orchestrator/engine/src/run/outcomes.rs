@@ -18,7 +18,7 @@ use crate::Context;
 use crate::events::Source;
 use crate::node::NodeId;
 use crate::observation::{AttemptOutcome, EndedAttempt, Observation};
-use crate::verdict::{After, Verdict, judge};
+use crate::verdict::{After, Verdict, judge, may_be_excused};
 
 /// Where a slot comes from.
 #[derive(Clone, Copy, PartialEq)]
@@ -55,15 +55,27 @@ impl LiveRun {
 
     pub(super) fn judge_slot(&mut self, id: NodeId, slot: Slot, origin: Origin, context: &mut Context) {
         let (current, retry) = self.items[id].attempt.expect("an action is rendered before its slot is judged");
+        let is_same_action = slot.attempt.action == current.action;
+        if is_same_action {
+            self.items[id].attempt = Some((Attempt { choice: slot.attempt.choice, ..current }, retry));
+        }
+        let may_be_excused = is_same_action && may_be_excused(&slot, &retry, &self.spec);
+        if may_be_excused && slot.attempt.generation == current.generation {
+            self.items[id].attempt = Some((slot.attempt, retry));
+            return self.await_blame(id, slot, origin, context);
+        }
+        self.items[id].has_met_trouble |= slot.signals.trouble.is_some();
         let admitted_ms = if let Origin::Worker { admitted_ms } = origin { Some(admitted_ms) } else { None };
         let source = (origin != Origin::Store).then_some(Source { attempt: slot.attempt.number, worker: slot.worker });
         let ended_ms = if source.is_some() { context.now } else { slot.ended_ms.min(context.now) };
         let took_ms = slot.worker.map(|_| slot.ended_ms.saturating_sub(slot.started_ms));
-        let setback = (slot.attempt.action == current.action && !matches!(slot.outcome, Outcome::Succeeded(_)))
-            .then(|| slot.clone());
-        let verdict = judge(slot, &current, &retry, self.node(id).item().0, &self.controls);
+        let setback = (is_same_action && !matches!(slot.outcome, Outcome::Succeeded(_))).then(|| slot.clone());
+        let verdict = match may_be_excused {
+            true => Verdict::Stale,
+            false => judge(slot, &current, &retry, self.node(id).item().0, &self.controls),
+        };
         if let Verdict::Stale = verdict {
-            let outcome = setback.as_ref().map(|slot| &slot.outcome);
+            let outcome = setback.as_ref().filter(|_| !may_be_excused).map(|slot| &slot.outcome);
             self.items[id].has_failed_before =
                 matches!(outcome, Some(Outcome::Failed(_) | Outcome::Retryable { .. } | Outcome::Forbidden(_)));
         }
@@ -72,9 +84,9 @@ impl LiveRun {
         }
         match verdict {
             Verdict::Succeeded(value) => {
-                let queue = &self.items[id].queue;
-                if admitted_ms.is_some() {
-                    context.scheduler.queue_state(queue).reset_throttle(context.now);
+                let queue = self.items[id].queue();
+                if !self.answered_queues.contains(queue) {
+                    self.answered_queues.push(queue.clone());
                 }
                 if let QueueName::Provider(_) = queue {
                     let order = self.node(id).place.order();
@@ -107,15 +119,18 @@ impl LiveRun {
                 let mut at = context.now;
                 match after {
                     After::Wait(range) => at = ended_ms + context.random.u64(range),
-                    After::Throttle(wait) => {
-                        context.scheduler.queue_state(&self.items[id].queue).throttle(ended_ms, wait)
+                    After::Throttle(wait) if origin == Origin::Store => {
+                        context.scheduler.queue_state(self.items[id].queue()).note_429(ended_ms, wait);
                     }
+                    // The queue has learned of it from the report.
+                    After::Throttle(_) => {}
+                    After::Resume if self.has_a_way_round_refusal(id, context) => {}
                     After::Resume => self.pause(cause.at(&path).to_string()),
                     After::Evidence => {
                         let item = &self.items[id];
                         let node = self.node(id);
                         let waiting = Waiting {
-                            queue: item.queue.clone(),
+                            queue: item.queue().clone(),
                             order: node.place.order(),
                             since: context.now,
                             failure: cause,
@@ -131,11 +146,13 @@ impl LiveRun {
         }
     }
 
-    /// The next attempt will replace the slot. Of 429s and stops, which cost no attempt, only the last is kept.
-    fn keep_for_show(&mut self, id: NodeId, slot: Slot) {
+    /// The next attempt will replace the slot. Of 429s, outages and stops, which cost no attempt, only the last is kept.
+    pub(super) fn keep_for_show(&mut self, id: NodeId, slot: Slot) {
         let address = self.address(id);
         let Attempt { generation, number, losses, .. } = slot.attempt;
-        let kind = if matches!(slot.outcome, Outcome::Throttled { .. } | Outcome::Stopped) { "+" } else { "" };
+        let is_free =
+            matches!(slot.outcome, Outcome::Throttled { .. } | Outcome::Stopped) || slot.signals.trouble.is_some();
+        let kind = if is_free { "+" } else { "" };
         let path = address.path.of_attempt(format_args!("{generation}.{number}.{losses}{kind}"));
         self.update.slots.push((SlotAddress { path, ..address }, slot));
     }
@@ -166,7 +183,7 @@ impl LiveRun {
         self.planner.complete_item(id, result, source);
     }
 
-    fn observe(
+    pub(super) fn observe(
         &self,
         id: NodeId,
         outcome: AttemptOutcome,
@@ -177,7 +194,7 @@ impl LiveRun {
         let node = self.node(id);
         context.observations.push(Observation::AttemptEnded(EndedAttempt {
             run: self.spec.clone(),
-            queue: self.items.get(id).map(|item| item.queue.clone()),
+            queue: self.items.get(id).map(|item| item.queue().clone()),
             step: node.item().0.label.clone(),
             path: node.place.path.clone(),
             number: source.attempt,
@@ -193,7 +210,7 @@ impl LiveRun {
         };
         let step = node.item().0;
         let place = &node.place;
-        let key = StepKey { label: step.label.clone(), number: step.number, queue: item.queue.clone() };
+        let key = StepKey { label: step.label.clone(), number: step.number, queue: item.queue().clone() };
         let Some(failure) = failure else { return self.failing_steps.note_success(key) };
         // An action that cannot be rendered has no slot to say that it has failed before.
         let has_failed_before = item.has_failed_before || item.attempt.is_none() && self.controls.generation > 0;

@@ -28,7 +28,7 @@ impl LiveRun {
         demand: Demand,
         context: &mut Context,
     ) -> Result<Usage, Refusal> {
-        let limits = context.scheduler.queue_state(queue).limits;
+        let limits = context.scheduler.queue_state(queue).offered.limits;
         let overruns = match queue {
             QueueName::Provider(provider) => self.overruns.get(provider).copied().unwrap_or_default(),
             _ => Overruns::default(),

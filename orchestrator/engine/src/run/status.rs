@@ -1,6 +1,9 @@
 //! What a run writes to the store at the end of a turn.
 
+use std::collections::BTreeMap;
+
 use fanfold_common::action::QueueName;
+use fanfold_common::found_limit::FoundLimit;
 use fanfold_common::records::RunUpdate;
 use fanfold_common::run::{State, Status};
 use fanfold_common::tally::Tally;
@@ -60,9 +63,10 @@ impl LiveRun {
     }
 
     fn obstacle(&self, context: &Context) -> Option<(Obstacle, QueueName)> {
-        let looking_up = self.items.pending_lookups().next().filter(|item| !context.scheduler.is_offered(&item.queue));
+        let looking_up =
+            self.items.pending_lookups().next().filter(|item| !context.scheduler.is_offered(&item.first_queue));
         let obstacle = looking_up
-            .map(|item| (Obstacle::NoWorker, &item.queue))
+            .map(|item| (Obstacle::NoWorker, &item.first_queue))
             .or_else(|| context.scheduler.why_waiting(self.spec.key, context.now));
         obstacle.map(|(obstacle, queue)| (obstacle, queue.clone()))
     }
@@ -75,7 +79,8 @@ impl LiveRun {
             }
             Obstacle::Budget if context.scheduler.permits_of(self.spec.key) == 0 => self.pause_for_budget(),
             Obstacle::Throttled
-                if context.scheduler.queue_state(&queue).throttled_for(context.now) >= LONGEST_THROTTLE_MS =>
+                if !self.spec.is_unattended()
+                    && context.scheduler.queue_state(&queue).throttle.lasted(context.now) >= LONGEST_THROTTLE_MS =>
             {
                 self.pause(format!(
                     "{queue} has answered nothing but 429 for {} minutes",
@@ -109,6 +114,7 @@ impl LiveRun {
             tally: if is_behind && !self.rows.have_all_ended() { stored.tally.clone() } else { tally },
             spent: self.spent,
             overruns: self.overruns.clone(),
+            found_limits: self.found_limits(context),
             reserved: context.scheduler.reserved_by(self.spec.key),
             failing_steps: if is_behind || stored.is_inactive() {
                 stored.failing_steps.clone()
@@ -121,6 +127,14 @@ impl LiveRun {
             expires_ms: None,
         }
         .kept_for(context.retention)
+    }
+
+    fn found_limits(&self, context: &Context) -> BTreeMap<String, FoundLimit> {
+        let mut limits = self.stored.0.found_limits.clone();
+        for queue in self.program.queues.iter().chain(&self.answered_queues) {
+            limits.extend(context.scheduler.found_limit(queue).map(|found| (queue.to_string(), found)));
+        }
+        limits
     }
 
     /// Starts afresh while results come from the store rather than from work, which would overstate the rate.
@@ -148,7 +162,7 @@ impl LiveRun {
         } else if let Some((obstacle, queue)) = self.obstacle(context) {
             Some(WaitReason::Obstacle(obstacle, queue))
         } else {
-            (counts.backing_off > 0).then_some(WaitReason::BackingOff)
+            (counts.backing_off + self.undecided.len() > 0).then_some(WaitReason::BackingOff)
         }
     }
 }

@@ -29,14 +29,14 @@ impl<Item> Scheduler<Item> {
                 let count = lane.gates.iter().map(|gate| room(gate) as usize).fold(most.min(jobs_left), usize::min);
                 lane.gates.iter().for_each(|gate| *permits_by_gate.entry(*gate).or_default() += count as u32);
                 jobs_left -= count;
-                *startable.entry(&lane.queue).or_default() += count;
+                *startable.entry(self.route(lane, now)).or_default() += count;
             }
         }
         startable.iter_mut().for_each(|(queue, count)| *count = (*count).min(self.queue_states[*queue].startable(now)));
 
         // The free permits are shared out in proportion, by running totals so that rounding neither adds nor loses one.
         let total: usize = startable.values().sum();
-        let free = self.cap.saturating_sub(self.permits).min(total);
+        let free = self.cap().saturating_sub(self.permits).min(total);
         let mut so_far = 0;
         let load = |queue| {
             let queue_state = &self.queue_states[queue];
@@ -47,6 +47,8 @@ impl<Item> Scheduler<Item> {
                 Load {
                     running: queue_state.permits,
                     waiting: queue_state.waiting,
+                    is_down: queue_state.health.outage().is_some(),
+                    found: queue_state.found_limit(),
                     wanted: queue_state.permits + so_far * free / total.max(1) - before,
                 },
             )

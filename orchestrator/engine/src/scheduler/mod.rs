@@ -3,10 +3,13 @@
 
 mod demand;
 mod fair_order;
+mod health;
 mod pacer;
 mod queue_state;
 #[cfg(test)]
 mod tests;
+mod throttle;
+mod tuning;
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -14,16 +17,20 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use fanfold_common::action::QueueName;
+use fanfold_common::found_limit::FoundLimit;
 use fanfold_common::ids::RunKey;
+use fanfold_common::limits::{DEFAULT_CAP, DEFAULT_QUEUE_CONCURRENCY};
 use fanfold_common::money::{Money, Usage};
-use fanfold_common::records::{Offer, QueuePause};
+use fanfold_common::records::{Offer, Permit, QueueRecord};
+use fanfold_common::slot::Slot;
 use fanfold_common::time::Millis;
 use fanfold_common::waiting::Obstacle;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use self::fair_order::{Entry, FairOrder};
-pub use self::queue_state::QueueState;
+pub use self::health::{Blame, Evidence, Patience};
+pub use self::queue_state::{Call, QueueState};
 
 /// The longest remaining path first, and then plan order.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -39,10 +46,48 @@ impl Order {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Lane {
     pub queue: QueueName,
+    /// Where it goes instead, in order, while those before are down or throttled.
+    pub spares: Arc<[QueueName]>,
+    pub patience: Patience,
     /// The steps around it that have a `concurrency`.
     pub gates: Arc<[u32]>,
     /// Whether it may be what kills workers. Only one such item runs at a time, so none is blamed for another.
     pub is_suspect: bool,
+}
+
+impl Lane {
+    fn queues(&self) -> impl Iterator<Item = &QueueName> + Clone {
+        [&self.queue].into_iter().chain(&*self.spares)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cap {
+    /// Each queue then has a limit of its own too.
+    Default,
+    Set(usize),
+}
+
+impl Cap {
+    pub fn of(setting: Option<NonZeroU32>) -> Self {
+        setting.map_or(Self::Default, |cap| Self::Set(cap.get() as usize))
+    }
+
+    pub fn get(self) -> usize {
+        match self {
+            Self::Default => DEFAULT_CAP as usize,
+            Self::Set(cap) => cap,
+        }
+    }
+}
+
+/// What an admitted item has taken, to be given back when it is reported.
+#[derive(Clone, Debug)]
+pub struct Grant {
+    pub run: RunKey,
+    pub permit: Permit,
+    pub is_suspect: bool,
+    pub reserved: Usage,
 }
 
 /// A run's own limits.
@@ -84,7 +129,7 @@ impl<Item> RunQueue<Item> {
 }
 
 pub struct Scheduler<Item> {
-    cap: usize,
+    cap: Cap,
     permits: usize,
     suspect_permits: usize,
     served: u64,
@@ -94,7 +139,7 @@ pub struct Scheduler<Item> {
 }
 
 impl<Item> Scheduler<Item> {
-    pub fn new(cap: usize) -> Self {
+    pub fn new(cap: Cap) -> Self {
         Self {
             cap,
             permits: 0,
@@ -107,10 +152,19 @@ impl<Item> Scheduler<Item> {
     }
 
     pub fn cap(&self) -> usize {
-        self.cap
+        self.cap.get()
     }
 
-    pub fn set_cap(&mut self, cap: usize) {
+    /// How many items could run at once, whichever of these queues they are for.
+    pub fn room_in_each<'q>(&self, queues: impl Iterator<Item = &'q QueueName>) -> usize {
+        if let Cap::Set(cap) = self.cap {
+            return cap;
+        }
+        let least = queues.filter_map(|queue| self.queue_states.get(queue)).map(QueueState::most_at_once).min();
+        least.unwrap_or(DEFAULT_QUEUE_CONCURRENCY as usize).min(self.cap())
+    }
+
+    pub fn set_cap(&mut self, cap: Cap) {
         self.cap = cap;
     }
 
@@ -136,8 +190,14 @@ impl<Item> Scheduler<Item> {
 
     /// Takes the offers of all the live workers.
     pub fn set_offers<'o>(&mut self, offers: impl Iterator<Item = &'o Offer>) {
-        self.queue_states.values_mut().for_each(QueueState::withdraw_offers);
-        offers.for_each(|offer| self.queue_state(&offer.queue).add(offer));
+        let mut by_queue = FxHashMap::<_, Vec<_>>::default();
+        for offer in offers {
+            self.queue_state(&offer.queue);
+            by_queue.entry(&offer.queue).or_default().push(offer);
+        }
+        for (queue, queue_state) in &mut self.queue_states {
+            queue_state.set_offers(by_queue.get(queue).map_or(&[], Vec::as_slice), self.cap);
+        }
         self.run_queues.values_mut().for_each(|run_queue| run_queue.over_budget.clear());
     }
 
@@ -146,12 +206,16 @@ impl<Item> Scheduler<Item> {
         self.queue_states.retain(|_, queue_state| queue_state.is_in_use());
     }
 
-    pub fn pauses(&self, now: Millis) -> Vec<QueuePause> {
-        self.queue_states.iter().filter_map(|(queue, queue_state)| queue_state.lasting_pause(queue, now)).collect()
+    pub fn records(&self, now: Millis) -> Vec<QueueRecord> {
+        self.queue_states.iter().filter_map(|(queue, queue_state)| queue_state.record(queue, now)).collect()
     }
 
-    pub fn reset_throttles(&mut self, now: Millis) {
-        self.queue_states.values_mut().for_each(|queue_state| queue_state.reset_throttle(now));
+    pub fn found_limit(&self, queue: &QueueName) -> Option<FoundLimit> {
+        self.queue_states.get(queue).map(QueueState::found_limit).filter(|found| !found.is_empty())
+    }
+
+    pub fn probe_now(&mut self, now: Millis) {
+        self.queue_states.values_mut().for_each(|queue_state| queue_state.health.probe_now(now));
     }
 
     pub fn set_limits(&mut self, run: RunKey, limits: RunLimits) {
@@ -173,7 +237,7 @@ impl<Item> Scheduler<Item> {
             std::mem::take(&mut run_queue.lanes)
         });
         for (lane, items) in lanes {
-            self.queue_state(&lane.queue).waiting -= items.len();
+            self.count_waiting(&lane, -(items.len() as isize));
         }
         if self.permits_of(run) == 0 {
             self.run_queues.remove(&run);
@@ -181,7 +245,7 @@ impl<Item> Scheduler<Item> {
     }
 
     pub fn add(&mut self, run: RunKey, lane: &Lane, order: Order, item: Item) {
-        self.queue_state(&lane.queue).waiting += 1;
+        self.count_waiting(lane, 1);
         self.change(run, |run_queue| match run_queue.lanes.iter_mut().rev().find(|(known, _)| known == lane) {
             Some((_, items)) => drop(items.insert(order, item)),
             None => run_queue.lanes.push((lane.clone(), [(order, item)].into())),
@@ -195,13 +259,23 @@ impl<Item> Scheduler<Item> {
             run_queue.lanes.retain(|(_, items)| !items.is_empty());
             item
         });
-        self.queue_state(&lane.queue).waiting -= usize::from(withdrawn.is_some());
+        self.count_waiting(lane, -isize::from(withdrawn.is_some()));
     }
 
-    /// Removes and returns the item that should go now, if any may. It has no permit until [`acquire`](Self::acquire).
-    pub fn next(&mut self, now: Millis) -> Option<(RunKey, Item)> {
-        let is_wanted = |queue_state: &QueueState| queue_state.waiting > 0 && queue_state.obstacle(now).is_none();
-        if self.permits >= self.cap || !self.queue_states.values().any(is_wanted) {
+    fn count_waiting(&mut self, lane: &Lane, change: isize) {
+        let first = self.queue_state(&lane.queue);
+        first.waiting = first.waiting.strict_add_signed(change);
+        for spare in &*lane.spares {
+            let spare = self.queue_state(spare);
+            spare.waiting_as_spare = spare.waiting_as_spare.strict_add_signed(change);
+        }
+    }
+
+    /// Removes and returns the item that should go now, if any may, with the queue that it should go to. It has no
+    /// permit until [`acquire`](Self::acquire).
+    pub fn next(&mut self, now: Millis) -> Option<(RunKey, Item, QueueName)> {
+        let has_room = |state: &QueueState| state.is_wanted() && state.obstacle(Patience::None, now).is_none();
+        if self.permits >= self.cap() || !self.queue_states.values().any(has_room) {
             return None;
         }
         let (run, at) = self.fair_order.find(|run| {
@@ -213,41 +287,62 @@ impl<Item> Scheduler<Item> {
                 .filter(|(_, (lane, _))| self.obstacle(run_queue, lane, now).is_none());
             clear.min_by_key(|(_, (_, items))| items.keys().next()).map(|(at, _)| at)
         })?;
+        let lane = self.run_queues[&run].lanes[at].0.clone();
+        let queue = self.route(&lane, now).clone();
+        // Every other probe is the last item, in case it is a stretch of bad rows that fails and not the server.
+        let outage = self.queue_states[&queue].health.outage().filter(|_| lane.patience != Patience::None);
+        let takes_last = outage.is_some_and(|outage| outage.failed_probes % 2 == 1);
         self.served += 1;
         let served = self.served;
-        let (queue, item) = self.change(run, |run_queue| {
+        let taken = self.change(run, |run_queue| {
             run_queue.last_served = served;
-            let (lane, items) = &mut run_queue.lanes[at];
-            let taken = (lane.queue.clone(), items.pop_first());
+            let (_, items) = &mut run_queue.lanes[at];
+            let taken = if takes_last { items.pop_last() } else { items.pop_first() };
             if items.is_empty() {
                 run_queue.lanes.swap_remove(at);
             }
             taken
         });
-        self.queue_state(&queue).waiting -= 1;
-        item.map(|(_, item)| (run, item))
+        self.count_waiting(&lane, -1);
+        taken.map(|(_, item)| (run, item, queue))
     }
 
-    pub fn acquire(&mut self, run: RunKey, lane: &Lane, reserved: Usage, now: Millis) {
+    /// The first of a lane's queues that is neither down nor throttled or, if all are, the likeliest to answer.
+    fn route<'l>(&self, lane: &'l Lane, now: Millis) -> &'l QueueName {
+        if lane.spares.is_empty() {
+            return &lane.queue;
+        }
+        let patience = if lane.patience == Patience::None { Patience::Waits } else { lane.patience };
+        let available = lane.queues().find(|queue| self.queue_states[*queue].unavailability(patience, now).is_none());
+        let is_hopeful = |queue: &&QueueName| {
+            let queue_state = &self.queue_states[*queue];
+            queue_state.is_offered() && !queue_state.health.is_refusing()
+        };
+        available.or_else(|| lane.queues().find(is_hopeful)).unwrap_or(&lane.queue)
+    }
+
+    pub fn acquire(&mut self, Grant { run, permit, is_suspect, reserved }: &Grant, now: Millis) -> Call {
         self.permits += 1;
-        self.suspect_permits += usize::from(lane.is_suspect);
-        self.queue_state(&lane.queue).acquire(reserved.tokens(), now);
-        self.change(run, |run_queue| {
+        self.suspect_permits += usize::from(*is_suspect);
+        self.change(*run, |run_queue| {
             run_queue.permits += 1;
             run_queue.reserved += reserved.cost;
-            lane.gates.iter().for_each(|gate| *run_queue.permits_by_gate.entry(*gate).or_default() += 1);
+            permit.gates.iter().for_each(|gate| *run_queue.permits_by_gate.entry(*gate).or_default() += 1);
         });
+        self.queue_state(&permit.queue).acquire(reserved.tokens(), now)
     }
 
-    pub fn release(&mut self, run: RunKey, lane: &Lane, reserved: Usage) {
+    /// A call that never started has no slot.
+    pub fn release(&mut self, grant: &Grant, call: Call, slot: Option<&Slot>, evidence: Evidence, now: Millis) {
+        let Grant { run, permit, is_suspect, reserved } = grant;
         self.permits -= 1;
-        self.suspect_permits -= usize::from(lane.is_suspect);
-        self.queue_state(&lane.queue).release();
-        self.change(run, |run_queue| {
+        self.suspect_permits -= usize::from(*is_suspect);
+        self.queue_state(&permit.queue).release(call, slot, *reserved, evidence, now);
+        self.change(*run, |run_queue| {
             run_queue.permits -= 1;
             run_queue.reserved -= reserved.cost;
             run_queue.over_budget.clear();
-            lane.gates.iter().for_each(|gate| *run_queue.permits_by_gate.entry(*gate).or_default() -= 1);
+            permit.gates.iter().for_each(|gate| *run_queue.permits_by_gate.entry(*gate).or_default() -= 1);
         });
     }
 
@@ -255,21 +350,18 @@ impl<Item> Scheduler<Item> {
     pub fn why_waiting(&self, run: RunKey, now: Millis) -> Option<(Obstacle, &QueueName)> {
         let run_queue = self.run_queues.get(&run)?;
         let jobs = run_queue.limits.jobs.filter(|jobs| run_queue.permits >= jobs.get() as usize).map(Obstacle::Jobs);
-        let common = (self.permits >= self.cap).then_some(Obstacle::Cap(self.cap)).or(jobs);
+        let common = (self.permits >= self.cap()).then_some(Obstacle::Cap(self.cap())).or(jobs);
         let of_lanes = run_queue.lanes.iter().flat_map(|(lane, _)| {
-            self.obstacle(run_queue, lane, now).into_iter().chain(common).map(|obstacle| (obstacle, &lane.queue))
+            let obstacles = self.obstacle(run_queue, lane, now).into_iter().chain(common);
+            obstacles.map(move |obstacle| (obstacle, self.route(lane, now)))
         });
         of_lanes.min()
     }
 
     /// When time alone will let a waiting item go.
     pub fn next_opening(&self, now: Millis) -> Option<Millis> {
-        self.queue_states
-            .values()
-            .filter(|queue_state| queue_state.waiting > 0)
-            .map(QueueState::opens_at)
-            .filter(|at| *at > now)
-            .min()
+        let wanted = self.queue_states.values().filter(|queue_state| queue_state.is_wanted());
+        wanted.filter_map(|queue_state| queue_state.next_opening(now)).min()
     }
 
     fn obstacle(&self, run_queue: &RunQueue<Item>, lane: &Lane, now: Millis) -> Option<Obstacle> {
@@ -280,12 +372,11 @@ impl<Item> Scheduler<Item> {
                 .find(|gate| run_queue.permits_by_gate.get(gate).is_some_and(|permits| *permits >= limit(gate).get()))
                 .map(limit)
         };
-        let over_budget = run_queue.over_budget.get(&lane.queue).copied();
+        let queue = self.route(lane, now);
+        let over_budget = run_queue.over_budget.get(queue).copied();
+        let of_queue = self.queue_states[queue].obstacle(lane.patience, now);
         let suspect = (lane.is_suspect && self.suspect_permits > 0).then_some(Obstacle::Suspect);
-        [over_budget, self.queue_states[&lane.queue].obstacle(now), suspect, full_gate().map(Obstacle::StepConcurrency)]
-            .into_iter()
-            .flatten()
-            .min()
+        [over_budget, of_queue, suspect, full_gate().map(Obstacle::StepConcurrency)].into_iter().flatten().min()
     }
 
     /// Changes a run's queue, and keeps its place in the fair order in step.

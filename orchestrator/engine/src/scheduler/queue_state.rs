@@ -1,166 +1,292 @@
+//! All that is known of one queue: what workers offer, its limits whether set or found, and whether it is up.
+
+use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use fanfold_common::action::QueueName;
+use fanfold_common::found_limit::FoundLimit;
 use fanfold_common::ids::Fingerprint;
-use fanfold_common::records::{Limits, Offer, QueuePause};
+use fanfold_common::limits::DEFAULT_QUEUE_CONCURRENCY;
+use fanfold_common::money::Usage;
+use fanfold_common::records::{Limits, Offer, QueueRecord};
+use fanfold_common::signals::Trouble;
+use fanfold_common::slot::{Outcome, Slot};
 use fanfold_common::time::Millis;
-use fanfold_common::waiting::Obstacle;
+use fanfold_common::waiting::{Obstacle, OutageKind};
 
-use super::pacer::Pacer;
+use super::Cap;
+use super::health::{Blame, Evidence, Health, Patience};
+use super::pacer::{CATCH_UP_MS, Pacer};
+use super::throttle::{SHORTEST_PAUSE_MS, Throttle};
+use super::tuning::Tuner;
 
-/// A 429 costs no attempt, so `Retry-After: 0` would otherwise make a busy loop.
-const SHORTEST_PAUSE_MS: Millis = 100;
+/// After a 429 that names no wait. A provider's is shorter, because its limit is looked for and so is met often.
 const FIRST_PAUSE_MS: Millis = 1000;
-const LONGEST_GUESSED_PAUSE_MS: Millis = 60_000;
-const LONGEST_PAUSE_MS: Millis = 3_600_000;
 
-/// What the whole fleet can take from one queue.
+/// An admitted item, as its queue knows it.
+#[derive(Clone, Copy, Debug)]
+pub struct Call {
+    /// Counts the queue's admissions from 0.
+    pub number: u64,
+    pub admitted_ms: Millis,
+    /// How many were in flight before it.
+    pub others: usize,
+}
+
 #[derive(Default)]
 pub struct QueueState {
+    /// The ready items that name it first, and those that name it as a spare.
     pub(super) waiting: usize,
+    pub(super) waiting_as_spare: usize,
     pub(super) permits: usize,
-    /// The sum of the live workers' slots.
+    pub offered: Offered,
+    pub health: Health,
+    pub throttle: Throttle,
+    requests: Pacer,
+    tokens: Pacer,
+    tuner: Tuner,
+    /// The model and the server that the health and the tuning are of.
+    source: Option<(Option<Arc<str>>, Option<Fingerprint>)>,
+    next_call: u64,
+    /// The one call that tries again after lasting 429s.
+    trial_call: Option<u64>,
+}
+
+/// What the offers of the live workers come to.
+#[derive(Default)]
+pub struct Offered {
+    /// The sum of their slots.
     room: usize,
+    is_provider: bool,
+    keeps_to_default: bool,
     pub limits: Limits,
     /// The model, or the handler's version.
     pub version: Option<Arc<str>>,
     /// Nothing is reused while this holds, since nobody knows which version would have run the item.
     pub has_mixed_versions: bool,
-    /// Those of the live workers, which may each have a server of their own.
+    /// Each worker may have a server of its own.
     pub fingerprints: Arc<[Fingerprint]>,
-    requests: Pacer,
-    tokens: Pacer,
-    throttle: Option<Throttle>,
 }
 
-struct Throttle {
-    until: Millis,
-    /// The last pause that was guessed, for want of a usable `Retry-After`.
-    guess: Millis,
-    /// The first 429 since the last success.
-    since: Option<Millis>,
-}
-
-impl QueueState {
-    pub(super) fn withdraw_offers(&mut self) {
-        (self.room, self.limits, self.version, self.has_mixed_versions, self.fingerprints) = Default::default();
-    }
-
-    pub(super) fn add(&mut self, offer: &Offer) {
+impl Offered {
+    fn add(&mut self, offer: &Offer) {
         self.has_mixed_versions |= self.room > 0 && self.version != offer.version;
         self.version = offer.version.clone();
         if let Some(new) = offer.fingerprint.filter(|new| offer.slots > 0 && !self.fingerprints.contains(new)) {
             self.fingerprints = self.fingerprints.iter().copied().chain([new]).collect();
         }
         self.room += offer.slots as usize;
+        self.is_provider = matches!(offer.queue, QueueName::Provider(_));
         self.limits = self.limits.strictest(offer.limits);
+    }
+}
+
+impl QueueState {
+    pub(super) fn set_offers(&mut self, offers: &[&Offer], cap: Cap) {
+        self.offered = Offered::default();
+        offers.iter().for_each(|offer| self.offered.add(offer));
+        if let Some(offer) = offers.iter().find(|offer| offer.slots > 0) {
+            let is_source =
+                |(version, fingerprint): &(_, _)| offers.iter().any(|it| it.is_source_of(version, *fingerprint));
+            if self.source.take_if(|source| !is_source(source)).is_some() {
+                self.health = Health::default();
+                self.tuner = Tuner::starting_from(FoundLimit::default());
+            }
+            self.source.get_or_insert_with(|| (offer.version.clone(), offer.fingerprint));
+        }
+        let has_no_number = cap == Cap::Default && self.offered.limits.concurrency.is_none();
+        self.offered.keeps_to_default = has_no_number && !self.offered.is_provider;
+        self.tuner.is_searching = has_no_number && self.offered.is_provider;
     }
 
     pub fn is_offered(&self) -> bool {
-        self.room > 0
+        self.offered.room > 0
+    }
+
+    pub fn found_limit(&self) -> FoundLimit {
+        self.tuner.found()
+    }
+
+    /// Whose fault a failure at `since` was, if that is known yet.
+    pub fn blame(&self, since: Millis) -> Option<Blame> {
+        self.health.blame(since).or((self.permits == 0).then_some(Blame::Item))
+    }
+
+    /// How many of its items may run at once, under its own limits.
+    pub fn most_at_once(&self) -> usize {
+        let default = self.offered.keeps_to_default.then_some(DEFAULT_QUEUE_CONCURRENCY);
+        let set = self.offered.limits.concurrency.map(u32::from).or(default).map(|most| most as usize);
+        set.into_iter().chain(self.tuner.most_at_once()).min().unwrap_or(usize::MAX)
     }
 
     /// How many more could start now, if there were workers enough.
     pub(super) fn startable(&self, now: Millis) -> usize {
-        let is_throttled = self.throttle.as_ref().is_some_and(|throttle| now < throttle.until);
-        let unpaced =
-            self.limits.concurrency.map_or(usize::MAX, |most| (most.get() as usize).saturating_sub(self.permits));
+        let is_held = now < self.throttle.until || self.health.outage().is_some();
+        let unpaced = self.most_at_once().saturating_sub(self.permits);
         // A paced queue needs room for its next item, and no more.
-        if is_throttled || now < self.opens_at() {
-            unpaced.min(usize::from(!is_throttled || self.permits == 0))
-        } else {
-            unpaced
-        }
+        if is_held || now < self.opens_at() { unpaced.min(usize::from(!is_held || self.permits == 0)) } else { unpaced }
+    }
+
+    pub(super) fn is_wanted(&self) -> bool {
+        self.waiting + self.waiting_as_spare > 0
     }
 
     pub(super) fn is_in_use(&self) -> bool {
-        self.room + self.waiting + self.permits > 0 || self.throttle.is_some() || self.limits != Limits::default()
+        let has_history = self.next_call > 0 || self.opens_at() > 0 || self.health.outage().is_some();
+        self.is_offered() || self.is_wanted() || has_history || self.offered.limits != Limits::default()
     }
 
-    pub(super) fn obstacle(&self, now: Millis) -> Option<Obstacle> {
-        if self.room == 0 {
-            return Some(Obstacle::NoWorker);
+    /// Why an item that has a spare provider should go there instead.
+    pub(super) fn unavailability(&self, patience: Patience, now: Millis) -> Option<Obstacle> {
+        if !self.is_offered() {
+            Some(Obstacle::NoWorker)
+        } else if self.health.next_probe(patience).is_some_and(|at| now < at) {
+            self.health.outage().map(|outage| Obstacle::Outage(outage.kind))
+        } else {
+            (now < self.throttle.until || self.trial_call.is_some()).then_some(Obstacle::Throttled)
         }
-        if self.throttle.as_ref().is_some_and(|throttle| now < throttle.until) {
-            return Some(Obstacle::Throttled);
-        }
-        let Limits { concurrency, rpm, tpm, .. } = self.limits;
-        (concurrency.filter(|most| self.permits >= most.get() as usize).map(Obstacle::QueueConcurrency))
+    }
+
+    pub(super) fn obstacle(&self, patience: Patience, now: Millis) -> Option<Obstacle> {
+        let Limits { concurrency, rpm, tpm, .. } = self.offered.limits;
+        let is_at_default = self.offered.keeps_to_default && self.permits >= DEFAULT_QUEUE_CONCURRENCY as usize;
+        (self.unavailability(patience, now))
+            .or(concurrency.filter(|most| self.permits >= most.get() as usize).map(Obstacle::QueueConcurrency))
             .or(tpm.filter(|_| now < self.tokens.opens_at()).map(Obstacle::Tpm))
             .or(rpm.filter(|_| now < self.requests.opens_at()).map(Obstacle::Rpm))
-            .or((self.permits >= self.room).then_some(Obstacle::WorkersFull))
+            .or_else(|| self.tuner.obstacle(self.permits, now))
+            .or(is_at_default.then_some(Obstacle::DefaultConcurrency))
+            .or((self.permits >= self.offered.room).then_some(Obstacle::WorkersFull))
     }
 
-    pub(super) fn opens_at(&self) -> Millis {
-        let paced = self.requests.opens_at().max(self.tokens.opens_at());
-        self.throttle.as_ref().map_or(paced, |throttle| throttle.until.max(paced))
+    fn opens_at(&self) -> Millis {
+        self.requests.opens_at().max(self.tokens.opens_at()).max(self.throttle.until).max(self.tuner.opens_at())
     }
 
-    pub(super) fn acquire(&mut self, tokens: u64, now: Millis) {
+    /// When time alone will next let one of its items go.
+    pub(super) fn next_opening(&self, now: Millis) -> Option<Millis> {
+        let probes = [Patience::Waits, Patience::WaitsAfterFailing].map(|patience| self.health.next_probe(patience));
+        probes.into_iter().flatten().chain([self.opens_at()]).filter(|at| *at > now).min()
+    }
+
+    pub(super) fn acquire(&mut self, tokens: u64, now: Millis) -> Call {
+        let call = Call { number: self.next_call, admitted_ms: now, others: self.permits };
+        if self.throttle.is_lasting() && self.permits == 0 {
+            self.trial_call = Some(call.number);
+        }
+        self.next_call += 1;
         self.permits += 1;
-        self.limits.rpm.into_iter().for_each(|rpm| self.requests.take(1, rpm.into(), now));
-        self.limits.tpm.into_iter().for_each(|tpm| self.tokens.take(tokens, tpm, now));
+        if let Some(rpm) = self.offered.limits.rpm {
+            self.requests.take(1, rpm.get().into(), CATCH_UP_MS, now);
+        }
+        if let Some(tpm) = self.offered.limits.tpm {
+            self.tokens.take(tokens, tpm.get() as f64, CATCH_UP_MS, now);
+        }
+        self.tuner.admitted(call, tokens);
+        self.health.admitted(call);
+        call
     }
 
-    /// Replaces the tokens that were reserved for a call with those that it used.
-    pub fn reconcile(&mut self, reserved: u64, used: u64, now: Millis) {
-        match self.limits.tpm {
-            Some(tpm) if used > reserved => self.tokens.take((used - reserved).min(tpm.get()), tpm, now),
-            Some(tpm) => self.tokens.give_back(reserved - used, tpm, now),
-            None => {}
+    /// Frees a call's permit, and learns from its slot. A call that never started has none.
+    pub(super) fn release(
+        &mut self,
+        call: Call,
+        slot: Option<&Slot>,
+        reserved: Usage,
+        evidence: Evidence,
+        now: Millis,
+    ) {
+        self.permits -= 1;
+        self.trial_call.take_if(|trial| *trial == call.number);
+        match slot {
+            Some(slot) => {
+                self.tuner.read(&slot.signals, call, reserved);
+                self.learn(call, slot, evidence, now);
+            }
+            None => self.tuner.failed(call),
+        }
+        let counted = self.tuner.reconcile(reserved, Slot::used(slot, reserved, None), now);
+        if let Some(tpm) = self.offered.limits.tpm {
+            self.reconcile(tpm, reserved.tokens(), counted, now);
+        }
+        self.health.ended(call, self.permits, now);
+    }
+
+    fn learn(&mut self, call: Call, slot: &Slot, evidence: Evidence, now: Millis) {
+        let counts = evidence == Evidence::Counts || self.health.outage().is_some();
+        let (kind, retry_after_ms) = match (&slot.outcome, slot.signals.trouble) {
+            (Outcome::Throttled { retry_after_ms, .. }, _) => {
+                let pause_ms = self.note_429(now, *retry_after_ms);
+                return self.tuner.refused(call, self.permits, self.next_call, pause_ms, now);
+            }
+            (Outcome::Blocked(_), _) => (OutageKind::Refusing, None),
+            (Outcome::Forbidden(_), _) if counts => (OutageKind::Refusing, None),
+            (Outcome::Forbidden(_) | Outcome::Lost | Outcome::Stopped, _) => return self.tuner.failed(call),
+            (_, Some(Trouble::Unreachable)) => (OutageKind::Unreachable, None),
+            (_, Some(Trouble::RateLimited { retry_after_ms })) => (OutageKind::AskedToWait, retry_after_ms),
+            (_, Some(Trouble::Failing { retry_after_ms: wait @ Some(_) })) if counts => (OutageKind::AskedToWait, wait),
+            (_, Some(Trouble::Failing { .. })) => {
+                self.health.failed(call, evidence, self.permits, now);
+                return self.tuner.failed(call);
+            }
+            (_, None) => {
+                self.throttle.reset();
+                self.health.answered(call, now);
+                return match slot.has_answer() {
+                    true => self.tuner.answered(call, now),
+                    false => self.tuner.failed(call),
+                };
+            }
+        };
+        self.health.go_down(call, kind, retry_after_ms, now);
+        self.tuner.failed(call);
+    }
+
+    /// Returns the length of the pause.
+    pub fn note_429(&mut self, at: Millis, retry_after_ms: Option<Millis>) -> Millis {
+        let of_provider = self.tuner.useful_pause_ms().clamp(SHORTEST_PAUSE_MS, 4 * FIRST_PAUSE_MS);
+        let first_guess = if self.offered.is_provider { of_provider } else { FIRST_PAUSE_MS };
+        self.throttle.refused(at, retry_after_ms, first_guess)
+    }
+
+    /// Replaces the tokens that were reserved for a call with those that the provider counted.
+    fn reconcile(&mut self, tpm: NonZeroU64, reserved: u64, counted: u64, now: Millis) {
+        match counted.checked_sub(reserved) {
+            Some(0) => {}
+            Some(more) => self.tokens.take(more.min(tpm.get()), tpm.get() as f64, CATCH_UP_MS, now),
+            None => self.tokens.give_back(reserved - counted, tpm.get() as f64, now),
         }
     }
 
-    /// Absent if it would be over before another leader could take over.
-    pub(super) fn lasting_pause(&self, queue: &QueueName, now: Millis) -> Option<QueuePause> {
-        (self.opens_at() > now + SHORTEST_PAUSE_MS).then(|| QueuePause {
+    /// Absent if a new leader would have nothing to inherit. A wait that would be over before then is left out.
+    pub(super) fn record(&self, queue: &QueueName, now: Millis) -> Option<QueueRecord> {
+        let lasting = |until: Millis| if until > now + SHORTEST_PAUSE_MS { until } else { 0 };
+        let waits = [self.throttle.until, self.requests.opens_at(), self.tokens.opens_at()].map(lasting);
+        let [throttled_until, requests_until, tokens_until] = waits;
+        let outage = self.health.outage();
+        let found = self.found_limit();
+        (waits != [0; 3] || outage.is_some() || !found.is_empty()).then(|| QueueRecord {
             queue: queue.clone(),
-            throttled_until: self.throttle.as_ref().map_or(0, |throttle| throttle.until),
-            requests_until: self.requests.opens_at(),
-            tokens_until: self.tokens.opens_at(),
+            throttled_until,
+            requests_until,
+            tokens_until,
+            outage,
+            has_answered: self.health.has_answered(),
+            found,
         })
     }
 
-    pub fn inherit_pause(&mut self, pause: &QueuePause) {
-        self.throttle = Some(Throttle { until: pause.throttled_until, guess: 0, since: None });
-        self.requests = Pacer::opening_at(pause.requests_until);
-        self.tokens = Pacer::opening_at(pause.tokens_until);
+    pub fn inherit(&mut self, record: &QueueRecord) {
+        self.throttle = Throttle::until(record.throttled_until);
+        self.requests = Pacer::opening_at(record.requests_until);
+        self.tokens = Pacer::opening_at(record.tokens_until);
+        self.health = Health::inherited(record);
+        self.tuner = Tuner::starting_from(record.found);
     }
 
-    pub(super) fn release(&mut self) {
-        self.permits -= 1;
-    }
-
-    /// Pauses the queue after a 429 that came at `at`.
-    pub fn throttle(&mut self, at: Millis, retry_after: Option<Millis>) {
-        let throttle = self.throttle.get_or_insert(Throttle { until: 0, guess: 0, since: None });
-        // A queue that has been idle since its last pause starts with a clean record.
-        if at > throttle.until + LONGEST_GUESSED_PAUSE_MS {
-            throttle.guess = 0;
-            throttle.since = None;
-        }
-        throttle.since.get_or_insert(at);
-        let wait = retry_after.filter(|wait| *wait <= LONGEST_PAUSE_MS).unwrap_or_else(|| {
-            // The other calls that were in flight are refused too, and must not double it again.
-            if at >= throttle.until || throttle.guess == 0 {
-                throttle.guess = (throttle.guess * 2).clamp(FIRST_PAUSE_MS, LONGEST_GUESSED_PAUSE_MS);
-            }
-            throttle.guess
-        });
-        throttle.until = throttle.until.max(at + wait.max(SHORTEST_PAUSE_MS));
-    }
-
-    /// How long the queue has met nothing but 429s.
-    pub fn throttled_for(&self, now: Millis) -> Millis {
-        self.throttle.as_ref().and_then(|throttle| throttle.since).map_or(0, |since| now.saturating_sub(since))
-    }
-
-    /// After a success, or a `resume`. A pause that has begun still runs its course.
-    pub fn reset_throttle(&mut self, now: Millis) {
-        self.throttle.take_if(|throttle| throttle.until <= now);
-        if let Some(throttle) = &mut self.throttle {
-            throttle.guess = 0;
-            throttle.since = None;
-        }
+    /// After a `resume`, whose user may have mended the cause.
+    pub fn clear_holds(&mut self, now: Millis) {
+        self.throttle = Throttle::default();
+        self.health.clear(now);
     }
 }

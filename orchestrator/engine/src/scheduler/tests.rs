@@ -1,4 +1,8 @@
+use fanfold_common::ids::Digest;
+use fanfold_common::money::Tokens;
 use fanfold_common::records::Limits;
+use fanfold_common::slot::{Attempt, Outcome};
+use fanfold_common::to_json;
 use proptest::prelude::*;
 
 use super::*;
@@ -14,7 +18,13 @@ fn offer(queue: QueueName, slots: u32, concurrency: u32, rpm: u32) -> Offer {
 
 fn lane(kind: usize) -> Lane {
     let queue = if kind == 1 { QueueName::Service("crm".into()) } else { QueueName::Sleep };
-    Lane { queue, gates: if kind == 2 { [0].into() } else { [].into() }, is_suspect: kind == 3 }
+    Lane {
+        queue,
+        spares: [].into(),
+        patience: Patience::None,
+        gates: if kind == 2 { [0].into() } else { [].into() },
+        is_suspect: kind == 3,
+    }
 }
 
 fn open_run<Item>(scheduler: &mut Scheduler<Item>, priority: i32, jobs: u32) -> RunKey {
@@ -25,6 +35,11 @@ fn open_run<Item>(scheduler: &mut Scheduler<Item>, priority: i32, jobs: u32) -> 
     );
     scheduler.set_open(run, true);
     run
+}
+
+fn grant(run: RunKey, kind: usize) -> Grant {
+    let Lane { queue, gates, is_suspect, .. } = lane(kind);
+    Grant { run, permit: Permit { queue, gates }, is_suspect, reserved: Usage::default() }
 }
 
 fn in_plan_order(index: usize) -> Order {
@@ -49,11 +64,12 @@ proptest! {
         runs in prop::collection::vec((0..2_i32, 0..4_u32, prop::collection::vec(0..4_usize, 1..25)), 1..5),
         finishes in prop::collection::vec(any::<prop::sample::Index>(), 100),
     ) {
-        let mut scheduler = Scheduler::new(cap);
+        let mut scheduler = Scheduler::new(Cap::Set(cap));
         scheduler.set_offers([offer(lane(0).queue, slots, 0, 0), offer(lane(1).queue, 99, SERVICE_CONCURRENCY, 0)].iter());
         let keys = Vec::from_iter(runs.iter().map(|(priority, jobs, _)| open_run(&mut scheduler, *priority, *jobs)));
         let mut waiting = Vec::new();
         let mut running = Vec::<Item>::new();
+        let mut calls = Vec::new();
         for (run, (.., kinds)) in runs.iter().enumerate() {
             waiting.extend(kinds.iter().enumerate().map(|(index, kind)| Item { run, index, kind: *kind }));
         }
@@ -74,18 +90,20 @@ proptest! {
                 };
                 let claim = |item: &Item| (Reverse(runs[item.run].0), permits(item));
                 let best = waiting.iter().filter(fits).map(claim).min();
-                let chosen = scheduler.next(0).map(|(_, item)| item);
+                let chosen = scheduler.next(0).map(|(_, item, _)| item);
                 prop_assert_eq!(chosen.as_ref().map(claim), best);
                 let Some(chosen) = chosen else { break };
                 prop_assert_eq!(Some(&chosen), waiting.iter().filter(fits).find(|item| item.run == chosen.run));
-                scheduler.acquire(keys[chosen.run], &lane(chosen.kind), Usage::default(), 0);
+                calls.push(scheduler.acquire(&grant(keys[chosen.run], chosen.kind), 0));
                 waiting.retain(|item| *item != chosen);
                 running.push(chosen);
             }
             prop_assert!(waiting.iter().all(|item| scheduler.why_waiting(keys[item.run], 0).is_some()));
             if !running.is_empty() {
-                let finished = running.swap_remove(finish.index(running.len()));
-                scheduler.release(keys[finished.run], &lane(finished.kind), Usage::default());
+                let at = finish.index(running.len());
+                let finished = running.swap_remove(at);
+                let grant = grant(keys[finished.run], finished.kind);
+                scheduler.release(&grant, calls.swap_remove(at), None, Evidence::Ignored, 0);
             }
         }
         prop_assert!(waiting.is_empty() && scheduler.loads(0).values().all(|load| load.waiting == 0));
@@ -99,8 +117,8 @@ fn start_times(scheduler: &mut Scheduler<()>, count: usize, mut now: Millis) -> 
     let mut times = Vec::new();
     while times.len() < count {
         if scheduler.next(now).is_some() {
-            scheduler.acquire(run, &lane(1), Usage::default(), now);
-            scheduler.release(run, &lane(1), Usage::default());
+            let call = scheduler.acquire(&grant(run, 1), now);
+            scheduler.release(&grant(run, 1), call, None, Evidence::Ignored, now);
             times.push(now);
         } else {
             now = scheduler.next_opening(now).unwrap();
@@ -111,19 +129,19 @@ fn start_times(scheduler: &mut Scheduler<()>, count: usize, mut now: Millis) -> 
 
 #[test]
 fn rpm_is_paced_evenly() {
-    let mut scheduler = Scheduler::new(9);
+    let mut scheduler = Scheduler::new(Cap::Set(9));
     scheduler.set_offers([offer(lane(1).queue, 9, 0, 600), offer(lane(1).queue, 9, 0, 6000)].iter());
     assert_eq!(start_times(&mut scheduler, 4, 1000), [1000, 1095, 1195, 1295]);
 }
 
 #[test]
 fn a_429_without_a_usable_wait_doubles_the_hold_once_a_round() {
-    let mut scheduler = Scheduler::new(9);
+    let mut scheduler = Scheduler::new(Cap::Set(9));
     scheduler.set_offers([offer(lane(1).queue, 9, 0, 0)].iter());
     for (at, retry_after, opens) in
         [(0, None, 1000), (10, None, 1010), (1010, Some(u64::MAX), 3010), (3010, Some(0), 3110)]
     {
-        scheduler.queue_state(&lane(1).queue).throttle(at, retry_after);
+        scheduler.queue_state(&lane(1).queue).note_429(at, retry_after);
         assert_eq!(start_times(&mut scheduler, 1, at), [opens]);
     }
 }
@@ -133,17 +151,17 @@ fn tpm_is_used_in_full_and_never_passed_however_generous_the_reservations() {
     for (reserved, latency_ms) in [(100, 50), (1100, 50), (1100, 3000), (60, 500)] {
         let mut queue_state = QueueState::default();
         let limits = Limits { tpm: 60_000.try_into().ok(), ..Limits::default() };
-        queue_state.add(&Offer { limits, ..Offer::new(QueueName::Sleep, 999) });
+        queue_state.set_offers(&[&Offer { limits, ..Offer::new(QueueName::Sleep, 999) }], Cap::Set(999));
+        let mut slot = Slot::by_leader(Attempt::first(Digest::of(b""), 0), 0, Outcome::Succeeded(to_json(&1)));
+        slot.usage = Some(Tokens { input_tokens: 50, output_tokens: 50 });
         let mut reports = std::collections::VecDeque::new();
         let mut used = 0;
         for now in 1000..601_000 {
-            while reports.pop_front_if(|at| *at <= now).is_some() {
-                queue_state.release();
-                queue_state.reconcile(reserved, 100, now);
+            while let Some((_, call)) = reports.pop_front_if(|(at, _)| *at <= now) {
+                queue_state.release(call, Some(&slot), Usage::at(None, 0, reserved), Evidence::Ignored, now);
             }
-            while queue_state.obstacle(now).is_none() {
-                queue_state.acquire(reserved, now);
-                reports.push_back(now + latency_ms);
+            while queue_state.obstacle(Patience::None, now).is_none() {
+                reports.push_back((now + latency_ms, queue_state.acquire(reserved, now)));
                 used += 100;
             }
         }
@@ -156,7 +174,7 @@ fn tpm_is_used_in_full_and_never_passed_however_generous_the_reservations() {
 
 #[test]
 fn the_runs_of_one_intake_queue_count_as_one() {
-    let mut scheduler = Scheduler::new(6);
+    let mut scheduler = Scheduler::new(Cap::Set(6));
     scheduler.set_offers([offer(lane(0).queue, 9, 0, 0)].iter());
     for (name, created_ms) in [("newer", Some(2)), ("older", Some(1)), ("newest", Some(3)), ("alone", None)] {
         let run = open_run(&mut scheduler, 0, 0);
@@ -168,8 +186,8 @@ fn the_runs_of_one_intake_queue_count_as_one() {
             .for_each(|index| scheduler.add(run, &lane(0), in_plan_order(index), name));
     }
     let mut served = Vec::new();
-    while let Some((run, name)) = scheduler.next(0) {
-        scheduler.acquire(run, &lane(0), Usage::default(), 0);
+    while let Some((run, name, _)) = scheduler.next(0) {
+        scheduler.acquire(&grant(run, 0), 0);
         served.push(name);
     }
     served.sort_unstable();
@@ -179,7 +197,7 @@ fn the_runs_of_one_intake_queue_count_as_one() {
 #[test]
 fn slots_are_wanted_up_to_every_limit_even_with_no_workers() {
     for (cap, jobs, wanted) in [(100, 0, [GATE as usize, 3]), (100, 4, [2, 2]), (1, 1, [1, 0])] {
-        let mut scheduler = Scheduler::new(cap);
+        let mut scheduler = Scheduler::new(Cap::Set(cap));
         scheduler.set_offers([offer(lane(1).queue, 0, 3, 0)].iter());
         let run = open_run(&mut scheduler, 0, jobs);
         (0..20).for_each(|index| scheduler.add(run, &lane(2 - index % 2), in_plan_order(index), ()));

@@ -12,7 +12,7 @@ use crate::document::{At, Tree};
 use crate::field::{Field, Pairs};
 use crate::form::{HttpForm, Key, RouteForm, StepForm, Templated, WorkflowForm};
 use crate::input::Declared;
-use crate::model::{CHAT_REMEDY, ModelCall, Params, Prompt, Question, chat_as_prompt, is_chat};
+use crate::model::{CHAT_REMEDY, ModelCall, Params, Prompt, Providers, Question, chat_as_prompt, is_chat};
 use crate::policy::Policy;
 use crate::problem::{Kind, Problem, suggest};
 use crate::program::{Action, Step, Tolerance};
@@ -20,8 +20,6 @@ use crate::queued::{HttpCall, Queued};
 use crate::rules::Rules;
 use crate::template::{Expr, Quoting};
 use crate::vote::{Threshold, Vote};
-
-const USUAL_MAX_TOKENS: NonZeroU32 = NonZeroU32::new(1024).unwrap();
 
 impl Compiler<'_> {
     /// Each arm compiles all of its keys before it gives up on any, so that every mistake is reported.
@@ -123,16 +121,16 @@ impl Compiler<'_> {
     fn model_call(
         &mut self,
         question: Option<Question>,
-        provider: &Key<Templated<Arc<str>>>,
+        provider: &Key<Templated<Providers>>,
         max_tokens: &Key<Templated<NonZeroU32>>,
         params: &Key<Templated<Params>>,
     ) -> Option<Action> {
-        let provider = self.field(provider).unwrap_or(Field::Fixed("default".into()));
-        self.queues.extend(provider.fixed().cloned().map(QueueName::Provider));
-        let max_tokens = self.field(max_tokens).unwrap_or(Field::Fixed(USUAL_MAX_TOKENS));
+        let providers = self.field(provider).unwrap_or(Field::Fixed(Providers::only("default".into())));
+        self.queues.extend(providers.fixed().into_iter().flat_map(Providers::queues));
+        let max_tokens = self.field(max_tokens);
         let params = self.field(params);
         Some(Action::Queued(Queued::Model(Box::new(ModelCall {
-            provider,
+            providers,
             max_tokens,
             params,
             question: question?,

@@ -15,7 +15,7 @@ pub use self::read::{Key, Named, Read, Templated};
 use super::data::Value;
 use super::document::{At, Node, Tree};
 use super::field::{Command, Items, Pairs, Typed};
-use super::model::{AnswerSchema, Params, Prompt};
+use super::model::{AnswerSchema, Params, Prompt, Providers};
 use super::policy::Retry;
 use super::problem::{Problem, suggest};
 use super::program::{FailureLimit, OnError};
@@ -119,9 +119,9 @@ form! {
         system "system": Templated<Prompt>,
         /// A JSON Schema. The result is then JSON that fits it, and not text.
         schema "schema": Templated<AnswerSchema>,
-        /// The name of a `[providers.NAME]` section. The default is `default`.
-        provider "provider": Templated<Arc<str>>,
-        /// The longest answer. The default is 1024.
+        /// The name of a `[providers.NAME]` section, or several to use in order. The default is `default`.
+        provider "provider": Templated<Providers>,
+        /// The longest answer. The default is 1024, and 4096 after an answer that is cut off.
         max_tokens "max_tokens": Templated<NonZeroU32>,
         /// Further fields of the request, such as `temperature`.
         params "params": Templated<Params>,
@@ -137,9 +137,9 @@ form! {
         instructions "instructions": Templated<Prompt>,
         /// Names of sections to drop. The default is introduction and conclusion.
         padding "padding": Templated<Vec<String>>,
-        /// The name of a `[providers.NAME]` section. The default is `default`.
-        provider "provider": Templated<Arc<str>>,
-        /// The longest answer. The default is 1024.
+        /// The name of a `[providers.NAME]` section, or several to use in order. The default is `default`.
+        provider "provider": Templated<Providers>,
+        /// The longest answer. The default is 1024, and 4096 after an answer that is cut off.
         max_tokens "max_tokens": Templated<NonZeroU32>,
         /// Further fields of the request, such as `temperature`.
         params "params": Templated<Params>,
@@ -262,6 +262,7 @@ impl Read for Retry {
             attempts: form.attempts.copied().map_or(usual.attempts, NonZeroU32::get),
             backoff,
             max_backoff: form.max_backoff.copied().unwrap_or(usual.max_backoff.max(backoff)),
+            ..usual
         })
     }
 

@@ -90,7 +90,7 @@ impl Forecast<'_> {
     }
 
     fn time(&self, options: &Options) -> String {
-        let global = self.config.concurrency;
+        let global = self.config.cap();
         let cap =
             options.jobs.map_or(global, |jobs| if self.config.redis_url.is_some() { jobs.min(global) } else { jobs });
         let busy: f64 = self.loads.values().map(|load| load.busy_seconds).sum();

@@ -57,18 +57,18 @@ impl Timeline {
                 let released_by = item.released_by.map(|number| first + number);
                 let mut since = released_by.map(|bar| bars[bar].end()).or(row_ready);
                 let mut spans = Vec::new();
-                let is_settled = attempts.last().is_some_and(|slot| {
-                    matches!(slot.outcome, Outcome::Succeeded(_)) || item.final_failure(slot).is_some()
+                let has_ended = attempts.last().is_some_and(|slot| {
+                    matches!(slot.outcome, Outcome::Succeeded(_)) || item.final_failure(slot, &run.spec).is_some()
                 });
                 let made = attempts.iter().enumerate().map(|(at, slot)| match &slot.outcome {
                     Outcome::Succeeded(_) => (Kind::Succeeded, slot.started_ms, slot.ended_ms),
                     _ => (
-                        if is_settled && at + 1 == attempts.len() { Kind::Failed } else { Kind::Retried },
+                        if has_ended && at + 1 == attempts.len() { Kind::Failed } else { Kind::Retried },
                         slot.started_ms,
                         slot.ended_ms,
                     ),
                 });
-                let is_open = !is_settled && !run.is_inactive();
+                let is_open = !has_ended && !run.is_inactive();
                 let current = running.get(&item.path).map(|since| (Kind::Running, *since, now)).filter(|_| is_open);
                 for (kind, start, end) in made.chain(current) {
                     spans.extend(since.filter(|since| *since < start).map(|since| (Kind::Waiting, since, start)));

@@ -3,6 +3,7 @@
 use fanfold_common::action::Llm;
 use fanfold_common::failure::{Code, Failure};
 use fanfold_common::money::Tokens;
+use fanfold_common::signals::Signals;
 use fanfold_common::slot::Outcome;
 use fanfold_common::to_json;
 use serde_json::Value;
@@ -10,7 +11,7 @@ use serde_json::Value;
 use super::reasoning;
 use super::schema::AnswerSchema;
 use crate::actions::secrets::Secrets;
-use crate::actions::{excerpt, succeeded};
+use crate::actions::{Execution, excerpt, succeeded};
 
 /// The finish reasons by which servers say that the model chose to stop.
 const NATURAL_ENDS: [&str; 7] = ["stop", "eos", "eos_token", "end_turn", "stop_sequence", "end", "complete"];
@@ -31,12 +32,33 @@ pub fn tokens(body: &Value) -> Option<Tokens> {
     Some(Tokens { input_tokens, output_tokens: completion.max(beyond_prompt)? })
 }
 
-pub fn judge(body: &Value, llm: &Llm, schema: Option<&AnswerSchema>, secrets: &Secrets) -> Outcome {
+pub fn judge(body: &Value, llm: &Llm, schema: Option<&AnswerSchema>, secrets: &Secrets) -> Execution {
+    let outcome = outcome_of(body, llm, schema, secrets);
+    let is_cut_off = outcome.failure().is_some_and(|failure| failure.code == Code::CutOff) && is_at_the_cap(body, llm);
+    Execution { signals: Signals { is_cut_off, ..Signals::default() }, ..outcome.into() }
+}
+
+fn finish_reason(body: &Value) -> Option<&str> {
+    body["choices"][0]["finish_reason"].as_str().filter(|reason| !reason.is_empty())
+}
+
+/// With no finish reason, the count is the only sign that the answer ran into its cap.
+fn is_at_the_cap(body: &Value, llm: &Llm) -> bool {
+    let max_tokens = u64::from(llm.max_tokens);
+    match finish_reason(body) {
+        Some(reason) => CAPPED_ENDS.iter().any(|known| reason.eq_ignore_ascii_case(known)),
+        None => {
+            body["usage"]["completion_tokens"].as_u64() >= Some(max_tokens)
+                || tokens(body).is_some_and(|tokens| tokens.output_tokens == max_tokens)
+        }
+    }
+}
+
+fn outcome_of(body: &Value, llm: &Llm, schema: Option<&AnswerSchema>, secrets: &Secrets) -> Outcome {
     let again = |code, cause: String| Outcome::retryable(Failure::new(code, cause));
-    let choice = &body["choices"][0];
-    let message = &choice["message"];
+    let message = &body["choices"][0]["message"];
     let max_tokens = llm.max_tokens;
-    let reason = choice["finish_reason"].as_str().filter(|reason| !reason.is_empty());
+    let reason = finish_reason(body);
     let ends_with =
         |reasons: &[&str]| reasons.iter().any(|known| reason.is_some_and(|r| r.eq_ignore_ascii_case(known)));
 
@@ -47,10 +69,7 @@ pub fn judge(body: &Value, llm: &Llm, schema: Option<&AnswerSchema>, secrets: &S
             format!("the model refused{}", excerpt(&refusal, secrets)),
         ));
     }
-    // With no finish reason, the count is the only sign that the answer ran into its cap.
-    let fills_the_cap = body["usage"]["completion_tokens"].as_u64() >= Some(max_tokens.into())
-        || tokens(body).is_some_and(|tokens| tokens.output_tokens == u64::from(max_tokens));
-    if ends_with(&CAPPED_ENDS) || reason.is_none() && fills_the_cap {
+    if is_at_the_cap(body, llm) {
         let cause = format!("the answer was cut off at `max_tokens` {max_tokens}; raise that, or ask for less");
         return again(Code::CutOff, cause);
     }

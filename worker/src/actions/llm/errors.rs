@@ -2,7 +2,10 @@
 //! leader also judges by how other items fare.
 
 use fanfold_common::failure::{Code, Failure};
+use fanfold_common::money::Tokens;
+use fanfold_common::signals::Trouble;
 use fanfold_common::slot::Outcome;
+use fanfold_common::time::millis;
 use reqwest::StatusCode;
 use serde_json::Value;
 
@@ -99,15 +102,32 @@ impl<'r> ProviderError<'r> {
             400 | 403 if is_moderated => {
                 Outcome::Failed(Failure::new(Code::Refusal, format!("`{name}` filtered the request{told}")))
             }
-            403 => Outcome::Forbidden(Failure::new(Code::HttpStatus, format!("`{name}` answered {status}{told}"))),
+            403 if !self.reply.asks_to_wait() => {
+                Outcome::Forbidden(Failure::new(Code::HttpStatus, format!("`{name}` answered {status}{told}")))
+            }
             200..300 => {
                 let failure = Failure::new(Code::EmptyAnswer, format!("`{name}` sent no answer{told}"));
-                return Outcome::retryable(failure).into();
+                let trouble = Trouble::Failing { retry_after_ms: None };
+                return Execution::from(Outcome::retryable(failure)).with_trouble(Some(trouble));
             }
             // A gateway gave up on the model, which may have finished the answer all the same.
-            408 | 499 | 502 | 504 | 520..=524 => return self.reply.refusal(status, name, secrets).into(),
-            _ => self.reply.refusal(status, name, secrets),
+            408 | 499 | 502 | 504 | 520..=524 => return self.reply.refusal(status, name, secrets),
+            _ => {
+                return Execution {
+                    usage: Some(Tokens::default()),
+                    ..self.with_asked_wait(self.reply.refusal(status, name, secrets))
+                };
+            }
         })
+    }
+
+    /// Gemini gives the wait after a 429 in the body.
+    fn with_asked_wait(&self, mut execution: Execution) -> Execution {
+        if let Outcome::Throttled { retry_after_ms: wait @ None, .. } = &mut execution.outcome {
+            let delay = self.error["details"].as_array().into_iter().flatten().find_map(|it| it["retryDelay"].as_str());
+            *wait = delay.and_then(|delay| humantime::parse_duration(delay).ok()).map(millis);
+        }
+        execution
     }
 
     /// Goes by exact labels, since some providers use the words "insufficient quota" for a passing limit.

@@ -12,6 +12,7 @@ use fanfold_common::action::{Http, Llm, Method};
 use fanfold_common::failure::{Code, Failure};
 use fanfold_common::json::without_lone_surrogates;
 use fanfold_common::message::Message;
+use fanfold_common::signals::Signals;
 use fanfold_common::slot::Outcome;
 use fanfold_common::{Json, to_json};
 use fanfold_runtime::config;
@@ -23,6 +24,7 @@ use serde_json::{Value, json};
 use self::errors::ProviderError;
 use self::schema::AnswerSchema;
 use super::http::{Context, Service};
+use super::rate_headers::stated_limits;
 use super::reply::Reply;
 use super::secrets::Secrets;
 use super::{Execution, secrets};
@@ -67,10 +69,12 @@ impl Provider {
         let body = body_of(&reply, secrets);
         let execution = match ProviderError::of(&reply, &body) {
             Some(error) => error.judge(self, secrets),
-            None => answer::judge(&body, &llm, schema.as_deref(), secrets).into(),
+            None => answer::judge(&body, &llm, schema.as_deref(), secrets),
         };
         // Failed answers are billed too. Where the usage stays unknown, the leader takes the worst case.
-        Execution { usage: answer::tokens(&body).or(execution.usage), ..execution }
+        let usage = answer::tokens(&body).or(execution.usage);
+        let Signals { trouble, is_cut_off, .. } = execution.signals;
+        Execution { usage, signals: Signals { trouble, is_cut_off, ..stated_limits(&reply.headers) }, ..execution }
             .noting_if_failed(&reply.body, secrets)
     }
 

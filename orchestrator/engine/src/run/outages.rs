@@ -1,0 +1,112 @@
+//! In a run that nobody waits for, a failure that may be the server's is not judged at once. Its item is parked until
+//! other calls show whose fault it was: in an outage it costs no attempt.
+
+use fanfold_common::event::EventKind;
+use fanfold_common::signals::{Signals, Trouble};
+use fanfold_common::slot::{Outcome, Slot};
+use fanfold_common::time::Millis;
+
+use super::LiveRun;
+use super::lifecycle::Event;
+use super::outcomes::Origin;
+use crate::Context;
+use crate::events::Source;
+use crate::node::NodeId;
+use crate::observation::AttemptOutcome;
+use crate::scheduler::{Blame, Evidence};
+
+pub struct Undecided {
+    slot: Slot,
+    origin: Origin,
+    since: Millis,
+}
+
+impl LiveRun {
+    /// An item that has failed before may be at fault itself. A batch judges its own 403s, in `forbidden`.
+    pub fn evidence_of(&self, id: NodeId, slot: &Slot) -> Evidence {
+        let is_first_failure = self.items.get(id).is_some_and(|item| !item.has_failed_before && !item.has_met_trouble);
+        let is_judged_apart = matches!(slot.outcome, Outcome::Forbidden(_)) && !self.spec.is_from_intake();
+        if is_first_failure && slot.attempt.number == 1 && !is_judged_apart {
+            Evidence::Counts
+        } else {
+            Evidence::Ignored
+        }
+    }
+
+    /// Whether an item that a provider has refused can go on with no person's help: to a spare, or after a probe.
+    pub(super) fn has_a_way_round_refusal(&self, id: NodeId, context: &mut Context) -> bool {
+        let item = &self.items[id];
+        let mut may_answer = |queue| {
+            let queue_state = context.scheduler.queue_state(queue);
+            queue_state.is_offered() && !queue_state.health.is_refusing()
+        };
+        self.spec.is_from_intake() || !item.spares.is_empty() && item.queues().any(&mut may_answer)
+    }
+
+    pub(super) fn await_blame(&mut self, id: NodeId, slot: Slot, origin: Origin, context: &mut Context) {
+        self.items[id].has_met_trouble = true;
+        if let Some(failure) = slot.outcome.failure()
+            && slot.signals.trouble == Some(Trouble::Unreachable)
+            && origin != Origin::Store
+            && self.has_no_working_address(id, context)
+        {
+            let failure = failure.clone().at(&self.node(id).place.path);
+            let section = self.items[id].queue().section().unwrap_or_default();
+            self.pause(format!(
+                "{failure}; it has never answered, so check `base_url` under {section}, or start the server"
+            ));
+        }
+        self.undecided.insert(id, Undecided { slot, origin, since: context.now });
+        self.apply(id, Event::Park, context);
+    }
+
+    fn has_no_working_address(&self, id: NodeId, context: &mut Context) -> bool {
+        let step = &self.node(id).item().0.label;
+        let has_succeeded = self.stored.0.tally.steps.get(step).is_some_and(|step| step.succeeded > 0);
+        let mut is_hopeless = |queue| {
+            let health = &context.scheduler.queue_state(queue).health;
+            health.outage().is_some() && !health.has_answered() && !self.answered_queues.contains(queue)
+        };
+        !self.spec.is_from_intake() && !has_succeeded && self.items[id].queues().all(&mut is_hopeless)
+    }
+
+    /// Returns whether any item has moved on, which may leave more to plan.
+    pub(super) fn judge_undecided(&mut self, context: &mut Context) -> bool {
+        let mut blame = |(id, undecided): (&NodeId, &Undecided)| {
+            Some((*id, context.scheduler.queue_state(self.items[*id].queue()).blame(undecided.since)?))
+        };
+        let decided = Vec::from_iter(self.undecided.iter().filter_map(&mut blame));
+        for (id, blame) in &decided {
+            // An earlier failure here may have stopped the step around this item.
+            let Some(undecided) = self.undecided.swap_remove(id) else { continue };
+            match blame {
+                Blame::Queue => self.excuse(*id, undecided, context),
+                Blame::Item => self.hold_against_item(*id, undecided, context),
+            }
+            self.act_on_effects(context);
+        }
+        !decided.is_empty()
+    }
+
+    fn excuse(&mut self, id: NodeId, Undecided { slot, origin, .. }: Undecided, context: &mut Context) {
+        if origin != Origin::Store {
+            let source = Source { attempt: slot.attempt.number, worker: slot.worker };
+            let path = self.node(id).place.path.clone();
+            self.observe(id, AttemptOutcome::Deferred, source, slot.outcome.failure(), context);
+            self.planner.events.record(EventKind::Retrying, &path, source, None, slot.outcome.failure());
+        }
+        self.keep_for_show(id, slot);
+        self.enqueue(id, context.now, context);
+    }
+
+    /// The slot is stored again without its signals, so that a later leader comes to the same verdict.
+    fn hold_against_item(&mut self, id: NodeId, Undecided { slot, origin, .. }: Undecided, context: &mut Context) {
+        let outcome = match slot.outcome {
+            Outcome::Forbidden(failure) => Outcome::Failed(failure),
+            outcome => outcome,
+        };
+        let slot = Slot { outcome, signals: Signals::default(), ..slot };
+        self.update.slots.push((self.address(id), slot.clone()));
+        self.judge_slot(id, slot, origin, context);
+    }
+}
