@@ -18,7 +18,7 @@ use super::{Execution, excerpt, result_of, too_large};
 
 const LINGER: std::time::Duration = std::time::Duration::from_secs(2);
 /// More than is kept, so that a secret which straddles the cut is still recognised.
-const STDERR_READ: usize = 2 * OUTPUT_KEPT;
+pub const STDERR_READ: usize = 2 * OUTPUT_KEPT;
 
 pub struct Commands {
     /// Variables that hold this worker's secrets, or may: its own settings include the servers' passwords.
@@ -121,7 +121,7 @@ async fn read_all(pipe: Option<impl AsyncRead + Unpin>) -> io::Result<Vec<u8>> {
     if bytes.len() > ITEM_BYTES { Err(io::ErrorKind::FileTooLarge.into()) } else { Ok(bytes) }
 }
 
-pub async fn read_tail(pipe: Option<impl AsyncRead + Unpin>) -> io::Result<Vec<u8>> {
+async fn read_tail(pipe: Option<impl AsyncRead + Unpin>) -> io::Result<Vec<u8>> {
     let mut pipe = pipe.ok_or(io::ErrorKind::BrokenPipe)?;
     let mut tail = Vec::new();
     while pipe.read_buf(&mut tail).await? > 0 {
