@@ -33,6 +33,12 @@ macro_rules! hex_id {
             }
         }
 
+        impl From<$int> for $name {
+            fn from(number: $int) -> Self {
+                Self(number)
+            }
+        }
+
         impl fmt::Display for $name {
             fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
                 f.write_str(self.hex().as_str())
@@ -92,6 +98,21 @@ hex_id! {
     Fingerprint(u64)
 }
 
+hex_id! {
+    /// One answer that was paid for. Its copies in later runs have the same id.
+    AnswerId(u64)
+}
+hex_id! {
+    /// A hash of a row's fields, by which it is known in another file.
+    RowContent(u64)
+}
+
+impl AnswerId {
+    pub fn of(run: RunKey, path: &Path, action: Digest) -> Self {
+        Self(Digest::of(format!("{run} {path} {action}").as_bytes()).prefix())
+    }
+}
+
 impl From<blake3::Hash> for Fingerprint {
     fn from(hash: blake3::Hash) -> Self {
         Self(u64::from_be_bytes(*hash.as_bytes().first_chunk().expect("a hash has 32 bytes")))
@@ -101,6 +122,10 @@ impl From<blake3::Hash> for Fingerprint {
 impl Digest {
     pub fn of(bytes: &[u8]) -> Self {
         blake3::hash(bytes).into()
+    }
+
+    pub fn prefix(self) -> u64 {
+        (self.0 >> 64) as u64
     }
 }
 
@@ -204,6 +229,11 @@ impl Path {
 
     pub fn indices(&self) -> Vec<usize> {
         self.0.split(['[', ']']).skip(1).step_by(2).filter_map(|index| index.parse().ok()).collect()
+    }
+
+    /// The row of a batch that it is in.
+    pub fn row(&self) -> Option<usize> {
+        self.0.strip_prefix('[')?.split_once(']')?.0.parse().ok()
     }
 
     /// The row of a batch that it is in, if any, and the rest of it.

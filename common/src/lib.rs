@@ -11,6 +11,7 @@ pub mod message;
 pub mod money;
 pub mod records;
 pub mod report;
+pub mod reuse;
 pub mod run;
 pub mod signals;
 pub mod slot;

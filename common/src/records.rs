@@ -9,8 +9,9 @@ use serde::{Deserialize, Serialize};
 use crate::Json;
 use crate::action::QueueName;
 use crate::found_limit::FoundLimit;
-use crate::ids::{Digest, Fingerprint, Path, RunId, RunKey, Token, WorkerId};
+use crate::ids::{Digest, Fingerprint, RunId, RunKey, Token, WorkerId};
 use crate::money::{Price, Usage};
+use crate::reuse::Pointer;
 use crate::run::{RowResult, Spec, Status};
 use crate::slot::{Attempt, Slot, SlotAddress};
 use crate::time::Millis;
@@ -235,8 +236,9 @@ pub struct RunUpdate {
     /// Verdicts that the leader gave itself.
     pub slots: Vec<(SlotAddress, Slot)>,
     pub results: Vec<(usize, RowResult)>,
-    /// Entries of the cache that answers were taken from, each with what is left of it.
+    /// Entries of its cache to replace, or with nothing to remove.
     pub cache: Vec<(Digest, Option<Json>)>,
+    pub pointers: Vec<Pointer>,
     /// Whether to drop the events of earlier generations first.
     pub clear_events: bool,
     /// JSON lines.
@@ -253,6 +255,7 @@ impl RunUpdate {
             slots: Default::default(),
             results: Default::default(),
             cache: Default::default(),
+            pointers: Vec::new(),
             clear_events: false,
             events: Default::default(),
         }
@@ -262,22 +265,8 @@ impl RunUpdate {
         self.status.is_none()
             && self.slots.is_empty()
             && self.cache.is_empty()
+            && self.pointers.is_empty()
             && self.results.is_empty()
             && self.events.is_empty()
     }
-}
-
-/// An item that looks for an answer among those cached for its run.
-pub struct Wanted {
-    pub key: Digest,
-    pub path: Path,
-    /// Those of the workers that could run it.
-    pub fingerprints: Arc<[Fingerprint]>,
-}
-
-pub struct Taken {
-    /// For each item, in order.
-    pub results: Vec<Option<Json>>,
-    /// What is left of the entries that they came from. It must be stored in one write with the items' slots.
-    pub cache: Vec<(Digest, Option<Json>)>,
 }

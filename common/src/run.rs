@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::Json;
 use crate::failure::StepFailure;
 use crate::found_limit::FoundLimit;
-use crate::ids::{Digest, RunId, RunKey};
+use crate::ids::{Digest, Path, RowContent, RunId, RunKey};
 use crate::money::{Money, Overruns, Usage};
 use crate::records::Offer;
 use crate::tally::Tally;
@@ -31,6 +31,10 @@ impl Page {
 
     pub fn of(row: usize) -> Self {
         Self(row / Self::ROWS)
+    }
+
+    pub fn of_item(path: &Path) -> Self {
+        Self::of(path.row().unwrap_or(0))
     }
 
     pub fn rows(self, total: usize) -> Range<usize> {
@@ -60,6 +64,9 @@ pub struct Spec {
     pub sources: Vec<PathBuf>,
     /// Whether results of another run were cached for it.
     pub reuses: bool,
+    /// Whether it asks again what kept runs have answered.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_fresh: bool,
     pub origin: Origin,
     #[serde(default)]
     pub text_input: TextInput,
@@ -119,6 +126,18 @@ impl Spec {
 /// A row of a batch: its line in the file, its fields, and why it could not be read whole, in which case it fails.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Row(pub u64, pub Json, #[serde(default, skip_serializing_if = "Option::is_none")] pub Option<String>);
+
+impl Row {
+    pub fn content(&self) -> RowContent {
+        Digest::of(self.1.get().as_bytes()).prefix().into()
+    }
+
+    /// The content of a row as it is stored. All inputs that are not a batch's count as one.
+    pub fn content_of(stored: &Json, spec: &Spec) -> RowContent {
+        let row = spec.batch.as_ref().and_then(|_| serde_json::from_str::<Self>(stored.get()).ok());
+        row.map_or(0.into(), |row| row.content())
+    }
+}
 
 /// What the rows of a batch have in common.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Json;
 use crate::failure::Failure;
-use crate::ids::{Digest, Fingerprint, Path, RunKey, WorkerId};
+use crate::ids::{AnswerId, Digest, Fingerprint, Path, RunKey, WorkerId};
 use crate::money::{Price, Tokens, Usage};
 use crate::run::Page;
 use crate::signals::Signals;
@@ -39,6 +39,9 @@ pub struct Slot {
     pub output: Option<String>,
     #[serde(default, skip_serializing_if = "Signals::is_empty")]
     pub signals: Signals,
+    /// The answer that this is a copy of.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub copy_of: Option<AnswerId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -93,6 +96,7 @@ impl Slot {
             usage: None,
             output: None,
             signals: Signals::default(),
+            copy_of: None,
         }
     }
 }
@@ -110,6 +114,11 @@ impl Attempt {
             choice: 0,
             has_more_room: false,
         }
+    }
+
+    /// What `dedupe` matches on.
+    pub fn dedupe_key(&self) -> Digest {
+        Digest::of(format!("dedupe {} {}", self.action, self.copy).as_bytes())
     }
 
     /// What `--reuse` matches on.

@@ -117,6 +117,9 @@ pub struct RunArgs {
     /// Take that run's result for every item whose rendered action is unchanged, at any row
     #[arg(long, value_name = "ID")]
     pub reuse: Option<RunId>,
+    /// Ask again what kept runs have already answered
+    #[arg(long)]
+    pub fresh: bool,
     /// Print the first requests and the estimated counts, cost and time, calling nothing
     #[arg(long)]
     pub dry_run: bool,
@@ -203,7 +206,7 @@ pub struct OutputArgs {
 
 #[derive(Args)]
 pub struct RunningArgs {
-    /// At most N items of this run at once; in local mode, the cap [default: `concurrency`]
+    /// At most N items of this run at once; in local mode, the cap [default: `concurrency`, or else found for each provider]
     #[arg(short, long, alias = "concurrency", value_name = "N")]
     pub jobs: Option<NonZeroU32>,
     /// The most that the run may spend on models, resumes included; it then pauses
@@ -257,7 +260,7 @@ pub struct ListenArgs {
 
 #[derive(Args)]
 pub struct WorkerArgs {
-    /// How many items to run at once, for each queue [default: 64, but the number of cores for commands]
+    /// How many items to run at once, for each queue [default: 1,024 for a provider, the number of cores for commands, else 64]
     #[arg(long, value_name = "N")]
     pub slots: Option<NonZeroU16>,
     /// Run `exec` steps. Whoever can submit a run can then run any command as this user

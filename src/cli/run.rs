@@ -28,7 +28,7 @@ use super::show::describe;
 use super::{Exit, daemon, note, print};
 
 pub async fn run(
-    RunArgs { workflow, input, output, running, id, reuse, dry_run }: RunArgs,
+    RunArgs { workflow, input, output, running, id, reuse, fresh, dry_run }: RunArgs,
     config: Config,
 ) -> Result<Exit> {
     let program = Arc::new(Program::load(&workflow)?);
@@ -48,10 +48,11 @@ pub async fn run(
         priority: running.priority.unwrap_or(0),
         events: running.events.is_some(),
         budget: running.budget,
+        is_fresh: fresh,
         ..Options::default()
     };
     if dry_run {
-        return print_dry_run(dry_run::dry_run(program, &input, &options, reused, &config).await?);
+        return print_dry_run(dry_run::dry_run(program, input, options, reused, config).await?);
     }
     check_can_run(&program, &running, &config)?;
     let output = Output::prepare(output.into(), input.each.is_some(), &options.sources)?;

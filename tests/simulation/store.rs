@@ -178,6 +178,21 @@ impl RunReader for SimulatedStore {
 }
 
 #[async_trait]
+impl KeptRuns for SimulatedStore {
+    async fn with_pointers(&self, since_ms: Millis) -> Result<Vec<RunKey>> {
+        remote!(self, server, [], server.current().with_pointers(since_ms).await)
+    }
+
+    async fn pointers(&self, run: RunKey, cursor: usize) -> Result<(Vec<u8>, usize)> {
+        remote!(self, server, [], server.current().pointers(run, cursor).await)
+    }
+
+    async fn slots_at(&self, run: RunKey, paths: &[Path]) -> Result<Vec<Option<Slot>>> {
+        remote!(self, server, [paths], server.current().slots_at(run, &paths).await)
+    }
+}
+
+#[async_trait]
 impl WorkerStore for SimulatedStore {
     async fn heartbeat(&self, beat: &Heartbeat) -> Result<HeartbeatReply> {
         match remote!(self, server, [beat], server.current().heartbeat(&beat).await) {

@@ -54,6 +54,7 @@ pub async fn run(
         usage,
         output,
         signals,
+        copy_of: None,
     };
     if let Some(id) = message.trace {
         let path = &message.slot.path;

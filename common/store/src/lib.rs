@@ -46,9 +46,9 @@ pub enum StoreError {
 pub type Result<T> = std::result::Result<T, StoreError>;
 
 /// A whole store, in all of its roles.
-pub trait Store: RunWriter + RunReader + WorkerStore + FleetStore + ReplyStore {}
+pub trait Store: RunWriter + RunReader + KeptRuns + WorkerStore + FleetStore + ReplyStore {}
 
-impl<S: RunWriter + RunReader + WorkerStore + FleetStore + ReplyStore> Store for S {}
+impl<S: RunWriter + RunReader + KeptRuns + WorkerStore + FleetStore + ReplyStore> Store for S {}
 
 /// Submits, controls and erases runs.
 #[async_trait]
@@ -82,6 +82,17 @@ pub trait RunReader: Send + Sync {
     async fn scan_cache(&self, run: RunKey, cursor: u64) -> Result<(u64, Vec<(Digest, Json)>)>;
     /// Some chunks of JSON lines, from the chunk at `first` on.
     async fn events(&self, run: RunKey, first: usize) -> Result<Vec<Vec<u8>>>;
+}
+
+/// The runs whose answers a new one may reuse.
+#[async_trait]
+pub trait KeptRuns: Send + Sync {
+    /// The runs that have recorded pointers at or after this time, the most recent first.
+    async fn with_pointers(&self, since_ms: Millis) -> Result<Vec<RunKey>>;
+    /// A run's encoded pointers from `cursor` on, and the cursor after them. The first cursor is zero.
+    async fn pointers(&self, run: RunKey, cursor: usize) -> Result<(Vec<u8>, usize)>;
+    /// Nothing for a slot that is empty, or whose run is gone.
+    async fn slots_at(&self, run: RunKey, paths: &[Path]) -> Result<Vec<Option<Slot>>>;
 }
 
 #[async_trait]

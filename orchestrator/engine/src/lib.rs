@@ -23,7 +23,8 @@ use std::time::Duration;
 use fanfold_common::action::QueueName;
 use fanfold_common::ids::{RunId, RunKey, Token, WorkerId};
 use fanfold_common::money::Money;
-use fanfold_common::records::{Admission, Commit, Offer, QueueRecord, RunUpdate, Taken, Wanted};
+use fanfold_common::records::{Admission, Commit, Offer, QueueRecord, RunUpdate};
+use fanfold_common::reuse::{Taken, Wanted};
 use fanfold_common::run::{DesiredState, Page, Run, Spec, State, Status};
 use fanfold_common::slot::{Outcome, Slot};
 use fanfold_common::time::Millis;
@@ -68,10 +69,9 @@ pub struct Settings {
     pub retention: Option<Duration>,
 }
 
-/// Items of one run that look for results in its cache.
+/// Items of one run that look for earlier answers.
 pub struct Lookup {
-    pub run: RunKey,
-    pub format: u32,
+    pub run: Arc<Spec>,
     pub wanted: Vec<Wanted>,
     items: Vec<NodeId>,
 }
@@ -285,6 +285,10 @@ impl Engine {
         }
     }
 
+    pub fn is_loaded(&self, key: RunKey) -> bool {
+        self.runs.contains_key(&key)
+    }
+
     /// The key of a run that is in memory.
     pub fn key_of(&self, id: &RunId) -> Option<RunKey> {
         self.keys.get(id).copied()
@@ -309,13 +313,13 @@ impl Engine {
         let lookup = |key: &RunKey| {
             let run = self.runs.get_mut(key)?;
             let (items, wanted): (Vec<_>, _) = run.take_lookups(&mut self.context).into_iter().unzip();
-            (!items.is_empty()).then_some(Lookup { run: *key, format: run.spec.format, items, wanted })
+            (!items.is_empty()).then_some(Lookup { run: run.spec.clone(), items, wanted })
         };
         self.touched.keys().filter_map(lookup).collect()
     }
 
     pub fn found(&mut self, lookup: Lookup, taken: Taken) {
-        if let Some(run) = self.runs.get_mut(&lookup.run) {
+        if let Some(run) = self.runs.get_mut(&lookup.run.key) {
             run.found(lookup.items, taken, &mut self.context);
         }
     }

@@ -13,7 +13,7 @@ use fanfold_common::time::Millis;
 use fanfold_language::Program;
 use fanfold_language::data::Value;
 use fanfold_language::model::Dropped;
-use fanfold_language::queued::Rendered;
+use fanfold_language::queued::{Caching, Rendered};
 
 use super::planner::{Effect, Planner};
 use super::verdict::{Verdict, may_be_excused, of_slot};
@@ -25,6 +25,8 @@ pub struct PlannedItem {
     pub rendered: Rendered,
     pub estimate: Millis,
     pub copy: u32,
+    pub caching: Caching,
+    pub dedupes: bool,
     /// The item, counted in the order planned, whose end made this one ready.
     pub released_by: Option<usize>,
 }
@@ -90,6 +92,7 @@ impl Replay {
                     match node.queues().and_then(|queues| Ok((queues, node.render()?))) {
                         Ok(((queue, spares), rendered)) => {
                             let path = node.place.path.clone();
+                            let (step, queued) = node.item();
                             let estimate = node.place.estimate();
                             let item = PlannedItem {
                                 path,
@@ -98,6 +101,8 @@ impl Replay {
                                 rendered,
                                 estimate,
                                 copy: node.place.copy,
+                                caching: queued.caching(&step.policy),
+                                dedupes: step.policy.dedupes,
                                 released_by,
                             };
                             answers.extend(answer(item).map(|(at, result)| ((at, planned), (id, result))));

@@ -9,6 +9,9 @@ pub struct Policy {
     pub timeout: Option<Duration>,
     pub deadline: Option<Duration>,
     pub retry: Option<Retry>,
+    /// Whether kept runs may answer, if the workflow says.
+    pub cache: Option<bool>,
+    pub dedupes: bool,
     /// Positions in the program's `gates`.
     pub gates: Arc<[u32]>,
     /// Whether a failure here ends in a `fallback`, and so counts as a success that `resume` keeps.

@@ -30,6 +30,8 @@ pub struct Program {
     pub gates: Vec<NonZeroU32>,
     pub has_estimates: bool,
     pub has_deadlines: bool,
+    /// Whether later runs can find the answers of some step.
+    pub has_findable_answers: bool,
     /// The fields of the input that the workflow declares or reads.
     pub input_fields: IndexMap<Arc<str>, Need>,
     /// Those of them that some condition takes for true or false as they are.

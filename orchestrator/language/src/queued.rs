@@ -7,8 +7,10 @@ use fanfold_common::action::{Action, Call, Demand, Exec, Http, Llm, MORE_ROOM, M
 use fanfold_common::failure::{Code, Failure};
 use fanfold_common::ids::Digest;
 use fanfold_common::limits::ITEM_BYTES;
+use fanfold_common::reuse::Request;
+use fanfold_common::run::Spec;
 use fanfold_common::slot::Attempt;
-use fanfold_common::{Json, to_json};
+use fanfold_common::{Json, encode, to_json};
 
 use super::data;
 use super::data::Value;
@@ -39,12 +41,26 @@ pub struct HttpCall {
     pub accept: Field<Vec<u16>>,
 }
 
+#[derive(Clone, Copy)]
+pub enum Caching {
+    Never,
+    InBatches,
+    Always,
+}
+
+impl Caching {
+    pub fn applies_to(self, spec: &Spec) -> bool {
+        !spec.is_fresh && (matches!(self, Self::Always) || matches!(self, Self::InBatches) && spec.batch.is_some())
+    }
+}
+
 pub struct Rendered {
     pub action: Json,
     pub timeout: Option<Duration>,
     pub retry: Retry,
     /// Only of a call to a model.
     pub demand: Option<Demand>,
+    typed: Action,
 }
 
 impl Rendered {
@@ -53,21 +69,44 @@ impl Rendered {
     }
 
     /// The action as an attempt sends it: perhaps to a spare provider, or with more room for the answer.
-    pub fn as_sent(self, queue: &QueueName, attempt: &Attempt) -> Self {
+    pub fn as_sent(mut self, queue: &QueueName, attempt: &Attempt) -> Self {
         if attempt.choice == 0 && !attempt.has_more_room {
             return self;
         }
-        let (Ok(Action::Llm(llm)), QueueName::Provider(provider)) = (serde_json::from_str(self.action.get()), queue)
-        else {
-            return self;
-        };
-        let max_tokens = llm.max_tokens * if attempt.has_more_room { MORE_ROOM } else { 1 };
-        let llm = Llm { provider: provider.clone(), max_tokens, ..llm };
-        Self { demand: Some(llm.demand()), action: to_json(&Action::Llm(llm)), ..self }
+        if let (Action::Llm(llm), QueueName::Provider(provider)) = (&mut self.typed, queue) {
+            llm.provider = provider.clone();
+            llm.max_tokens *= if attempt.has_more_room { MORE_ROOM } else { 1 };
+            self.demand = Some(llm.demand());
+            self.action = to_json(&self.typed);
+        }
+        self
+    }
+
+    pub fn request(&self) -> Request {
+        match &self.typed {
+            Action::Llm(Llm { provider: _, system, prompt, schema, max_tokens, params }) => {
+                Request { digest: Digest::of(&encode(&(system, prompt, schema, params))), max_tokens: *max_tokens }
+            }
+            _ => Request { digest: self.digest(), max_tokens: 0 },
+        }
     }
 }
 
 impl Queued {
+    /// Whether later runs can find its answers.
+    pub fn is_findable(&self, policy: &Policy) -> bool {
+        matches!(self, Self::Model(_)) || policy.cache == Some(true)
+    }
+
+    /// When it takes an answer from a kept run.
+    pub fn caching(&self, policy: &Policy) -> Caching {
+        match policy.cache {
+            Some(true) => Caching::Always,
+            None if matches!(self, Self::Model(_)) => Caching::InBatches,
+            _ => Caching::Never,
+        }
+    }
+
     /// The action's queue, and those that may stand in for it.
     pub fn queues(&self, scope: &Value) -> Result<(QueueName, Arc<[QueueName]>), Failure> {
         let queue = match self {
@@ -117,9 +156,11 @@ impl Queued {
         };
         let may_add_room = matches!(self, Self::Model(call) if call.max_tokens.is_none());
         let demand = if let Action::Llm(llm) = &action { Some(llm.demand()) } else { None };
-        let action = Some(to_json(&action)).filter(|json| json.get().len() <= ITEM_BYTES).ok_or_else(oversized)?;
+        let typed = action;
+        let action = Some(to_json(&typed)).filter(|json| json.get().len() <= ITEM_BYTES).ok_or_else(oversized)?;
         Ok(Rendered {
             demand,
+            typed,
             action,
             timeout: policy.timeout.or(timeout),
             retry: Retry { may_add_room, ..policy.retry.unwrap_or(Retry::times(attempts)) },

@@ -88,7 +88,7 @@ pub async fn submit(
 }
 
 /// The table is read and checked on a thread of its own while its rows go to the store.
-async fn upload(input: Input, program: Arc<Program>, submission: &mut Submission) -> Result<Batch> {
+pub(crate) async fn upload(input: Input, program: Arc<Program>, submission: &mut Submission) -> Result<Batch> {
     let (sender, mut chunks) = tokio::sync::mpsc::channel(2);
     let reading = tokio::task::spawn_blocking(move || {
         let mut chunk = Vec::new();

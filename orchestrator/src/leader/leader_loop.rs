@@ -185,7 +185,7 @@ impl<'o> LeaderLoop<'o> {
         if self.loader.load_pages(self.engine.plan(&stopwatch), &mut self.engine).await? {
             self.engine.plan(&stopwatch);
         }
-        if self.loader.look_up(&mut self.engine).await? {
+        if self.loader.look_up(&mut self.engine, clock.now()).await? {
             self.engine.plan(&stopwatch);
         }
 

@@ -9,10 +9,11 @@ use std::sync::Arc;
 use fanfold_common::FORMAT;
 use fanfold_common::ids::{Digest, RunId, RunKey};
 use fanfold_common::run::{Page, Run, Spec};
+use fanfold_common::time::Millis;
 use fanfold_engine::{Engine, StoredPage};
 use fanfold_language::Program;
-use fanfold_store::reuse::take_answers;
-use fanfold_store::{Result, RunReader, StoreError};
+use fanfold_store::reuse::Finder;
+use fanfold_store::{Result, RunReader, Store, StoreError};
 use futures::future::{Either, join, join_all, ready};
 use quick_cache::unsync::Cache;
 use rustc_hash::FxHashMap;
@@ -21,6 +22,7 @@ const PROGRAMS_KEPT: usize = 64;
 
 pub struct Loader {
     store: Arc<dyn RunReader>,
+    finder: Finder,
     /// By the hash of their bundle and their format.
     programs: Cache<(Digest, u32), Arc<Program>>,
     /// The first row of each run submitted in this turn, which is all of it unless it is a batch.
@@ -29,8 +31,9 @@ pub struct Loader {
 }
 
 impl Loader {
-    pub fn new(store: Arc<dyn RunReader>) -> Self {
+    pub fn new(store: Arc<dyn Store>) -> Self {
         Self {
+            finder: Finder::new(store.clone(), store.clone()),
             store,
             programs: Cache::new(PROGRAMS_KEPT),
             read_ahead: FxHashMap::default(),
@@ -59,7 +62,10 @@ impl Loader {
             };
             let Some(run) = engine.run_changed(id, stored) else { continue };
             match self.program(&run).await {
-                Ok(Some(program)) => engine.start(run, program),
+                Ok(Some(program)) => {
+                    self.finder.retain_runs(|key| engine.is_loaded(key));
+                    engine.start(run, program);
+                }
                 Ok(None) => {}
                 Err(error @ StoreError::Unreadable(_)) => engine.refuse(run, error.to_string()),
                 Err(error) => return Err(error),
@@ -85,12 +91,12 @@ impl Loader {
     }
 
     /// Returns whether anything was looked up.
-    pub async fn look_up(&self, engine: &mut Engine) -> Result<bool> {
+    pub async fn look_up(&mut self, engine: &mut Engine, now: Millis) -> Result<bool> {
         let lookups = engine.lookups();
         let has_any = !lookups.is_empty();
         for lookup in lookups {
-            match take_answers(&*self.store, lookup.run, lookup.format, &lookup.wanted).await {
-                Err(error @ StoreError::Unreadable(_)) => engine.pause(lookup.run, error.to_string()),
+            match self.finder.find(&lookup.run, &lookup.wanted, now).await {
+                Err(error @ StoreError::Unreadable(_)) => engine.pause(lookup.run.key, error.to_string()),
                 taken => engine.found(lookup, taken?),
             }
         }

@@ -35,6 +35,8 @@ pub struct Keys {
     pub active: String,
     /// Sorted set of run ids, by when they ended.
     pub ended: String,
+    /// Sorted set of the keys of runs that have pointers, by when they last recorded one.
+    pub with_pointers: String,
     /// Pub/sub channel of the runs that have changed.
     pub run_channel: String,
     /// Pub/sub channel that announces a stop. It is apart, so that workers are not woken by every run.
@@ -61,6 +63,7 @@ impl Keys {
             uploads: key("uploads"),
             active: key("active"),
             ended: key("ended"),
+            with_pointers: key("with_pointers"),
             run_channel: key("run_bell"),
             stop_channel: key("stop_bell"),
             prefix,
@@ -82,9 +85,14 @@ impl Keys {
         format!("{}:inputs:{run}", self.prefix)
     }
 
-    /// Hash of the answers that the run may still reuse.
+    /// Hash of the answers that the run may still reuse, and of the outcomes that its equal items share.
     pub fn cache(&self, run: RunKey) -> String {
         format!("{}:stock:{run}", self.prefix)
+    }
+
+    /// List of chunks of pointers, by which later runs find its answers.
+    pub fn pointers(&self, run: RunKey) -> String {
+        format!("{}:pointers:{run}", self.prefix)
     }
 
     /// Hash of path to slot.

@@ -2,6 +2,7 @@
 
 mod cohorts;
 mod inbox;
+mod kept;
 mod keys;
 mod link;
 mod script;
@@ -264,8 +265,10 @@ impl RunWriter for RedisStore {
         let key = run.spec.key;
         let record = keys.run(id);
         let mut data = vec![keys.bundle(key), keys.inputs(key), keys.cache(key), keys.results(key), keys.events(key)];
+        data.push(keys.pointers(key));
         data.extend(run.spec.pages().map(|page| keys.slots(key, page)));
-        let all = [&record, &keys.inbox, &keys.runs, &keys.active, &keys.ended].into_iter().chain(&data);
+        let all =
+            [&record, &keys.inbox, &keys.runs, &keys.active, &keys.ended, &keys.with_pointers].into_iter().chain(&data);
         let mut call = script::ERASE.on(&all.collect::<Vec<_>>());
         call.arg((
             id.as_str(),

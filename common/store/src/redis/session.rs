@@ -9,6 +9,7 @@ use fanfold_common::ids::{RunId, Token, WorkerId};
 use fanfold_common::records::{AttemptReport, Commit, Cursor, Notice, Offer, Recovered, RunUpdate, Workers};
 use fanfold_common::time::{Millis, millis};
 use fanfold_common::{Json, encode};
+use fanfold_runtime::clock::Clock;
 use parking_lot::Mutex;
 use redis::{ToRedisArgs, cmd};
 use rustc_hash::FxHashSet;
@@ -21,6 +22,7 @@ use super::link::Connection;
 use super::script::{CHUNK, Call, Id};
 use super::server::Server;
 use super::{data_timeout, parse, parse_all, script};
+use crate::reuse::encode_pointers;
 use crate::{LeaderSession, Result, StoreError, Topic, decode};
 
 const ENTRIES_PER_READ: usize = 512;
@@ -110,6 +112,10 @@ impl RedisSession {
         let emptied = Vec::from_iter(run.cache.iter().filter(|(_, rest)| rest.is_none()));
         commands.add_each("HSET", &cache, &kept, Clone::clone);
         commands.add_each("HDEL", &cache, &emptied, |(key, _)| key.to_string());
+        if !run.pointers.is_empty() {
+            commands.add(("RPUSH", keys.pointers(run.key), encode_pointers(&run.pointers)));
+            commands.add(("ZADD", &keys.with_pointers, Clock::system().now(), Id(run.key.hex())));
+        }
         if run.clear_events {
             commands.add(("UNLINK", keys.events(run.key)));
         }

@@ -1,6 +1,6 @@
 //! Fills a new run's cache from an earlier run.
 
-use fanfold_common::ids::{Digest, RunKey};
+use fanfold_common::ids::{AnswerId, Digest, RunKey};
 use fanfold_common::limits::MIB;
 use fanfold_common::run::{Row, Run, State};
 use fanfold_common::slot::Outcome;
@@ -88,7 +88,8 @@ pub async fn copy_answers(
             let Outcome::Succeeded(result) = slot.outcome else { continue };
             let key = slot.attempt.reuse_key(slot.version.as_deref());
             let (row, place) = path.split_row();
-            answers.push((pairing.pool(key, row), Answer { place, fingerprint: slot.fingerprint, result }));
+            let id = slot.copy_of.or(Some(AnswerId::of(spec.key, &path, slot.attempt.action)));
+            answers.push((pairing.pool(key, row), Answer { place, fingerprint: slot.fingerprint, result, id }));
             if spec.format == 1 && spec.reuses {
                 seen.insert(key);
             }
@@ -100,7 +101,9 @@ pub async fn copy_answers(
     while let Some(at) = cursor {
         let (next, entries) = patiently(|| from.scan_cache(spec.key, at)).await?;
         let mut answers = Vec::new();
-        for (address, entry) in entries.into_iter().filter(|(address, _)| seen.insert(*address)) {
+        for (address, entry) in
+            entries.into_iter().filter(|(address, entry)| Part::is_in(spec.format, entry) && seen.insert(*address))
+        {
             let part = Part::read(spec.format, address, entry)?;
             let pool = pairing.pool(part.pool.key, part.pool.row);
             answers.extend(part.answers.into_iter().map(|answer| (pool, answer)));

@@ -1,22 +1,26 @@
-//! `--reuse`. An earlier run's answers are copied into the new run's *cache* when it is submitted, and the leader moves
-//! each from there into the slot of at most one item.
+//! Earlier answers: those of kept runs (`index`, `kept`), and those that `--reuse` names (`copy`, `take`). Each goes to
+//! at most one item of a run.
 //!
-//! The answers to one action form a *pool*. A row that the new input has too gets a pool of its own, so that it keeps
-//! its own answers even where other rows ask the same. All other answers are pooled for whichever item asks first.
+//! `--reuse` copies an earlier run's answers into the new run's *cache* when it is submitted, and the leader moves each
+//! from there into an item's slot. The answers to one action form a *pool*. A row that the new input has too gets a pool
+//! of its own, so that it keeps its own answers even where other rows ask the same. All other answers are pooled for
+//! whichever item asks first.
 
 mod copy;
-mod private;
+mod finder;
+mod index;
+mod kept;
 mod take;
 
 use std::ops::Range;
 
 use fanfold_common::Json;
-use fanfold_common::ids::{Digest, Fingerprint, Path};
+use fanfold_common::ids::{AnswerId, Digest, Fingerprint, Path};
 use serde::{Deserialize, Serialize};
 
 pub use self::copy::{NewRows, copy_answers};
-pub use self::private::PrivateCache;
-pub use self::take::take_answers;
+pub use self::finder::Finder;
+pub(crate) use self::index::encode_pointers;
 use crate::decode;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -51,15 +55,22 @@ struct Answer {
     place: Path,
     fingerprint: Option<Fingerprint>,
     result: Json,
+    #[serde(default)]
+    id: Option<AnswerId>,
 }
 
 impl Part {
+    /// The cache also holds the outcomes that equal items share, which are lists.
+    fn is_in(format: u32, entry: &Json) -> bool {
+        format == 1 || entry.get().starts_with('{')
+    }
+
     fn read(format: u32, address: Digest, entry: Json) -> crate::Result<Self> {
         if format > 1 {
             return decode(entry.get().as_bytes());
         }
         // Format 1 cached one bare result under each reuse key.
-        let answers = vec![Answer { place: Path::default(), fingerprint: None, result: entry }];
+        let answers = vec![Answer { place: Path::default(), fingerprint: None, result: entry, id: None }];
         Ok(Self { pool: Pool { key: address, row: None }, answers, later: 0..0 })
     }
 }

@@ -1,11 +1,11 @@
 //! Finds items' answers in a run's cache.
 
-use fanfold_common::ids::RunKey;
-use fanfold_common::records::{Taken, Wanted};
+use fanfold_common::reuse::{Found, Reused, Source, Taken, Wanted};
+use fanfold_common::run::Spec;
 use fanfold_common::to_json;
 use indexmap::IndexMap;
 
-use super::{Part, Pool};
+use super::{Answer, Part, Pool};
 use crate::{Result, RunReader};
 
 /// A pool, and the items that have yet to get an answer from it.
@@ -17,42 +17,56 @@ struct Search {
     later: std::ops::Range<u32>,
 }
 
-pub async fn take_answers(store: &dyn RunReader, run: RunKey, format: u32, wanted: &[Wanted]) -> Result<Taken> {
-    let mut taken = Taken { results: vec![None; wanted.len()], cache: Vec::new() };
+/// Looks among the answers of each item's source at `rank`, for the items that have none yet.
+pub async fn take_answers(
+    store: &dyn RunReader,
+    Spec { key: run, format, .. }: &Spec,
+    wanted: &[Wanted],
+    rank: usize,
+    taken: &mut Taken,
+) -> Result<()> {
     for is_own_pool in [true, false] {
         let mut by_pool = IndexMap::<Pool, Vec<usize>>::new();
-        for (at, item) in wanted.iter().enumerate().filter(|(at, _)| taken.results[*at].is_none()) {
+        for (at, item) in wanted.iter().enumerate().filter(|(at, _)| matches!(taken.found[*at], Found::Nothing)) {
+            // Two sources of one model share their pools, and a pool can be read only once before it is written.
+            let is_new =
+                |source: &&Source| item.sources[..rank].iter().all(|earlier| earlier.version != source.version);
+            let Some(source) = item.sources.get(rank).filter(is_new) else { continue };
+            let key = item.attempt.reuse_key(source.version.as_deref());
             let row = item.path.split_row().0.filter(|_| is_own_pool);
             if row.is_some() == is_own_pool {
-                by_pool.entry(Pool { key: item.key, row }).or_default().push(at);
+                by_pool.entry(Pool { key, row }).or_default().push(at);
             }
         }
         let mut searches =
             Vec::from_iter(by_pool.into_iter().map(|(pool, items)| Search { pool, items, part: 0, later: 0..0 }));
         while !searches.is_empty() {
             let addresses = Vec::from_iter(searches.iter().map(|search| search.pool.address(search.part)));
-            let entries = store.cached(run, &addresses).await?;
+            let entries = store.cached(*run, &addresses).await?;
             for ((search, address), entry) in std::mem::take(&mut searches).into_iter().zip(addresses).zip(entries) {
                 let Some(entry) = entry else { continue };
-                searches.extend(search.take_from(Part::read(format, address, entry)?, wanted, &mut taken));
+                searches.extend(search.take_from(Part::read(*format, address, entry)?, wanted, rank, taken));
             }
         }
     }
-    Ok(taken)
+    Ok(())
 }
 
 impl Search {
     /// Returns itself if it must go on to the next part.
-    fn take_from(mut self, part: Part, wanted: &[Wanted], taken: &mut Taken) -> Option<Self> {
+    fn take_from(mut self, part: Part, wanted: &[Wanted], rank: usize, taken: &mut Taken) -> Option<Self> {
         let mut answers = part.answers;
-        let fingerprints = &wanted[self.items[0]].fingerprints;
+        let fingerprints = &wanted[self.items[0]].sources[rank].fingerprints;
         answers.retain(|answer| answer.fingerprint.is_none_or(|known| fingerprints.contains(&known)));
         // Each item first gets the answer from its own place, and only then do the others share out the rest.
         for needs_own_place in [true, false] {
             self.items.retain(|&item| {
                 let place = wanted[item].path.split_row().1;
                 let found = answers.iter().position(|answer| !needs_own_place || answer.place == place);
-                taken.results[item] = found.map(|at| answers.remove(at).result);
+                if let Some(Answer { result, fingerprint, id, .. }) = found.map(|at| answers.remove(at)) {
+                    let choice = wanted[item].sources[rank].choice;
+                    taken.found[item] = Found::Answer(Reused { result, choice, fingerprint, id });
+                }
                 found.is_none()
             });
         }

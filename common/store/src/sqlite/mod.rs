@@ -1,5 +1,6 @@
 //! Local mode's store. Any process may read and control the runs in a file, but only one may run them.
 
+mod kept;
 mod ledger;
 mod session;
 mod tables;
@@ -20,6 +21,8 @@ use parking_lot::Mutex;
 use rusqlite::{Connection, TransactionBehavior};
 use tokio::sync::Notify;
 
+use self::kept::Pointers;
+pub use self::kept::{POINTERS_SUFFIX, RunFolder};
 use self::ledger::Ledger;
 use self::session::SqliteSession;
 use self::tables::Tables;
@@ -35,7 +38,7 @@ const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 pub struct SqliteStore(Arc<Shared>);
 
 struct Shared {
-    is_on_disk: bool,
+    pointers: Pointers,
     database: Mutex<Connection>,
     /// Never locked while the database is in use, so that async code can lock it.
     ledger: Mutex<Ledger>,
@@ -53,20 +56,25 @@ impl SqliteStore {
         database.execute_batch(
             "PRAGMA synchronous = NORMAL; PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 4000",
         )?;
-        Self::over(database)
+        Self::over(database, Pointers::Beside(file.into(), RunFolder::new(file.with_file_name(""))))
     }
 
     pub fn in_memory() -> Result<Self> {
-        Self::over(Connection::open_in_memory()?)
+        Self::over(Connection::open_in_memory()?, Pointers::InMemory(Mutex::default()))
     }
 
-    fn over(database: Connection) -> Result<Self> {
+    /// Like one in memory, but SQLite moves it to a nameless file once it grows large.
+    pub fn temporary() -> Result<Self> {
+        Self::over(Connection::open("")?, Pointers::InMemory(Mutex::default()))
+    }
+
+    fn over(database: Connection, pointers: Pointers) -> Result<Self> {
         database.set_prepared_statement_cache_capacity(32);
         if !database.table_exists(None, "events")? {
             database.execute_batch(concat!("BEGIN IMMEDIATE;", include_str!("schema.sql"), "COMMIT"))?;
         }
         Ok(Self(Arc::new(Shared {
-            is_on_disk: database.path().is_some_and(|path| !path.is_empty()),
+            pointers,
             database: Mutex::new(database),
             ledger: Mutex::default(),
             inbox_changed: Notify::new(),
@@ -80,7 +88,11 @@ impl SqliteStore {
     pub fn copy(&self) -> Result<Self> {
         let mut database = Connection::open_in_memory()?;
         rusqlite::backup::Backup::new(&self.0.database.lock(), &mut database)?.step(-1)?;
-        let copy = Self::over(database)?;
+        let pointers = match &self.0.pointers {
+            Pointers::InMemory(chunks) => chunks.lock().clone(),
+            Pointers::Beside(..) => Vec::new(),
+        };
+        let copy = Self::over(database, Pointers::InMemory(pointers.into()))?;
         *copy.0.ledger.lock() = self.0.ledger.lock().clone();
         Ok(copy)
     }
@@ -91,6 +103,11 @@ impl SqliteStore {
         self.0.ledger.lock().quiet_period = Some(ledger::QuietPeriod::Unnoticed);
     }
 
+    /// Does to a run's cache what a leader's commit would, for a dry run's store in memory.
+    pub fn replace_cached(&self, run: RunKey, entries: &[(Digest, Option<Json>)]) -> Result<()> {
+        self.write(|tables| tables.replace_cached(run, entries))
+    }
+
     /// Waits until a write has failed, and says why.
     pub async fn broken(&self) -> &str {
         self.0.broken.wait().await
@@ -99,12 +116,11 @@ impl SqliteStore {
     /// Does work that uses the database. A file can keep it waiting for the disk or for another process, so that
     /// work goes to a blocking thread, where it also runs to its end if the caller gives up.
     async fn offload<T: Send + 'static>(&self, work: impl FnOnce(&Self) -> Result<T> + Send + 'static) -> Result<T> {
-        if !self.0.is_on_disk {
+        if let Pointers::InMemory(_) = self.0.pointers {
             return work(self);
         }
         let store = self.clone();
-        let done = tokio::task::spawn_blocking(move || work(&store)).await;
-        done.map_err(|error| StoreError::Refused(format!("cannot use the run's file: {error}")))?
+        on_blocking_thread(move || work(&store)).await
     }
 
     async fn read<T: Send + 'static>(&self, read: impl FnOnce(Tables) -> Result<T> + Send + 'static) -> Result<T> {
@@ -143,6 +159,11 @@ impl SqliteStore {
         })
         .await
     }
+}
+
+async fn on_blocking_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    let done = tokio::task::spawn_blocking(work).await;
+    done.map_err(|error| StoreError::Refused(format!("cannot use the run's file: {error}")))?
 }
 
 #[async_trait]

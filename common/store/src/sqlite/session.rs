@@ -3,12 +3,13 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use fanfold_common::ids::{CandidateId, Epoch, RunId, WorkerId};
-use fanfold_common::records::{AttemptReport, Commit, Cursor, Notice, Recovered, Workers};
+use fanfold_common::records::{AttemptReport, Commit, Cursor, Notice, Recovered, RunUpdate, Workers};
 use fanfold_common::time::Millis;
 
 use super::SqliteStore;
 use super::ledger::Ledger;
 use super::tables::Tables;
+use crate::reuse::encode_pointers;
 use crate::{LeaderSession, Result, Topic};
 
 pub struct SqliteSession {
@@ -51,6 +52,18 @@ impl SqliteSession {
         }
         Ok(())
     }
+}
+
+fn write_updates(store: &SqliteStore, tables: &Tables, updates: &[RunUpdate]) -> Result<()> {
+    for update in updates {
+        if tables.has_run(update.key)? {
+            tables.update(update)?;
+            if !update.pointers.is_empty() {
+                store.0.pointers.append(update.key, encode_pointers(&update.pointers))?;
+            }
+        }
+    }
+    Ok(())
 }
 
 #[async_trait]
@@ -105,8 +118,7 @@ impl LeaderSession for SqliteSession {
         self.fenced(|_| Ok(()))?;
         if !commit.runs.is_empty() {
             let updates = commit.runs.clone();
-            let write = move |tables: Tables| updates.iter().try_for_each(|update| tables.update(update));
-            self.store.offload(|store| store.write(write)).await?;
+            self.store.offload(move |store| store.write(|tables| write_updates(store, &tables, &updates))).await?;
         }
         self.store.0.ledger.lock().commit(commit);
         let changed = commit.runs.iter().filter(|run| run.notifies).map(|run| Topic::Run(run.key));

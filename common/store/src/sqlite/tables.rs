@@ -42,6 +42,14 @@ impl Tables<'_> {
         results.iter().try_for_each(add)
     }
 
+    pub fn replace_cached(&self, run: RunKey, entries: &[(Digest, Option<Json>)]) -> Result<()> {
+        let delete = "DELETE FROM stock WHERE run = ? AND key = ?";
+        entries.iter().try_for_each(|(key, entry)| match entry {
+            Some(entry) => self.cache(run, &[(*key, entry.clone())]),
+            None => self.execute(delete, params![Key(run), key.hex().as_str()]).map(drop),
+        })
+    }
+
     pub fn cached(&self, run: RunKey, key: Digest) -> Result<Option<Json>> {
         Ok(self
             .select(
@@ -112,25 +120,18 @@ impl Tables<'_> {
         Ok(())
     }
 
+    pub fn has_run(&self, run: RunKey) -> Result<bool> {
+        Ok(!self.select("SELECT 1 FROM bundles WHERE run = ?", [Key(run)], |_| Ok(()))?.is_empty())
+    }
+
     pub fn update(&self, update: &RunUpdate) -> Result<()> {
         let run = update.key;
-        if self.select("SELECT 1 FROM bundles WHERE run = ?", [Key(run)], |_| Ok(()))?.is_empty() {
-            return Ok(());
-        }
         self.fill(&update.slots)?;
         let mut record = self.0.prepare_cached("INSERT OR REPLACE INTO results VALUES (?, ?, ?)")?;
         for (row, result) in &update.results {
             record.execute(params![Key(run), *row as i64, encode(result)])?;
         }
-        for (key, rest) in &update.cache {
-            match rest {
-                Some(rest) => self.cache(run, &[(*key, rest.clone())])?,
-                None => {
-                    _ = self
-                        .execute("DELETE FROM stock WHERE run = ? AND key = ?", params![Key(run), key.hex().as_str()])?
-                }
-            }
-        }
+        self.replace_cached(run, &update.cache)?;
         if update.clear_events {
             self.execute("DELETE FROM events WHERE run = ?", [Key(run)])?;
         }
@@ -178,6 +179,15 @@ impl Tables<'_> {
     pub fn slots(&self, run: RunKey, page: Page) -> Result<Vec<(Path, Slot)>> {
         let read = |row: &Row| Ok((row.get::<_, String>(0)?.as_str().into(), decode(blob(row, 1)?)?));
         self.select("SELECT path, slot FROM slots WHERE run = ? AND page = ?", params![Key(run), page.0 as i64], read)
+    }
+
+    pub fn slots_at(&self, run: RunKey, paths: &[Path]) -> Result<Vec<Option<Slot>>> {
+        let sql = "SELECT slot FROM slots WHERE run = ? AND page = ? AND path = ?";
+        let slot_at = |path: &Path| {
+            let address = params![Key(run), Page::of_item(path).0 as i64, path.as_str()];
+            Ok(self.select(sql, address, |row| decode(blob(row, 0)?))?.pop())
+        };
+        paths.iter().map(slot_at).collect()
     }
 
     pub fn events(&self, run: RunKey, first: usize) -> Result<Vec<Vec<u8>>> {

@@ -43,6 +43,7 @@ impl LiveRun {
         };
         let token = Token::drawn_from(&mut context.random);
         let slot = self.address(id);
+        self.record_pointer(id, None, context);
         self.apply(id, Event::Admit(token), context);
         let message = Message {
             format: Message::FORMAT,

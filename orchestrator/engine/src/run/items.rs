@@ -50,6 +50,10 @@ impl LiveRun {
         let generation = self.controls.generation;
         let deadline_ms = self.items[id].deadline();
         let first = || (Attempt { copy, deadline_ms, ..Attempt::first(rendered.digest(), generation) }, rendered.retry);
+        let (step, queued) = self.node(id).item();
+        if self.items[id].request.is_none() && queued.is_findable(&step.policy) {
+            self.items[id].request = Some(rendered.request());
+        }
         let attempt = self.items[id].attempt.get_or_insert_with(first).0;
         Ok((rendered, attempt))
     }
@@ -90,11 +94,12 @@ impl LiveRun {
             self.has_reused = true;
             self.judge_slot(id, slot, Origin::Store, context);
         } else {
-            if self.spec.reuses {
+            if self.looks_up(id) {
                 self.render(id)?;
             }
             self.start_afresh(id, context);
         }
+        self.note_if_calling(id);
         Ok(())
     }
 
@@ -105,7 +110,7 @@ impl LiveRun {
     }
 
     pub(super) fn start_afresh(&mut self, id: NodeId, context: &mut Context) {
-        if self.spec.reuses { self.apply(id, Event::LookUp, context) } else { self.enqueue(id, context.now, context) }
+        if self.looks_up(id) { self.apply(id, Event::LookUp, context) } else { self.enqueue(id, context.now, context) }
     }
 
     /// Has an item wait for a permit, from the time `at` on.
@@ -182,6 +187,7 @@ impl LiveRun {
     }
 
     pub(super) fn forget_item(&mut self, id: NodeId, context: &mut Context) {
+        self.release_equals(id, context);
         self.forbidden.remove(id);
         self.undecided.swap_remove(&id);
         self.apply(id, Event::End, context);

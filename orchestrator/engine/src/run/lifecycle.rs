@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use fanfold_common::action::QueueName;
 use fanfold_common::ids::{Token, WorkerId};
+use fanfold_common::reuse::Request;
 use fanfold_common::slot::Attempt;
 use fanfold_common::time::Millis;
 use fanfold_language::policy::Retry;
@@ -88,6 +89,10 @@ pub struct Item {
     pub spares: Arc<[QueueName]>,
     /// The next attempt, or the one that is running. It is known once the action has been rendered.
     pub attempt: Option<(Attempt, Retry)>,
+    /// Known once the action has been rendered, if later runs can find its answer.
+    pub request: Option<Request>,
+    /// The choice of provider for which a pointer to its slot has been recorded.
+    pub pointed_choice: Option<u32>,
     /// What was wrong with the last answer.
     pub correction: Option<Box<str>>,
     /// Whether the same action failed before the latest `resume`, or in a kept run.
@@ -153,6 +158,8 @@ impl Items {
             first_queue,
             spares,
             has_met_trouble: false,
+            request: None,
+            pointed_choice: None,
             attempt: None,
             correction: None,
             has_failed_before: false,
@@ -167,7 +174,7 @@ impl Items {
         let old = std::mem::replace(&mut self.items.get_mut(id)?.state, Planned);
         self.leave(id, &old);
         let (new, command) = match (old, event) {
-            (Planned | Reported, Event::LookUp) => (Some(LookingUp), None),
+            (Planned | Reported | Parked, Event::LookUp) => (Some(LookingUp), None),
             (Planned | LookingUp | Reported | BackingOff { .. } | Parked, Event::Enqueue(position))
             | (Chosen(position), Event::PutBack) => (Some(Ready(position.clone())), Some(Command::Enqueue(position))),
             (Ready(position), Event::Choose) => (Some(Chosen(position)), None),

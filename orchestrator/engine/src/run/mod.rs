@@ -1,6 +1,7 @@
 //! One run in the leader's memory: it feeds rows to the planner, and takes the planner's items through their attempts.
 
 mod admit;
+mod dedupe;
 mod failing_steps;
 mod forbidden;
 mod items;
@@ -20,7 +21,7 @@ use fanfold_common::failure::Failure;
 use fanfold_common::limits::{MIB, ROW_BYTES};
 use fanfold_common::money::{Overruns, Usage};
 use fanfold_common::records::RunUpdate;
-use fanfold_common::run::{Controls, DesiredState, Origin, Page, RowResult, Run, Spec, State, Status};
+use fanfold_common::run::{Controls, DesiredState, Origin, Page, Row, RowResult, Run, Spec, State, Status};
 use fanfold_common::time::Millis;
 use fanfold_common::{Json, to_json};
 use fanfold_language::data::Value;
@@ -29,6 +30,7 @@ use fanfold_language::{Program, data};
 use indexmap::IndexMap;
 use rustc_hash::FxBuildHasher;
 
+use self::dedupe::Equals;
 use self::failing_steps::FailingSteps;
 use self::forbidden::Forbidden;
 use self::lifecycle::Items;
@@ -66,6 +68,7 @@ pub struct LiveRun {
     items: Items,
     failing_steps: FailingSteps,
     forbidden: Forbidden,
+    equals: Equals,
     undecided: IndexMap<NodeId, Undecided, FxBuildHasher>,
     /// The queues from which it has a result.
     answered_queues: Vec<QueueName>,
@@ -102,6 +105,7 @@ impl LiveRun {
             items: Items::default(),
             failing_steps: FailingSteps::new(status.paging.closed.clone()),
             forbidden: Forbidden::default(),
+            equals: Equals::default(),
             undecided: IndexMap::default(),
             answered_queues: Vec::new(),
             spent: Usage { cost: status.spent.cost + unaccounted, ..status.spent },
@@ -257,6 +261,9 @@ impl LiveRun {
     }
 
     fn start_row(&mut self, row: usize, input: &Json) {
+        if self.program.has_findable_answers {
+            self.rows.set_content(row, Row::content_of(input, &self.spec));
+        }
         let (path, input) = self.reader.stored(row, input);
         self.planner.start_row(row, path, input);
     }

@@ -174,6 +174,7 @@ impl LiveRun {
             self.observe(id, outcome, source, result.as_ref().err(), context);
         }
         self.count_ended(id, result.as_ref().err(), took_ms);
+        self.share_outcome(id, &result);
         // A reused result says nothing of the account as it is now, and a fallback would hide that it is shut.
         let is_reused = result.is_ok() && took_ms.is_none();
         if !(is_reused && self.node(id).item().0.policy.falls_back) {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use fanfold_common::Json;
-use fanfold_common::ids::Path;
+use fanfold_common::ids::{Path, RowContent};
 use fanfold_common::run::{Page, Paging, RowResult};
 use fanfold_common::slot::Slot;
 use fanfold_common::tally::Tally;
@@ -32,6 +32,7 @@ pub struct OpenPage {
 struct OpenRow {
     has_failed_before: bool,
     has_fallen_back: bool,
+    content: Option<RowContent>,
 }
 
 pub struct Rows {
@@ -100,7 +101,7 @@ impl Rows {
         let unfinished = rows
             .clone()
             .enumerate()
-            .map(|(at, row)| (row, OpenRow { has_failed_before: has_failed(at), has_fallen_back: false }))
+            .map(|(at, row)| (row, OpenRow { has_failed_before: has_failed(at), ..OpenRow::default() }))
             .collect();
         let input_bytes = inputs.iter().map(|input| input.get().len()).sum();
         self.input_bytes += input_bytes;
@@ -115,6 +116,16 @@ impl Rows {
         self.open.get_mut(&page)
     }
 
+    pub fn set_content(&mut self, row: usize, content: RowContent) {
+        if let Some(row) = self.page(Page::of(row)).and_then(|page| page.unfinished.get_mut(&row)) {
+            row.content = Some(content);
+        }
+    }
+
+    pub fn content(&self, row: usize) -> RowContent {
+        self.open.get(&Page::of(row)).and_then(|page| page.unfinished.get(&row)?.content).unwrap_or(0.into())
+    }
+
     /// A batch counts the rows in which something fell back, once they end. Any other run counts each fallback.
     pub fn note_fallback(&mut self, row: usize, is_batch: bool) {
         let Some(page) = self.open.get_mut(&Page::of(row)) else { return };
@@ -127,7 +138,7 @@ impl Rows {
     /// Returns whether the row completes a streak of new failures.
     pub fn end(&mut self, row: usize, result: &RowResult) -> bool {
         let page = self.open.get_mut(&Page::of(row)).expect("a page is open until its rows have ended");
-        let OpenRow { has_failed_before, has_fallen_back } = page.unfinished.remove(&row).unwrap_or_default();
+        let OpenRow { has_failed_before, has_fallen_back, .. } = page.unfinished.remove(&row).unwrap_or_default();
         page.tally.fell_back += usize::from(has_fallen_back);
         *match (&result.value, result.errors.is_empty()) {
             (None, _) => &mut page.tally.rows_failed,

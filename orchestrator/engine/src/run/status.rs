@@ -11,6 +11,7 @@ use fanfold_common::time::Millis;
 use fanfold_common::waiting::{Obstacle, WaitReason};
 
 use super::LiveRun;
+use super::reuse::can_be_looked_up;
 use crate::Context;
 use crate::observation::Observation;
 
@@ -25,6 +26,7 @@ impl LiveRun {
     /// Adds what has changed to the commit. Returns when the run next needs a turn, if nothing else gives it one.
     pub fn write_status(&mut self, other_runs: usize, context: &mut Context) -> Option<Millis> {
         self.pause_if_hopeless(context);
+        self.equals.forget_stored();
         let (stored, written_ms) = &self.stored;
         self.update.events = std::mem::take(&mut self.planner.events.lines);
         // Events are stored with the position that they have reached, which tells a successor what not to repeat.
@@ -63,8 +65,7 @@ impl LiveRun {
     }
 
     fn obstacle(&self, context: &Context) -> Option<(Obstacle, QueueName)> {
-        let looking_up =
-            self.items.pending_lookups().next().filter(|item| !context.scheduler.is_offered(&item.first_queue));
+        let looking_up = self.items.pending_lookups().next().filter(|item| !can_be_looked_up(item, context));
         let obstacle = looking_up
             .map(|item| (Obstacle::NoWorker, &item.first_queue))
             .or_else(|| context.scheduler.why_waiting(self.spec.key, context.now));

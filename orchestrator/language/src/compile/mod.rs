@@ -75,6 +75,7 @@ struct Compiler<'r> {
     gates: Vec<NonZeroU32>,
     has_estimates: bool,
     has_deadlines: bool,
+    has_findable_answers: bool,
     queues: IndexSet<QueueName>,
     /// The path of the step being compiled.
     label: fanfold_common::ids::Path,
@@ -98,6 +99,7 @@ impl<'r> Compiler<'r> {
             gates: Vec::new(),
             has_estimates: false,
             has_deadlines: false,
+            has_findable_answers: false,
             queues: IndexSet::new(),
             label: Default::default(),
             forms: FxHashMap::default(),
@@ -122,7 +124,9 @@ impl<'r> Compiler<'r> {
         let declared_name = self.form(0).and_then(|form| form.name.get().cloned());
         let name =
             declared_name.unwrap_or_else(|| Path::new(path).file_stem().unwrap_or_default().to_string_lossy().into());
-        let Self { bundle, rules, gates, has_estimates, has_deadlines, queues, templates, .. } = self;
+        let Self {
+            bundle, rules, gates, has_estimates, has_deadlines, has_findable_answers, queues, templates, ..
+        } = self;
         let reads = templates.values().flat_map(|template| &template.reads).map(|read| read.path.clone()).collect();
         Ok(Program {
             name,
@@ -132,6 +136,7 @@ impl<'r> Compiler<'r> {
             gates,
             has_estimates,
             has_deadlines,
+            has_findable_answers,
             input_fields,
             tested_fields,
             reads,

@@ -11,7 +11,7 @@ use crate::field::Field;
 use crate::form::{StepForm, written_action};
 use crate::policy::Policy;
 use crate::problem::{Kind, Problem, Span};
-use crate::program::{FanOut, Source, Step, Tolerance, Wait};
+use crate::program::{Action, FanOut, Source, Step, Tolerance, Wait};
 use crate::rules::Rules;
 use crate::template::Expr;
 
@@ -68,6 +68,7 @@ impl Compiler<'_> {
             self.names.levels.push(Level::Element { name: element.clone(), is_read: false });
         }
         let action = self.action(name, form, &policy, if fans_out { Tolerance::None } else { tolerance });
+        self.has_findable_answers |= matches!(&action, Some(Action::Queued(queued)) if queued.is_findable(&policy));
         let is_sound = action.is_some() && self.problems.len() == known_problems && !form.has_strays;
         if let (Some(element), Some(Level::Element { is_read: false, .. }), true) =
             (element, self.names.levels.last(), is_sound)
@@ -158,6 +159,8 @@ impl Compiler<'_> {
             timeout: form.timeout.copied().or(outer.timeout),
             deadline: form.deadline.copied().or(outer.deadline),
             retry: form.retry.copied().or(outer.retry),
+            cache: form.cache.copied().or(outer.cache),
+            dedupes: form.dedupe.copied().unwrap_or(outer.dedupes),
             gates,
             falls_back: form.fallback.is_written() || (outer.falls_back && !tolerates_elements),
         }

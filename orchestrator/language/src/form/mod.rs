@@ -101,6 +101,10 @@ form! {
         deadline "deadline": Duration,
         /// Attempts in all.
         retry "retry": Retry,
+        /// Whether an answer that a kept run has is reused. By default only a batch's calls to a model are.
+        cache "cache": bool,
+        /// Whether equal actions in one run make one call.
+        dedupe "dedupe": bool,
         /// The result to use in place of a final failure.
         fallback "fallback": Templated<Value>,
         /// Whether a failed element or nested step fails this step, or becomes null.

@@ -29,6 +29,8 @@ pub struct Options {
     pub origin: Origin,
     pub text_input: TextInput,
     pub offers: Vec<Offer>,
+    /// Ask again what kept runs have answered.
+    pub is_fresh: bool,
 }
 
 /// A run whose input is on its way to the store. Nothing runs until it is sealed.
@@ -131,29 +133,9 @@ impl Submission {
     /// Starts the run, or returns the one that has its id and content already.
     pub async fn seal(mut self, batch: Option<Batch>, options: Options) -> Result<Run> {
         self.cache().await?;
-        let Options { id, name, sources, jobs, priority, events, budget, origin, text_input, offers } = options;
-        let as_content = batch.clone().map(|mut batch| {
-            // Only a comma changes how the rows are read.
-            batch.decimal_marks.retain(|_, mark| matches!(mark, DecimalMark::Comma | DecimalMark::CommaOrPoint));
-            Batch { file: FileFacts::default(), ..batch }
-        });
-        let spec = Spec {
-            format: FORMAT,
-            id: id.unwrap_or_else(RunId::random),
-            key: self.key,
-            name,
-            bundle: Digest::of(self.bundle.get().as_bytes()),
-            content: self.content.update(&encode(&as_content)).finalize().into(),
-            created_ms: Clock::system().now(),
-            rows: self.rows(),
-            batch,
-            sources,
-            origin,
-            text_input,
-            offers,
-            reuses: self.is_reusing,
-        };
+        let Options { jobs, priority, events, budget, .. } = options;
         let controls = Controls { jobs, priority, events, budget, ..Controls::default() };
+        let spec = self.spec(batch, options);
         let client = self.client.clone();
         match patiently(|| client.store.submit(&spec, &controls, &self.bundle, &self.pending)).await {
             Ok(Submitted::Created) => return Ok(Run::new(spec, controls, None)),
@@ -166,6 +148,32 @@ impl Submission {
             owner if owner.spec.content != spec.content => Err(ClientError::Conflict(spec.id)),
             _ if events => client.record_events(&spec.id).await,
             owner => Ok(owner),
+        }
+    }
+
+    fn spec(&self, batch: Option<Batch>, options: Options) -> Spec {
+        let Options { id, name, sources, origin, text_input, offers, is_fresh, .. } = options;
+        let as_content = batch.clone().map(|mut batch| {
+            // Only a comma changes how the rows are read.
+            batch.decimal_marks.retain(|_, mark| matches!(mark, DecimalMark::Comma | DecimalMark::CommaOrPoint));
+            Batch { file: FileFacts::default(), ..batch }
+        });
+        Spec {
+            format: FORMAT,
+            id: id.unwrap_or_else(RunId::random),
+            key: self.key,
+            name,
+            bundle: Digest::of(self.bundle.get().as_bytes()),
+            content: self.content.clone().update(&encode(&as_content)).finalize().into(),
+            created_ms: Clock::system().now(),
+            rows: self.rows(),
+            batch,
+            sources,
+            origin,
+            text_input,
+            offers,
+            reuses: self.is_reusing,
+            is_fresh,
         }
     }
 

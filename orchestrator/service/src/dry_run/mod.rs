@@ -1,5 +1,6 @@
 //! `--dry-run`: plans every row with stand-ins for results, and says what the real run would call, cost and take.
 
+mod earlier;
 mod report;
 mod stand_ins;
 
@@ -9,24 +10,29 @@ use std::sync::Arc;
 use anyhow::Result;
 use fanfold_common::Json;
 use fanfold_common::action::{Action, Demand, QueueName};
-use fanfold_common::failure::{Failure, StepFailure};
-use fanfold_common::ids::Path;
+use fanfold_common::failure::StepFailure;
+use fanfold_common::ids::{Digest, Path, RowContent};
 use fanfold_common::money::{Money, Usage};
-use fanfold_common::records::{Limits, Offer, Wanted};
-use fanfold_common::run::Run;
+use fanfold_common::records::{Limits, Offer};
+use fanfold_common::reuse::{Source, Wanted};
+use fanfold_common::run::{Row, Run, Spec};
 use fanfold_common::slot::Attempt;
 use fanfold_engine::{PlannedItem, Replay};
 use fanfold_language::data::Value;
 use fanfold_language::rows::RowReader;
 use fanfold_language::{Program, data};
 use fanfold_runtime::config::Config;
-use fanfold_store::reuse::{NewRows, PrivateCache};
+use fanfold_store::sqlite::SqliteStore;
+use rustc_hash::FxHashSet;
 use serde_json::json;
+use tokio::runtime::Handle;
 
+use self::earlier::{Answers, Earlier};
 use self::stand_ins::{example, shapes};
 use crate::Client;
 use crate::client::Options;
 use crate::input::Input;
+use crate::submit::upload;
 
 const REQUESTS_SHOWN: usize = 5;
 const MODEL_SECONDS: f64 = 2.0;
@@ -49,13 +55,20 @@ struct Load {
     busy_seconds: f64,
 }
 
-struct Forecast<'c> {
-    config: &'c Config,
+struct Forecast {
+    config: Config,
     program: Arc<Program>,
+    spec: Spec,
     offers: Vec<Offer>,
-    cache: Option<PrivateCache>,
+    /// Absent if the store could not be reached.
+    earlier: Option<Earlier>,
+    answers: Answers,
     shapes: serde_json::Value,
     reused: usize,
+    /// The actions that would be called, and how many items repeat one of them, with and without `dedupe`.
+    actions: FxHashSet<Digest>,
+    deduped: usize,
+    repeated: usize,
     requests: Vec<(Path, Json)>,
     loads: BTreeMap<QueueName, Load>,
     rows: usize,
@@ -63,52 +76,57 @@ struct Forecast<'c> {
     first_error: Option<StepFailure>,
 }
 
+/// The run is submitted to a store that only this process has, so that its rows and answers are read as real ones are.
 pub async fn dry_run(
     program: Arc<Program>,
-    input: &Input,
-    options: &Options,
+    input: Input,
+    options: Options,
     reused: Option<(Client, Run)>,
-    config: &Config,
+    config: Config,
 ) -> Result<DryRun> {
-    let mut forecast = Forecast::new(program.clone(), config);
-    let mut replay = Replay::new(program.clone());
-    // Which answer goes to which row is known only once all rows are, so with `--reuse` they wait here.
-    let mut waiting = Vec::new();
-    let mut new_rows = NewRows::default();
-    match &input.each {
-        Some(path) => {
-            input.rows(path, &program, &mut |row, reader| {
-                let path = Path::default().element(forecast.rows + waiting.len());
-                if reused.is_some() {
-                    new_rows.push(&row);
-                    waiting.push((path, reader.row(&row)));
-                } else {
-                    forecast.plan(&mut replay, path, reader.row(&row));
-                }
-                Ok(())
-            })?;
-        }
-        None => {
-            let whole = data::parse_stored(input.whole(&program)?.get())?;
-            waiting.push((Path::default(), RowReader::new(program, None, input.text_input()).whole(whole)));
-        }
-    }
+    let store = SqliteStore::temporary()?;
+    let client = Client::new(Arc::new(store.clone()));
+    let mut submission = client.begin(&program.bundle);
     if let Some((client, run)) = reused {
-        forecast.cache = Some(PrivateCache::copy(client.store(), &run, new_rows).await?);
+        submission.reuse(client, run);
     }
-    waiting.into_iter().for_each(|(path, input)| forecast.plan(&mut replay, path, input));
-    Ok(DryRun { findings: forecast.findings(options), requests: forecast.requests })
+    let options = Options { text_input: input.text_input(), ..options };
+    let batch = match input.each {
+        Some(_) => Some(upload(input, program.clone(), &mut submission).await?),
+        None => submission.push_input(input.whole(&program)?).await.map(|()| None)?,
+    };
+    let spec = submission.seal(batch, options.clone()).await?.spec;
+    let earlier =
+        Earlier::of(&config).await.inspect_err(|error| tracing::warn!("no kept run is counted: {error:#}")).ok();
+    let mut forecast = Forecast::new(program, spec, Answers::new(store, earlier.as_ref()), earlier, config);
+    let runtime = Handle::current();
+    let planning = tokio::task::spawn_blocking(move || {
+        let mut replay = Replay::new(forecast.program.clone());
+        let reader = RowReader::of(forecast.program.clone(), &forecast.spec);
+        for page in forecast.spec.pages() {
+            for input in runtime.block_on(client.page(&forecast.spec, page))?.0 {
+                forecast.plan(&mut replay, &reader, &input);
+            }
+        }
+        Ok(DryRun { findings: forecast.findings(&options), requests: forecast.requests })
+    });
+    planning.await?
 }
 
-impl<'c> Forecast<'c> {
-    fn new(program: Arc<Program>, config: &'c Config) -> Self {
+impl Forecast {
+    fn new(program: Arc<Program>, spec: Spec, answers: Answers, earlier: Option<Earlier>, config: Config) -> Self {
         Self {
+            offers: config.offers().collect(),
             config,
             shapes: shapes(&program),
             program,
-            offers: config.offers().collect(),
-            cache: None,
+            spec,
+            earlier,
+            answers,
             reused: 0,
+            actions: FxHashSet::default(),
+            deduped: 0,
+            repeated: 0,
             requests: Vec::new(),
             loads: BTreeMap::new(),
             rows: 0,
@@ -125,32 +143,37 @@ impl<'c> Forecast<'c> {
         self.offer(queue).map(|offer| offer.limits).unwrap_or_default()
     }
 
-    fn plan(&mut self, replay: &mut Replay, path: Path, input: Result<Value, Failure>) {
-        let errors = replay.row(self.rows, path, input, |item| Some((0, Ok(self.count(&item))))).errors;
+    fn plan(&mut self, replay: &mut Replay, reader: &RowReader, input: &Json) {
+        let row = Row::content_of(input, &self.spec);
+        let (path, input) = reader.stored(self.rows, input);
+        let errors = replay.row(self.rows, path, input, |item| Some((0, Ok(self.count(&item, row))))).errors;
         self.rows += 1;
         self.cut_short += usize::from(!errors.is_empty());
         self.first_error = self.first_error.take().or(errors.into_iter().next());
     }
 
-    fn reusable(&self, item: &PlannedItem) -> Option<Json> {
-        let cache = self.cache.as_ref()?;
-        let offer = self.offer(&item.queue);
-        let attempt = Attempt { copy: item.copy, ..Attempt::first(item.rendered.digest(), 0) };
-        cache.take(Wanted {
-            key: attempt.reuse_key(offer.and_then(|offer| offer.version.as_deref())),
-            path: item.path.clone(),
-            fingerprints: offer.and_then(|offer| offer.fingerprint).into_iter().collect(),
-        })
+    fn reusable(&mut self, item: &PlannedItem, attempt: Attempt, row: RowContent) -> Option<Json> {
+        let request = item.caching.applies_to(&self.spec).then(|| item.rendered.request());
+        if request.is_none() && !self.spec.reuses {
+            return None;
+        }
+        let source = |(queue, choice)| {
+            let offer = self.offer(queue);
+            let fingerprints = offer.and_then(|offer| offer.fingerprint).into_iter().collect();
+            Source { choice, version: offer.and_then(|offer| offer.version.clone()), fingerprints }
+        };
+        let sources = [&item.queue].into_iter().chain(&*item.spares).zip(0..).map(source).collect();
+        self.answers
+            .take(&self.spec, Wanted { path: item.path.clone(), row, attempt, request, dedupes: false, sources })
     }
 
-    /// Returns a stand-in for the item's result.
-    fn count(&mut self, item: &PlannedItem) -> Value {
-        if let Some(result) = self.reusable(item) {
+    /// Returns the item's result, or a stand-in for it.
+    fn count(&mut self, item: &PlannedItem, row: RowContent) -> Value {
+        let attempt = Attempt { copy: item.copy, ..Attempt::first(item.rendered.digest(), 0) };
+        let is_repeat = (item.dedupes || item.rendered.demand.is_some()) && !self.actions.insert(attempt.dedupe_key());
+        if let Some(result) = self.reusable(item, attempt, row) {
             self.reused += 1;
             return data::parse(result.get()).unwrap_or_default();
-        }
-        if self.requests.len() < REQUESTS_SHOWN {
-            self.requests.push((item.path.clone(), item.rendered.action.clone()));
         }
         let unknown = json!(format!("<the result of {}>", item.path));
         let (seconds, result) = match serde_json::from_str(item.rendered.action.get()) {
@@ -166,18 +189,33 @@ impl<'c> Forecast<'c> {
                 (OTHER_SECONDS, shape.filter(|shape| shape.is_object()).cloned().unwrap_or(unknown))
             }
         };
-        let price = self.limits(&item.queue).price;
+        if is_repeat && item.dedupes {
+            self.deduped += 1;
+        } else {
+            self.repeated += usize::from(is_repeat);
+            self.count_call(item, seconds);
+        }
+        data::parse(&result.to_string()).unwrap_or_default()
+    }
+
+    fn count_call(&mut self, item: &PlannedItem, usual_seconds: f64) {
+        if self.requests.len() < REQUESTS_SHOWN {
+            self.requests.push((item.path.clone(), item.rendered.action.clone()));
+        }
+        let prices =
+            Vec::from_iter([&item.queue].into_iter().chain(&*item.spares).map(|queue| self.limits(queue).price));
+        let worst =
+            |demand: Demand| prices.iter().map(|price| demand.reservation(*price).cost).max().unwrap_or_default();
         let load = self.loads.entry(item.queue.clone()).or_default();
         load.items += 1;
         if let Some(demand) = item.rendered.demand {
-            let retries = f64::from(item.rendered.retry.attempts - 1);
-            let first = demand.reservation(price).cost;
-            let later = demand.corrected(Demand::LONGEST_CORRECTION).reservation(price).cost;
-            load.usage += demand.estimate(price);
-            load.most_without_retries += first;
-            load.most += first + Money::from_dollars(retries * later.dollars());
+            let retry = item.rendered.retry;
+            let later = if retry.may_add_room { demand.with_more_room() } else { demand };
+            let later = worst(later.corrected(Demand::LONGEST_CORRECTION));
+            load.usage += demand.estimate(prices[0]);
+            load.most_without_retries += worst(demand);
+            load.most += worst(demand) + Money::from_dollars(f64::from(retry.attempts - 1) * later.dollars());
         }
-        load.busy_seconds += if item.estimate > 0 { item.estimate as f64 / 1000.0 } else { seconds };
-        data::parse(&result.to_string()).unwrap_or_default()
+        load.busy_seconds += if item.estimate > 0 { item.estimate as f64 / 1000.0 } else { usual_seconds };
     }
 }

@@ -4,6 +4,9 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use fanfold_common::action::QueueName;
+use fanfold_common::found_limit::FoundLimit;
+use fanfold_common::ids::RunId;
+use fanfold_common::limits::DEFAULT_QUEUE_CONCURRENCY;
 use fanfold_common::money::Money;
 use fanfold_common::records::Limits;
 
@@ -11,7 +14,7 @@ use super::stand_ins::LIST_LENGTH;
 use super::{Forecast, Load, MODEL_SECONDS, OTHER_SECONDS};
 use crate::client::Options;
 
-impl Forecast<'_> {
+impl Forecast {
     pub(super) fn findings(&self, options: &Options) -> Vec<(String, String)> {
         let mut lines = vec![("rows".to_owned(), self.rows.to_string()), ("items".into(), self.items().to_string())];
         for (queue, Load { items, usage, .. }) in &self.loads {
@@ -32,7 +35,9 @@ impl Forecast<'_> {
             )
         });
         let facts = [
-            ("reused", (self.reused > 0).then(|| format!("{} more items", self.reused))),
+            ("reused", (self.reused > 0).then(|| format!("{} reused, beyond these items", self.reused))),
+            ("dedupe", self.dedupe()),
+            ("limit", self.found_limits()),
             ("cost", self.cost(options)),
             ("uncounted", self.unpriced()),
             ("time", Some(self.time(options))),
@@ -41,6 +46,24 @@ impl Forecast<'_> {
         ];
         lines.extend(facts.into_iter().filter_map(|(label, fact)| Some((label.to_owned(), fact?))));
         lines
+    }
+
+    fn dedupe(&self) -> Option<String> {
+        let saved = (self.deduped > 0).then(|| format!("saves {} calls, beyond these items", self.deduped));
+        let unsaved = (self.repeated > 0).then(|| format!("`dedupe: true` would save {} calls", self.repeated));
+        Some(Vec::from_iter(saved.into_iter().chain(unsaved)).join("; ")).filter(|text| !text.is_empty())
+    }
+
+    fn found_limit(&self, queue: &QueueName) -> Option<&(FoundLimit, RunId)> {
+        self.earlier.as_ref()?.limits.get(&queue.to_string())
+    }
+
+    fn found_limits(&self) -> Option<String> {
+        let describe = |queue| match self.found_limit(queue) {
+            Some((found, run)) => Some(format!("{queue}: {found}, as run {run} found")),
+            None => matches!(queue, QueueName::Provider(_)).then(|| format!("{queue}: no run has found it yet")),
+        };
+        Some(Vec::from_iter(self.loads.keys().filter_map(describe)).join("; ")).filter(|text| !text.is_empty())
     }
 
     fn items(&self) -> usize {
@@ -98,13 +121,26 @@ impl Forecast<'_> {
         let mut limits = vec![(busy / at_once, format!("the cap of {cap} at once"))];
         for (queue, Load { items, usage, busy_seconds, .. }) in &self.loads {
             let Limits { concurrency, rpm, tpm, .. } = self.limits(queue);
-            for (setting, limit, work) in [
-                ("concurrency", concurrency.map(|most| most.get().into()), *busy_seconds),
-                ("rpm", rpm.map(|rpm| rpm.get().into()), *items as f64 * 60.0),
-                ("tpm", tpm.map(|tpm| tpm.get()), usage.tokens() as f64 * 60.0),
+            let found = self.found_limit(queue).map(|(found, _)| *found).unwrap_or_default();
+            let is_cap_set =
+                self.config.concurrency.is_some() || options.jobs.is_some() && self.config.redis_url.is_none();
+            let has_default = !is_cap_set && concurrency.is_none() && found.at_once.is_none();
+            let default = match queue {
+                QueueName::Provider(_) => "starting concurrency",
+                _ => "default concurrency",
+            };
+            let requests = *items as f64 * 60.0;
+            let tokens = usage.tokens() as f64 * 60.0;
+            for (name, limit, work) in [
+                ("`concurrency`", concurrency.map(|most| most.get().into()), *busy_seconds),
+                ("`rpm`", rpm.map(|rpm| rpm.get().into()), requests),
+                ("`tpm`", tpm.map(|tpm| tpm.get()), tokens),
+                (default, has_default.then_some(DEFAULT_QUEUE_CONCURRENCY.into()), *busy_seconds),
+                ("found concurrency", found.at_once.filter(|_| !is_cap_set), *busy_seconds),
+                ("found rpm", found.rpm, requests),
+                ("found tpm", found.tpm, tokens),
             ] {
-                limits
-                    .extend(limit.map(|limit: u64| (work / limit as f64, format!("{queue}'s `{setting}` of {limit}"))));
+                limits.extend(limit.map(|limit: u64| (work / limit as f64, format!("{queue}'s {name} of {limit}"))));
             }
         }
         let (seconds, limit) = limits.into_iter().max_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or_default();

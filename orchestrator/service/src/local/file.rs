@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use fanfold_common::ids::RunId;
 use fanfold_common::run::{Run, State};
-use fanfold_store::sqlite::SqliteStore;
+use fanfold_store::sqlite::{POINTERS_SUFFIX, SqliteStore};
 
 use crate::Client;
 use crate::client::ClientError;
@@ -63,7 +63,9 @@ impl Location {
     }
 
     pub fn remove(&self) -> Result<()> {
-        ["", "-wal", "-shm", RUNNING, UPLOADING].iter().try_for_each(|suffix| remove(&self.beside(suffix)))
+        [POINTERS_SUFFIX, "", "-wal", "-shm", RUNNING, UPLOADING]
+            .iter()
+            .try_for_each(|suffix| remove(&self.beside(suffix)))
     }
 }
 

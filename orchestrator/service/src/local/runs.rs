@@ -12,6 +12,7 @@ use fanfold_common::run::{Run, Upload};
 use fanfold_common::time::millis;
 use fanfold_runtime::clock::Clock;
 use fanfold_runtime::config::Config;
+use fanfold_store::sqlite::RunFolder;
 
 use super::file::{Location, RunFile};
 use crate::client::ClientError;
@@ -31,6 +32,21 @@ pub struct UploadLock(#[expect(dead_code, reason = "it holds the lock")] File);
 impl LocalRuns {
     pub fn new(config: &Config) -> Self {
         Self { folder: config.state_dir.join(&config.namespace), retention: config.retention() }
+    }
+
+    pub fn kept(&self) -> RunFolder {
+        RunFolder::new(self.folder.clone())
+    }
+
+    /// The runs that were written last, newest first.
+    pub async fn latest(&self, count: usize) -> Result<Vec<Run>> {
+        let mut ids = self.ids()?;
+        ids.sort_by_cached_key(|id| std::cmp::Reverse(modified(&self.locate(id).0)));
+        let mut runs = Vec::new();
+        for file in ids.iter().take(count).filter_map(|id| self.open(id).ok()) {
+            runs.extend(file.run().await.ok());
+        }
+        Ok(runs)
     }
 
     fn locate(&self, id: &RunId) -> Location {
