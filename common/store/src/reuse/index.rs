@@ -29,7 +29,8 @@ struct Stored<'p> {
 }
 
 pub fn encode_pointers(pointers: &[Pointer]) -> Vec<u8> {
-    pointers.iter().fold(Vec::new(), |bytes, pointer| {
+    let mut bytes = Vec::new();
+    for pointer in pointers {
         let stored = Stored {
             key: u128::from(pointer.key).to_be_bytes(),
             row: u64::from(pointer.row).to_be_bytes(),
@@ -38,8 +39,9 @@ pub fn encode_pointers(pointers: &[Pointer]) -> Vec<u8> {
             max_tokens: pointer.max_tokens,
             path: pointer.path.as_str(),
         };
-        postcard::to_extend(&stored, bytes).expect("a vector takes any length")
-    })
+        postcard::to_extend(&stored, &mut bytes).expect("a vector takes any length");
+    }
+    bytes
 }
 
 /// A pointer, and the run that recorded it.

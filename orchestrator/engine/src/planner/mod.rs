@@ -100,7 +100,7 @@ pub struct Place {
     pub path: Path,
     pub scope: Scope,
     /// The row, then each member's or element's index on the way here. It sorts in plan order.
-    position: SmallVec<[u32; 4]>,
+    position: SmallVec<u32, 4>,
     pace: Pace,
     /// Which copy this is, under the `repeat`s around it.
     pub copy: u32,

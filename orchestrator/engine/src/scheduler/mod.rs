@@ -34,10 +34,10 @@ pub use self::queue_state::{Call, QueueState};
 
 /// The longest remaining path first, and then plan order.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Order(Reverse<Millis>, SmallVec<[u32; 4]>);
+pub struct Order(Reverse<Millis>, SmallVec<u32, 4>);
 
 impl Order {
-    pub fn new(remaining: Millis, position: SmallVec<[u32; 4]>) -> Self {
+    pub fn new(remaining: Millis, position: SmallVec<u32, 4>) -> Self {
         Self(Reverse(remaining), position)
     }
 }
