@@ -1,6 +1,6 @@
 //! One process of a handler: the requests that it has been sent, its answers and its log.
 
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use fanfold_common::failure::Code;
@@ -266,7 +266,14 @@ async fn read_answers(stdout: ChildStdout, shared: &Shared, in_flight: usize) ->
                 state.add_to_log(&line);
                 correction_due.get_or_insert(Instant::now() + CORRECTION_TIMEOUT);
             }
-            Line::Log => state.add_to_log(&line),
+            Line::Log => {
+                // A handler that prints its results bare would otherwise just seem to hang.
+                static NOTED: Once = Once::new();
+                if !line.trim_ascii().is_empty() {
+                    NOTED.call_once(|| tracing::warn!("a handler printed a line that is not an answer; `show` has it"));
+                }
+                state.add_to_log(&line);
+            }
         }
     }
 }
