@@ -1,6 +1,9 @@
-//! Random kills of everything, under load. `make chaos` raises the numbers.
+//! Random kills of everything, and outages of the service, under load. `make chaos` raises the numbers.
 
 use std::collections::HashSet;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use crate::harness::{Site, names};
 use crate::servers::{Server, until};
@@ -20,8 +23,22 @@ fn random_kills_lose_nothing_and_repeat_only_what_was_in_flight() {
     site.staff();
     site.orchestrator();
     site.write("rows.txt", names(items).join("\n"));
-    let workflow = "steps: {echo: {http: {service: witness, query: {id: '{{ input.line }}', ms: 20}}}}";
+    let workflow = "steps: {echo: {cache: true, http: {service: witness, query: {id: '{{ input.line }}', ms: 20}}}}";
     site.write("w.yaml", workflow);
+    site.write("earlier.txt", Vec::from_iter(names(items).into_iter().step_by(10)).join("\n"));
+    site.cli("run w.yaml --each earlier.txt").expect(0, &[]);
+    let refused = Arc::new(AtomicUsize::new(0));
+    let is_down = Arc::new(AtomicBool::new(false));
+    site.witness.answer({
+        let refused = refused.clone();
+        let is_down = is_down.clone();
+        move |call| {
+            let is_refused = is_down.load(Relaxed);
+            refused.fetch_add(is_refused.into(), Relaxed);
+            if is_refused { call.echo().status(503) } else { call.echo() }
+        }
+    });
+    let answered = |site: &Site| site.witness.count() - refused.load(Relaxed);
     let run = site.spawn("run w.yaml --each rows.txt");
 
     let mut random = fastrand::Rng::with_seed(seed as u64);
@@ -31,7 +48,13 @@ fn random_kills_lose_nothing_and_repeat_only_what_was_in_flight() {
     let mut allowed = 0;
     for (round, victim) in victims.into_iter().enumerate() {
         let due = (round + 1) * items / (kills + 2);
-        until("work goes on", || (site.witness.count() >= due).then_some(()));
+        until("work goes on", || (answered(&site) >= due).then_some(()));
+        // Every third kill comes in the middle of an outage.
+        if round % 3 == 1 {
+            let before = refused.load(Relaxed);
+            is_down.store(true, Relaxed);
+            until("calls are refused", || (refused.load(Relaxed) >= before + CAP / 2).then_some(()));
+        }
         match victim {
             "worker" => {
                 site.workers.swap_remove(random.usize(..2));
@@ -49,15 +72,17 @@ fn random_kills_lose_nothing_and_repeat_only_what_was_in_flight() {
                 site.orchestrators.iter_mut().chain(&mut site.workers).for_each(|process| process.wait_for_ready(true));
             }
         }
+        is_down.store(false, Relaxed);
         allowed += if matches!(victim, "worker" | "redis") { CAP } else { 0 };
     }
 
-    let rows = run.finish().rows(0);
+    let rows = run.finish().expect(0, &[&format!("{} reused", items / 10)]).rows(0);
     assert!(
         rows.len() == items
             && rows.iter().zip(names(items)).all(|(row, name)| row["line"] == name && row["echo"] == name)
     );
-    let (calls, peak) = (site.witness.count(), site.witness.peak());
+    let calls = answered(&site);
+    let peak = site.witness.peak();
     println!(
         "{items} items, {kills} kills, seed {seed}: {} repeats of {allowed} allowed, at most {peak} of {CAP} at once",
         calls - items

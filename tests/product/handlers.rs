@@ -17,7 +17,9 @@ while read -r line; do
     *'"hang"'*) ;;
     *'"freeze"'*) sleep 600 ;;
     *'"die"'*'"attempt":1'*) echo 'out of luck' >&2; exit 7 ;;
-    *'"chatter"'*) echo 'loading the model' ;;
+    *'"chatter"'*) echo 'a stray print'; echo 'a log line' >&2; echo "{\"id\": $id, \"output\": 1}" ;;
+    *'"faulty"'*) echo "{'id': $id, 'output': 1}" ;;
+    *'"quit"'*) echo ran >> quits; exit 0 ;;
     *'"refuse"'*) echo "{\"id\": $id, \"error\": \"no such user\", \"retry\": false}" ;;
     *'"env"'*) echo "{\"id\": $id, \"output\": [${#GIVEN}, ${#TEST_SECRET}]}" ;;
     *) echo "{\"id\": $id, \"output\": $$}" ;;
@@ -41,7 +43,9 @@ in_both_modes! {
         assert_eq!(site.run(CALL, "", json!(["env"])).value(0), json!([[crate::harness::SECRET.len(), 0]]));
         let revived = site.run(CALL, "", json!(["die"])).expect(0, &[]);
         assert!(revived.events[1]["error"]["message"].as_str().unwrap().ends_with("7 before it answered: out of luck"));
-        site.run(CALL, "", json!(["chatter"])).expect(1, &["invalid_output", "standard error", "loading the model"]);
+        assert_eq!(site.run(CALL, "--id chatty", json!(["chatter"])).value(0), json!([1]));
+        let shown = site.cli("show chatty").out;
+        assert!(shown.contains("a stray print") && shown.contains("a log line"), "{shown}");
         assert!(site.run(CALL, "", json!(["refuse"])).expect(1, &["no such user"]).paths("retrying").is_empty());
     }
 }
@@ -60,6 +64,38 @@ fn one_process_takes_several_items_and_is_told_to_cancel_one() {
 
     site.run(&CALL.replace("2s", "200ms"), "", json!(["freeze"])).expect(1, &["timeout"]);
     assert_ne!(site.run(CALL, "", json!(["pid"])).value(0)[0], before[0]);
+}
+
+const CALL_ONCE: &str =
+    "steps: {a: {for_each: '{{ input }}', call: {handler: h, with: '{{ item }}'}}}\noutput: '{{ a }}'";
+
+#[test]
+fn a_faulty_answer_and_an_exit_in_the_middle_of_an_item_fail_it_once() {
+    let mut site = Site::local();
+    with_handler(&mut site, "");
+    site.run(CALL_ONCE, "", json!(["faulty"])).expect(1, &["invalid_output", "'output': 1"]);
+    site.run(CALL_ONCE, "-j 1", json!(["pid", "quit"])).expect(1, &["handler_died"]);
+    assert_eq!(site.read("quits"), "ran\n");
+}
+
+#[test]
+fn a_handler_that_retires_between_items_loses_none_and_repeats_none() {
+    for settings in ["", "in_flight = 4"] {
+        let mut site = Site::local();
+        with_handler(&mut site, settings);
+        site.write("handler.sh", SCRIPT.replace("done", "echo \"$id\" >> served; sleep 0.01; exit 0\ndone"));
+        assert_eq!(site.run(CALL_ONCE, "-j 4", json!(vec!["pid"; 60])).value(0).as_array().unwrap().len(), 60);
+        let served = site.read("served");
+        assert_eq!(std::collections::HashSet::<&str>::from_iter(served.lines()).len(), served.lines().count());
+    }
+}
+
+#[test]
+fn a_slow_start_does_not_count_against_the_timeout() {
+    let mut site = Site::local();
+    with_handler(&mut site, "");
+    site.write("handler.sh", format!("sleep 3\n{SCRIPT}"));
+    assert!(site.run(CALL, "", json!(["pid"])).expect(0, &[]).paths("retrying").is_empty());
 }
 
 struct Doubler;

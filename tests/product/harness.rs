@@ -41,6 +41,7 @@ pub fn calls(count: usize, ms: u64) -> Value {
 pub struct Site {
     pub orchestrators: Vec<Process>,
     pub workers: Vec<Process>,
+    /// Zero leaves it unset.
     pub cap: usize,
     pub lease: &'static str,
     /// Lines at the top of the configuration, and lines at the end of `[services.witness]`.
@@ -108,7 +109,8 @@ impl Site {
     pub fn spawn_with(&mut self, command: &mut Command) -> Process {
         if self.started == 0 {
             let Self { namespace, cap, lease, settings: (top, service), witness, .. } = &*self;
-            let head = format!("namespace = '{namespace}'\nconcurrency = {cap}\nlease = '{lease}'\n{top}");
+            let cap = if *cap > 0 { format!("concurrency = {cap}") } else { String::new() };
+            let head = format!("namespace = '{namespace}'\n{cap}\nlease = '{lease}'\n{top}");
             self.write("fanfold.toml", format!("{head}\n[services.witness]\nbase_url = '{}'\n{service}", witness.url));
         }
         self.started += 1;

@@ -122,3 +122,21 @@ fn a_backlog_stays_in_the_broker_and_long_runs_are_answered_after_a_crash() {
     assert_eq!(site.witness.count(), 100);
     until("nothing is owed", || (site.redis::<usize>(&["SCARD", &owed]) == 0).then_some(()));
 }
+
+#[test]
+fn an_intake_goes_on_by_itself_after_an_outage_or_a_refused_key() {
+    for (status, words) in [(503, "different items fail alike"), (401, "check its key")] {
+        let mut site = offering(Site::fleet());
+        let requester = Requester::of(&site);
+        let results = format!("{}.results", site.namespace);
+        site.witness.answer(move |call| call.echo().status(status));
+        site.staff();
+        for name in names(40) {
+            requester.send(&name, BasicProperties::default(), json!({"ids": [name], "ms": 0}));
+        }
+        until("the runs say why they wait", || site.cli("runs --json").out.contains(words).then_some(()));
+        site.witness.answer(crate::witness::Call::echo);
+        let replies = requester.replies(&results, 40);
+        assert!(replies.iter().all(|(name, reply)| reply["result"] == json!([name])), "{replies:?}");
+    }
+}

@@ -156,8 +156,8 @@ fn reuse_reaches_through_a_run_that_did_not_finish_and_a_dry_run_counts_it() {
             "steps: {a: {llm: {prompt: '{{ input[0] }}'}}, b: {needs: [a], llm: {prompt: '{{ input[1] }}'}}}";
         site.run(workflow, "--id trial", json!(["x", "kept"])).expect(0, &[]);
         site.run(workflow, "--id stuck --reuse trial --budget 0", json!(["y", "kept"])).expect(3, &[]);
-        assert!(site.run(workflow, "--reuse stuck --dry-run", json!(["y", "kept"])).out.contains("1 more items"));
-        site.run(workflow, "--reuse stuck", json!(["y", "kept"])).expect(0, &["1 items reused"]);
+        assert!(site.run(workflow, "--reuse stuck --dry-run", json!(["y", "kept"])).out.contains("1 reused"));
+        site.run(workflow, "--reuse stuck", json!(["y", "kept"])).expect(0, &["1 reused"]);
         assert_eq!(site.witness.count(), 3);
     }
 }

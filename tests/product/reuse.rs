@@ -23,7 +23,7 @@ in_both_modes! {
         first.reverse();
         first[597] = json!("600");
         let dry = site.batch(SAME_PROMPT, &lines, "--reuse old --dry-run").out;
-        assert!(dry.contains("1 calls") && dry.contains("599 more items"), "{dry}");
+        assert!(dry.contains("1 calls") && dry.contains("599 reused"), "{dry}");
         assert_eq!(site.batch(SAME_PROMPT, &lines, "--reuse old").column(0), first);
         assert_eq!(site.witness.count(), 601);
     }
@@ -33,10 +33,10 @@ in_both_modes! {
         site.witness.answer(|call| says(call.number));
         site.batch(SAME_PROMPT, &names(600), "--id old").expect(0, &[]);
         let others = Vec::from_iter((0..700).map(|row| format!("other {row}")));
-        site.batch(SAME_PROMPT, &others, "--id stuck --reuse old --budget 0").expect(3, &["600 items reused"]);
+        site.batch(SAME_PROMPT, &others, "--id stuck --reuse old --budget 0").expect(3, &["600 reused"]);
         assert_eq!(distinct(&site.batch(SAME_PROMPT, &others, "--reuse stuck").column(0)), 700);
         assert_eq!(distinct(&site.cli("resume stuck --budget 100").column(0)), 700);
-        assert_eq!(site.witness.count(), 800);
+        assert_eq!(site.witness.count(), 700);
     }
 
     fn an_id_is_joined_aloud_and_refused_for_another_model(site) {
@@ -93,7 +93,7 @@ fn nothing_is_reused_from_another_address_but_a_new_key_changes_nothing() {
         ("FANFOLD_SERVICES__WITNESS__QUERY__REGION", "us".into(), 1),
     ] {
         let outcome = site.with_env(name, value, |site| site.run(workflow, "--reuse old", Value::Null));
-        outcome.expect(0, &[&format!("{reused} items reused")]);
+        outcome.expect(0, &[&format!("{reused} reused")]);
     }
 }
 
@@ -106,7 +106,7 @@ fn an_edited_handler_reuses_nothing_unless_its_version_says_that_it_may() {
         let workflow = "steps: {a: {call: {handler: h}}}";
         site.write("h.sh", script(1));
         site.run(workflow, "--id old", Value::Null).expect(0, &[]);
-        site.run(workflow, "--reuse old", Value::Null).expect(0, &["1 items reused"]);
+        site.run(workflow, "--reuse old", Value::Null).expect(0, &["1 reused"]);
         site.write("h.sh", script(2));
         assert_eq!(site.run(workflow, "--reuse old", Value::Null).value(0)["a"], expected);
     }

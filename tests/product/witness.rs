@@ -104,13 +104,17 @@ pub struct Witness {
 
 impl Witness {
     pub fn start() -> Self {
+        Self::on(0)
+    }
+
+    pub fn on(port: u16) -> Self {
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let record = Arc::new(Record {
             calls: Mutex::default(),
             script: Mutex::new(Box::new(Call::echo)),
             released: Default::default(),
         });
-        let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+        let listener = runtime.block_on(tokio::net::TcpListener::bind(("127.0.0.1", port))).unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
         let routes = axum::Router::new()
             .fallback(serve)

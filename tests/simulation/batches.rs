@@ -1,11 +1,14 @@
-//! A budget, and a batch of several pages, while processes fail.
+//! Budgets, batches, outages and reuse, while processes fail.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use fanfold::{Money, Options, Program, Resume, Run, State, to_json};
+use fanfold_common::failure::{Code, Failure};
 use fanfold_common::run::{Batch, Row};
+use fanfold_common::slot::Outcome;
 use serde_json::json;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use crate::faults::strike_a_process;
 use crate::link::up_to;
@@ -13,7 +16,10 @@ use crate::world::World;
 use crate::{for_seeds, simulate};
 
 fn fleet(cap: usize, longest_call_ms: u64) -> World {
-    let mut world = World::new(cap, None, Arc::new(move |_, _| (up_to(longest_call_ms), None)));
+    staffed(World::new(cap, None, Arc::new(move |_, _| (up_to(longest_call_ms), None))), cap)
+}
+
+fn staffed(mut world: World, cap: usize) -> World {
     for _ in 0..2 {
         world.add_orchestrator();
         world.add_worker(cap as u32);
@@ -47,29 +53,81 @@ fn no_fault_takes_the_calls_past_the_budget_or_hides_one_from_the_bill() {
     });
 }
 
+async fn submit_batch(world: &World, workflow: &str, rows: impl Iterator<Item = usize>) -> Run {
+    let mut submission = world.client.begin(&Program::parse(workflow).unwrap().bundle);
+    for row in rows {
+        submission.push_row(&Row(0, to_json(&row), None)).await.unwrap();
+    }
+    let batch = json!({"columns": [], "numeric_columns": [], "cells": false, "shared": {}});
+    let batch: Batch = serde_json::from_str(&batch.to_string()).unwrap();
+    submission.seal(Some(batch), Options::default()).await.unwrap()
+}
+
+/// The result of each row, without quotes.
+async fn results(world: &World, run: &Run) -> Vec<usize> {
+    let rows = world.client.finished_rows(&run.spec, 0..run.spec.rows).await.unwrap();
+    rows.into_iter().map(|(.., result)| result.value.unwrap().get().trim_matches('"').parse().unwrap()).collect()
+}
+
 #[test]
 fn a_batch_of_several_pages_keeps_each_result_with_its_row() {
     const ROWS: usize = 600;
-    let program = Program::parse("steps: {a: {sleep: {for: 0s, then: '{{ input }}'}}}\noutput: '{{ a }}'").unwrap();
-    let bundle = program.bundle;
+    let workflow = "steps: {a: {sleep: {for: 0s, then: '{{ input }}'}}}\noutput: '{{ a }}'";
     for_seeds(6, |seed| {
         simulate(seed, async || {
             let mut world = fleet(32, 300);
-            let mut submission = world.client.begin(&bundle);
-            for row in 0..ROWS {
-                submission.push_row(&Row(row as u64, to_json(&row), None)).await.unwrap();
-            }
-            let batch = json!({"columns": [], "numeric_columns": [], "cells": false, "shared": {}});
-            let batch: Batch = serde_json::from_str(&batch.to_string()).unwrap();
-            let run = submission.seal(Some(batch), Options::default()).await.unwrap();
+            let run = submit_batch(&world, workflow, 0..ROWS).await;
             let mut run = finish_through_faults(&mut world, run).await?;
             if run.status.state != State::Succeeded {
                 run = world.finish(world.client.resume(&run.spec.id, &Resume::default()).await.unwrap()).await?.0;
             }
-            let rows = world.client.finished_rows(&run.spec, 0..ROWS).await.unwrap();
-            let results = Vec::from_iter(rows.into_iter().map(|(.., result)| result.value.unwrap().to_string()));
-            assert_eq!(results, Vec::from_iter((0..ROWS).map(|row| row.to_string())));
+            assert_eq!(results(&world, &run).await, Vec::from_iter(0..ROWS));
             assert_eq!(run.status.tally.rows_succeeded, ROWS);
+            Ok(())
+        })
+    });
+}
+
+const ASK: &str = "steps: {a: {llm: {prompt: '{{ input }}'}}}\noutput: '{{ a }}'";
+
+#[test]
+fn an_hour_long_outage_fails_no_row_and_is_probed_about_once_a_minute() {
+    const ROWS: usize = 300;
+    for_seeds(2, |seed| {
+        simulate(seed, async || {
+            let down = Instant::now() + up_to(1000);
+            let up = down + Duration::from_secs(3600);
+            let behaviour = move |_: &_, _: &_| {
+                let failure = Outcome::retryable(Failure::new(Code::Connection, "down"));
+                (up_to(300), (down..up).contains(&Instant::now()).then_some(failure))
+            };
+            let mut world = staffed(World::new(16, None, Arc::new(behaviour)), 16);
+            let run = submit_batch(&world, ASK, 0..ROWS).await;
+            let run = finish_through_faults(&mut world, run).await?;
+            assert_eq!(results(&world, &run).await, Vec::from_iter(0..ROWS));
+            let extra = world.observer.calls.lock().len() - ROWS;
+            assert!((55..200).contains(&extra) && up.elapsed() < Duration::from_secs(90), "{extra} calls");
+            Ok(())
+        })
+    });
+}
+
+#[test]
+fn no_takeover_buys_again_what_a_kept_run_or_an_equal_item_has() {
+    for_seeds(10, |seed| {
+        simulate(seed, async || {
+            let mut world = fleet(8, 1000);
+            world.finish(submit_batch(&world, ASK, 0..20).await).await?;
+            let rows = || (0..600).map(|row| row % 60);
+            let run = submit_batch(&world, &ASK.replace("llm", "dedupe: true, llm"), rows()).await;
+            for _ in 0..3 {
+                sleep(up_to(1500)).await;
+                world.orchestrators.remove(0).0.crashed.cancel();
+                world.add_orchestrator();
+            }
+            let (run, _) = world.finish(run).await?;
+            assert_eq!(results(&world, &run).await, Vec::from_iter(rows()));
+            assert_eq!(world.observer.calls.lock().len(), 60);
             Ok(())
         })
     });

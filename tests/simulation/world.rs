@@ -6,9 +6,11 @@ use std::time::Duration;
 use async_trait::async_trait;
 use fanfold::{Client, Config, Options, Orchestrator, Program, RowResult, Run, Shutdown, Worker, to_json};
 use fanfold_common::action::{Action, QueueName};
+use fanfold_common::failure::Code;
 use fanfold_common::message::Message;
 use fanfold_common::money::{Price, Tokens};
 use fanfold_common::records::{Limits, Offer};
+use fanfold_common::signals::Trouble;
 use fanfold_common::slot::{Outcome, SlotAddress};
 use fanfold_runtime::clock::Clock;
 use fanfold_worker::{Execution, Executor};
@@ -147,7 +149,11 @@ impl Executor for Calls {
             failure.unwrap_or(Outcome::Succeeded(result))
         };
         match self.link.crashed.run_until_cancelled(call).await {
-            Some(outcome) => Execution { usage, ..outcome.into() },
+            Some(outcome) => {
+                let is_server_error = outcome.failure().is_some_and(|failure| failure.code == Code::Connection);
+                let trouble = is_server_error.then_some(Trouble::Failing { retry_after_ms: None });
+                Execution { usage, ..outcome.into() }.with_trouble(trouble)
+            }
             None => std::future::pending().await,
         }
     }
