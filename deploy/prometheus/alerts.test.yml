@@ -23,12 +23,14 @@ tests:
       - {series: 'fanfold_items_total{queue="service.crm", outcome="failed"}', values: 0+10x60}
       - {series: 'fanfold_items_total{queue="service.crm", outcome="throttled"}', values: 0+10x60}
       - {series: 'fanfold_runs_total{state="paused"}', values: 0x44 1x15}
+      - {series: 'fanfold_queue_down{queue="exec"}', values: 1x60}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 50m
         exp_samples:
           - {labels: '{alertname="FanfoldHasNoLeader"}', value: 1}
           - {labels: '{alertname="FanfoldQueueIsStalled"}', value: 1}
+          - {labels: '{alertname="FanfoldQueueIsDown"}', value: 1}
           - {labels: '{alertname="FanfoldItemsAreFailing"}', value: 1}
           - {labels: '{alertname="FanfoldIsThrottled"}', value: 1}
           - {labels: '{alertname="FanfoldRunHasPaused"}', value: 1}

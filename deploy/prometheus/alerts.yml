@@ -11,6 +11,11 @@ groups:
         for: 15m
         labels: {severity: critical}
         annotations: {summary: "Items wait for {{ $labels.queue }} and none starts. fanfold status says why."}
+      - alert: FanfoldQueueIsDown
+        expr: sum by (queue) (fanfold_queue_down) > 0 and sum by (queue) (fanfold_items_waiting) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.queue }} is down or refuses the account, and its items wait. fanfold status says which."}
       - alert: FanfoldItemsAreFailing
         expr: sum(rate(fanfold_items_total{outcome=~"failed|fell_back"}[10m])) / sum(rate(fanfold_items_total{outcome=~"succeeded|failed|fell_back"}[10m])) > 0.05
         for: 10m
