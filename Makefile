@@ -30,6 +30,7 @@ chaos:
 	CHAOS_ITEMS=100000 CHAOS_KILLS=100 cargo test --release --locked --test product chaos -- --nocapture
 
 bench: build
-	scripts/install-tools $(SERVERS) parallel python3-venv npm
+	scripts/install-tools $(SERVERS) parallel python3-venv npm iproute2
 	bench/peers/install
+	bench/peers/install-tables
 	cargo run --release $(BENCH) -- $(ONLY)

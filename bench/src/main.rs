@@ -10,14 +10,16 @@ mod scenarios;
 mod servers;
 
 use self::rig::Rig;
-use self::scenarios::{actions, language, latency, operations, scale, throughput};
+use self::scenarios::{actions, enrich, language, latency, operations, scale, throughput};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 type Scenario = fn(&Rig);
 
-const SCENARIOS: [(&str, Scenario); 18] = [
+const SCENARIOS: [(&str, Scenario); 20] = [
+    ("enrich", enrich::beside_peers),
+    ("cache", enrich::cache),
     ("fan-out", throughput::fan_out),
     ("other-peers", throughput::other_peers),
     ("small-cap", throughput::small_cap),
@@ -42,6 +44,7 @@ fn main() {
     let arguments = Vec::from_iter(std::env::args().skip(1));
     match Vec::from_iter(arguments.iter().map(String::as_str))[..] {
         ["bull-worker", url] => bull::work(url),
+        [enrich::ISOLATED] => enrich::isolated(),
         ref wanted => {
             assert!(
                 wanted.iter().all(|name| SCENARIOS.iter().any(|(known, _)| known == name)),

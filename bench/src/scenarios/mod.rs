@@ -1,4 +1,5 @@
 pub mod actions;
+pub mod enrich;
 pub mod language;
 pub mod latency;
 pub mod operations;
