@@ -17,7 +17,7 @@ while read -r line; do
     *'"hang"'*) ;;
     *'"freeze"'*) sleep 600 ;;
     *'"die"'*'"attempt":1'*) echo 'out of luck' >&2; exit 7 ;;
-    *'"chatter"'*) echo 'a stray print'; echo 'a log line' >&2; echo "{\"id\": $id, \"output\": 1}" ;;
+    *'"chatter"'*) echo 'a stray print {"id": 1, "output": "of a row"}'; echo 'a log line' >&2; echo "{\"id\": $id, \"output\": 1}" ;;
     *'"faulty"'*) echo "{'id': $id, 'output': 1}" ;;
     *'"quit"'*) echo ran >> quits; exit 0 ;;
     *'"refuse"'*) echo "{\"id\": $id, \"error\": \"no such user\", \"retry\": false}" ;;
@@ -88,6 +88,15 @@ fn a_handler_that_retires_between_items_loses_none_and_repeats_none() {
         let served = site.read("served");
         assert_eq!(std::collections::HashSet::<&str>::from_iter(served.lines()).len(), served.lines().count());
     }
+}
+
+#[test]
+fn an_item_that_exits_a_shared_process_is_not_passed_from_one_to_the_next() {
+    let mut site = Site::local();
+    with_handler(&mut site, "in_flight = 4");
+    let items = [vec!["pid"; 40], vec!["quit"]].concat();
+    site.run(CALL_ONCE, "", json!(items)).expect(1, &["handler_died"]);
+    assert!(site.read("quits").lines().count() <= 2);
 }
 
 #[test]

@@ -102,12 +102,11 @@ fn an_edited_handler_reuses_nothing_unless_its_version_says_that_it_may() {
     for (version, expected) in [("", 2), ("version = '1'", 1)] {
         let mut site = Site::local();
         site.settings.1 = format!("[handlers.h]\ncommand = ['sh', 'h.sh']\n{version}");
-        let script = |output| format!("read -r line; echo '{{\"id\": 1, \"output\": {output}}}'; read -r line");
         let workflow = "steps: {a: {call: {handler: h}}}";
-        site.write("h.sh", script(1));
+        site.write("h.sh", answering("1"));
         site.run(workflow, "--id old", Value::Null).expect(0, &[]);
         site.run(workflow, "--reuse old", Value::Null).expect(0, &["1 reused"]);
-        site.write("h.sh", script(2));
+        site.write("h.sh", answering("2"));
         assert_eq!(site.run(workflow, "--reuse old", Value::Null).value(0)["a"], expected);
     }
 }
@@ -115,7 +114,7 @@ fn an_edited_handler_reuses_nothing_unless_its_version_says_that_it_may() {
 #[test]
 fn a_handlers_setting_is_matched_even_if_its_name_is_like_a_credentials() {
     let mut site = Site::local();
-    site.write("h.sh", "read -r line; echo \"{\\\"id\\\": 1, \\\"output\\\": $MAX_TOKENS$SORT_KEY}\"; read -r line");
+    site.write("h.sh", answering("$MAX_TOKENS$SORT_KEY"));
     site.settings.1 = "[handlers.h]\ncommand = ['sh', 'h.sh']\nenv = {MAX_TOKENS = '1', SORT_KEY = '1'}".into();
     site.cli("runs").expect(0, &[]);
     let first = site.read("fanfold.toml");
@@ -135,4 +134,9 @@ fn a_resume_under_another_model_says_so() {
     let resumed =
         site.with_env("FANFOLD_PROVIDERS__DEFAULT__MODEL", "newer".into(), |site| site.cli("resume r --budget 2"));
     resumed.expect(0, &["another model", "are kept"]);
+}
+
+/// A handler in the shell.
+fn answering(output: &str) -> String {
+    format!(r#"while read -r line; do echo "${{line%%,*}}, \"output\": {output}}}"; done"#)
 }

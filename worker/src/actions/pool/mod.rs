@@ -3,6 +3,7 @@
 mod line;
 mod process;
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -28,6 +29,9 @@ use super::{Execution, excerpt, result_of, secrets, timed_out};
 
 /// An item's `timeout` begins when its process first reads its input, or else after this long.
 const LONGEST_START_UP: Duration = Duration::from_secs(300);
+
+/// A handler may print a row that has an `id` of its own, which must not pass for an answer. These fit in 32 bits.
+const FIRST_IDS: Range<u64> = 1_000_000_000..1_100_000_000;
 
 pub struct Pool {
     name: String,
@@ -56,7 +60,7 @@ impl Pool {
             env,
             in_flight,
             processes: Mutex::default(),
-            last_id: 0.into(),
+            last_id: fastrand::u64(FIRST_IDS).into(),
         })
     }
 
@@ -65,8 +69,11 @@ impl Pool {
         let key = message.idempotency_key().to_string();
         let mut line = encode(&Request { id, input: call.with, attempt: message.attempt.number, key });
         line.push(b'\n');
+        let mut is_resent = false;
         loop {
-            let (process, reply) = match self.assign(id, &line, commands) {
+            // As the first request of a new process, it cannot be sent back a second time.
+            let running = if is_resent { None } else { self.ask_running(id, &line) };
+            let (process, reply) = match running.map_or_else(|| self.ask_new(id, &line, commands), Ok) {
                 Ok(assigned) => assigned,
                 // No item could fare better, so the run pauses.
                 Err(error) => return Outcome::Blocked(cannot_start(&self.command[0], &error).0).into(),
@@ -85,7 +92,7 @@ impl Pool {
             match reply {
                 Reply::Answer(answer) => return self.read(answer, log, secrets),
                 Reply::Ended(ending) => return self.explain(ending, &log, secrets),
-                Reply::Unstarted => {}
+                Reply::Unstarted => is_resent = true,
             }
         }
     }
@@ -113,18 +120,18 @@ impl Pool {
         started.map(|_| "its command starts".into()).map_err(|error| cannot_start(&self.command[0], &error).0.message)
     }
 
-    /// The worker's slots bound the items, and so the processes.
-    fn assign(&self, id: u64, line: &[u8], commands: &Commands) -> std::io::Result<Assigned> {
+    fn ask_running(&self, id: u64, line: &[u8]) -> Option<Assigned> {
         let mut processes = self.processes.lock();
         processes.retain(|process| !process.has_ended());
-        let ask = |process: &Arc<Process>| Some((process.ask(id, line, self.in_flight)?, process.clone()));
-        if let Some((reply, process)) = processes.iter().find_map(ask) {
-            return Ok((process, reply));
-        }
+        processes.iter().find_map(|process| process.ask(id, line, self.in_flight).map(|reply| (process.clone(), reply)))
+    }
+
+    /// The worker's slots bound the items, and so the processes.
+    fn ask_new(&self, id: u64, line: &[u8], commands: &Commands) -> std::io::Result<Assigned> {
         // Without the variable, a Python handler that forgets to flush would hang.
         let group = Group::spawn(commands.command(&self.command).env("PYTHONUNBUFFERED", "1").envs(self.env.clone()))?;
         let (process, reply) = Process::start(group, self.in_flight, id, line);
-        Ok((processes.push_mut(Arc::new(process)).clone(), reply))
+        Ok((self.processes.lock().push_mut(Arc::new(process)).clone(), reply))
     }
 }
 

@@ -8,7 +8,8 @@ use fanfold_common::limits::ITEM_BYTES;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::process::{ChildStderr, ChildStdin, ChildStdout};
+use tokio::net::unix::pipe;
+use tokio::process::{ChildStdin, ChildStdout};
 use tokio::sync::{SetOnce, mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
@@ -47,7 +48,8 @@ struct State {
     /// The bytes that have been queued for its input, and those that have gone into the pipe.
     queued: u64,
     written: u64,
-    has_answered: bool,
+    /// Where the latest request that it has answered starts. It has begun on every one before that.
+    latest_answered: Option<u64>,
     /// Whether it has answered nothing since it was last told to cancel.
     is_silent: bool,
     /// The end of what it has printed since its last answer, other than answers.
@@ -89,6 +91,20 @@ impl State {
     fn add_to_log(&mut self, bytes: &[u8]) {
         self.log.extend_from_slice(bytes);
         self.log.drain(..self.log.len().saturating_sub(STDERR_READ));
+    }
+
+    /// Logs a line that may be a faulty answer, and returns by when a true one must follow.
+    fn doubt(&mut self, line: &[u8], due: Option<Instant>) -> Option<Instant> {
+        self.add_to_log(line);
+        due.or(Some(Instant::now() + CORRECTION_TIMEOUT))
+    }
+
+    /// Reads what is in the pipe now, without waiting.
+    fn read_log(&mut self, stderr: &pipe::Receiver) -> std::io::Result<usize> {
+        let mut buffer = [0; STDERR_READ];
+        let length = rustix::io::read(stderr, &mut buffer)?;
+        self.add_to_log(&buffer[..length]);
+        Ok(length)
     }
 
     fn take_log(&mut self) -> String {
@@ -146,17 +162,17 @@ async fn serve(mut group: Group, outbox: mpsc::UnboundedReceiver<Vec<u8>>, share
     else {
         return;
     };
-    let mut logging = std::pin::pin!(futures::future::maybe_done(read_log(stderr, &shared)));
+    let Ok(stderr) = stderr.into_owned_fd().and_then(pipe::Receiver::from_owned_fd) else { return };
+    let mut logging = std::pin::pin!(futures::future::maybe_done(read_log(&stderr, &shared)));
     // Its own children may hold its output open after it has died.
     let exited = async {
         let _status = child.wait().await;
         sleep(EXIT_TIMEOUT).await;
     };
-    // The log is read first, so that what was logged before an answer goes with that answer.
     let broken = tokio::select! {
         biased;
         never = async { logging.as_mut().await; std::future::pending().await } => never,
-        broken = read_answers(stdout, &shared, in_flight) => broken,
+        broken = read_answers(stdout, &stderr, &shared) => broken,
         () = exited => None,
         never = write_requests(&mut stdin, outbox, &shared) => never,
     };
@@ -177,7 +193,8 @@ async fn serve(mut group: Group, outbox: mpsc::UnboundedReceiver<Vec<u8>>, share
     let mut state = shared.state.lock();
     let log = state.take_log();
     for Pending { offset, reply } in std::mem::take(&mut state.pending).into_values() {
-        let is_unstarted = state.has_answered && (has_retired || offset >= read);
+        let is_unstarted =
+            state.latest_answered.is_some_and(|answered| offset > answered) && (has_retired || offset >= read);
         let _else_it_was_stopped =
             reply.send((if is_unstarted { Reply::Unstarted } else { Reply::Ended(ending.clone()) }, log.clone()));
     }
@@ -210,17 +227,21 @@ async fn write_requests<T>(stdin: &mut ChildStdin, mut outbox: mpsc::UnboundedRe
     std::future::pending().await
 }
 
-async fn read_log(mut stderr: ChildStderr, shared: &Shared) {
-    let mut buffer = vec![0; STDERR_READ];
-    while let Ok(length @ 1..) = stderr.read(&mut buffer).await {
-        shared.state.lock().add_to_log(&buffer[..length]);
+async fn read_log(stderr: &pipe::Receiver, shared: &Shared) {
+    while stderr.readable().await.is_ok() {
+        match stderr.try_io(|| shared.state.lock().read_log(stderr)) {
+            Ok(1..) => tokio::task::coop::consume_budget().await,
+            Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => {}
+            Ok(0) | Err(_) => return,
+        }
     }
 }
 
 /// Returns nothing when the output ends, or else how it broke the protocol.
-async fn read_answers(stdout: ChildStdout, shared: &Shared, in_flight: usize) -> Option<Ending> {
+async fn read_answers(stdout: ChildStdout, stderr: &pipe::Receiver, shared: &Shared) -> Option<Ending> {
     let faulty = || {
-        let cause = "must answer with a JSON line of {\"id\", \"output\"} or {\"id\", \"error\"}, but it printed";
+        let cause =
+            "must answer with a JSON line of the request's \"id\" and an \"output\" or an \"error\", but it printed";
         Some(Ending { code: Code::InvalidOutput, cause: cause.into() })
     };
     let mut stdout = BufReader::new(stdout);
@@ -247,26 +268,23 @@ async fn read_answers(stdout: ChildStdout, shared: &Shared, in_flight: usize) ->
         }
         let mut state = shared.state.lock();
         match Line::read(&line, |id| state.pending.contains_key(&id)) {
-            Line::Answer(answer, before) => {
+            Line::Answer(answer, before) if let Some(Pending { offset, reply }) = state.pending.remove(&answer.id) => {
+                // What was logged before the answer goes with it, even if the runtime has yet to notice.
+                let _may_be_empty = state.read_log(stderr);
                 state.add_to_log(before);
                 state.is_silent = false;
-                // With several in flight, it may be the answer to one that was cancelled.
-                let Some(Pending { reply, .. }) = state.pending.remove(&answer.id) else {
-                    if in_flight == 1 {
-                        state.add_to_log(&line);
-                        correction_due.get_or_insert(Instant::now() + CORRECTION_TIMEOUT);
-                    }
-                    continue;
-                };
-                state.has_answered = true;
+                state.latest_answered = state.latest_answered.max(Some(offset));
                 correction_due = None;
                 let _else_it_was_stopped = reply.send((Reply::Answer(answer), state.take_log()));
             }
-            Line::FaultyAnswer => {
-                state.add_to_log(&line);
-                correction_due.get_or_insert(Instant::now() + CORRECTION_TIMEOUT);
+            // It may be the answer to an item that was cancelled, which shows that the process is alive.
+            Line::Answer(..) if state.is_silent => state.is_silent = false,
+            Line::FaultyAnswer => correction_due = state.doubt(&line, correction_due),
+            // A handler that has never given back an id that it was sent may be making up its own.
+            Line::Answer(_, []) if state.latest_answered.is_none() => {
+                correction_due = state.doubt(&line, correction_due)
             }
-            Line::Log => {
+            Line::Answer(..) | Line::Log => {
                 // A handler that prints its results bare would otherwise just seem to hang.
                 static NOTED: Once = Once::new();
                 if !line.trim_ascii().is_empty() {
