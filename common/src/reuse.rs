@@ -15,6 +15,8 @@ pub struct Request {
     pub digest: Digest,
     /// Zero unless it is a call to a model.
     pub max_tokens: u32,
+    /// The longest answer that it could get, which is more if it may be retried with more room.
+    pub most_tokens: u32,
 }
 
 impl Request {
@@ -30,6 +32,7 @@ impl Request {
 #[derive(Clone, Debug)]
 pub struct Pointer {
     pub key: Digest,
+    /// The room that its first attempt had or, for a reused answer, what that is known to fit in.
     pub max_tokens: u32,
     pub path: Path,
     pub row: RowContent,
@@ -50,12 +53,27 @@ pub struct Wanted {
     pub sources: Vec<Source>,
 }
 
+/// One model or handler version. Several of a step's providers may serve it.
 pub struct Source {
-    /// Its place among the step's providers.
-    pub choice: u32,
     pub version: Option<Arc<str>>,
-    /// Those of the workers that offer it.
-    pub fingerprints: Arc<[Fingerprint]>,
+    /// Each provider's place in the step's list, with the fingerprints of the workers that offer it.
+    providers: Vec<(u32, Arc<[Fingerprint]>)>,
+}
+
+impl Source {
+    /// Adds a provider to the source of its version.
+    pub fn add(sources: &mut Vec<Self>, choice: u32, version: Option<Arc<str>>, fingerprints: Arc<[Fingerprint]>) {
+        match sources.iter_mut().find(|source| source.version == version) {
+            Some(source) => source.providers.push((choice, fingerprints)),
+            None => sources.push(Self { version, providers: vec![(choice, fingerprints)] }),
+        }
+    }
+
+    /// The provider that could have given an answer with this fingerprint. Format 1 recorded none.
+    pub fn choice_for(&self, fingerprint: Option<Fingerprint>) -> Option<u32> {
+        let gave_it = |(_, known): &&(_, Arc<[_]>)| fingerprint.is_none_or(|fingerprint| known.contains(&fingerprint));
+        self.providers.iter().find(gave_it).map(|(choice, _)| *choice)
+    }
 }
 
 #[derive(Clone)]
@@ -75,11 +93,16 @@ pub struct Reused {
     pub fingerprint: Option<Fingerprint>,
     /// Format 1 did not record it.
     pub id: Option<AnswerId>,
+    pub fits_in_tokens: Option<u32>,
 }
 
-/// The generation that it is from, which of the step's providers gave it, and the result or the failure.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct SharedOutcome(pub u32, pub u32, pub Result<Json, Failure>);
+pub struct SharedOutcome {
+    pub generation: u32,
+    /// Which of the step's providers gave it.
+    pub choice: u32,
+    pub result: Result<Json, Failure>,
+}
 
 pub struct Taken {
     /// For each item, in order.

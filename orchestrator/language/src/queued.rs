@@ -85,9 +85,11 @@ impl Rendered {
     pub fn request(&self) -> Request {
         match &self.typed {
             Action::Llm(Llm { provider: _, system, prompt, schema, max_tokens, params }) => {
-                Request { digest: Digest::of(&encode(&(system, prompt, schema, params))), max_tokens: *max_tokens }
+                let digest = Digest::of(&encode(&(system, prompt, schema, params)));
+                let most_tokens = max_tokens * if self.retry.may_add_room { MORE_ROOM } else { 1 };
+                Request { digest, max_tokens: *max_tokens, most_tokens }
             }
-            _ => Request { digest: self.digest(), max_tokens: 0 },
+            _ => Request { digest: self.digest(), max_tokens: 0, most_tokens: 0 },
         }
     }
 }

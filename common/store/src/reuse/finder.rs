@@ -9,7 +9,7 @@ use fanfold_common::time::Millis;
 use rustc_hash::FxHashMap;
 
 use super::index::Index;
-use super::kept::{Share, Stores};
+use super::kept::{Allotment, Stores};
 use super::take::take_answers;
 use crate::{KeptRuns, Result, RunReader, decode};
 
@@ -17,18 +17,18 @@ pub struct Finder {
     own: Arc<dyn RunReader>,
     kept: Arc<dyn KeptRuns>,
     index: Index,
-    shares: FxHashMap<RunKey, Share>,
+    allotments: FxHashMap<RunKey, Allotment>,
 }
 
 impl Finder {
     /// `own` has the runs that look, with their rows and their caches.
     pub fn new(own: Arc<dyn RunReader>, kept: Arc<dyn KeptRuns>) -> Self {
-        Self { own, kept, index: Index::default(), shares: FxHashMap::default() }
+        Self { own, kept, index: Index::default(), allotments: FxHashMap::default() }
     }
 
     /// A run that is dropped here sees the kept runs afresh at its next lookup.
     pub fn retain_runs(&mut self, is_wanted: impl Fn(RunKey) -> bool) {
-        self.shares.retain(|run, _| is_wanted(*run));
+        self.allotments.retain(|run, _| is_wanted(*run));
     }
 
     /// An equal item's outcome comes first, then the run that `--reuse` named, and then any kept run.
@@ -42,18 +42,18 @@ impl Finder {
         if wanted.iter().all(|item| item.request.is_none()) {
             return Ok(taken);
         }
-        if !self.shares.contains_key(&spec.key) {
+        if !self.allotments.contains_key(&spec.key) {
             self.index.refresh(&*self.kept, now).await?;
         }
-        let share = self.shares.entry(spec.key).or_insert_with(|| Share::new(spec.key, &self.index));
+        let allotment = self.allotments.entry(spec.key).or_insert_with(|| Allotment::new(spec.key, &self.index));
         for (item, found) in wanted.iter().zip(&taken.found) {
             if let Found::Answer(Reused { id: Some(answer), .. }) = found {
-                share.note_taken(*answer, &item.path);
+                allotment.note_taken(*answer, &item.path);
             }
         }
         let stores = Stores { spec, own: &*self.own, kept: &*self.kept, index: &self.index };
         for rank in ranks.filter(|_| !self.index.is_empty()) {
-            share.find(stores, wanted, rank, &mut taken.found).await?;
+            allotment.find(stores, wanted, rank, &mut taken.found).await?;
         }
         Ok(taken)
     }

@@ -6,6 +6,7 @@
 use std::cmp::Reverse;
 use std::collections::VecDeque;
 
+use fanfold_common::action::MORE_ROOM;
 use fanfold_common::ids::{AnswerId, Digest, Path, RowContent, RunKey};
 use fanfold_common::reuse::{Found, Request, Reused, Source, Wanted};
 use fanfold_common::run::{Row, Spec};
@@ -23,7 +24,7 @@ const ROWS_PER_READ: usize = 4096;
 const PLACES_SEARCHED: usize = 16;
 
 /// What one run has taken.
-pub struct Share {
+pub struct Allotment {
     run: RunKey,
     /// Each with the item that has it.
     taken: FxHashMap<AnswerId, Path>,
@@ -85,7 +86,7 @@ impl Pool {
     }
 }
 
-impl Share {
+impl Allotment {
     /// A run's own pointers say what it took before a takeover or a `resume`.
     pub fn new(run: RunKey, index: &Index) -> Self {
         let taken = index.of_run(run).map(|location| (location.answer, location.path)).collect();
@@ -185,18 +186,18 @@ pub struct Stores<'s> {
 
 impl Search<'_> {
     fn judge(&self, slot: Slot, location: &Location) -> Found {
-        let is_same_source = slot.version == self.source.version
-            && slot.fingerprint.is_none_or(|known| self.source.fingerprints.contains(&known));
-        if !is_same_source || slot.attempt.action.prefix() != location.action_prefix {
-            return Found::Nothing;
-        }
-        let room = self.request.max_tokens;
-        let fits = location.max_tokens <= room || slot.usage.is_some_and(|usage| usage.output_tokens <= room.into());
+        let is_same = slot.version == self.source.version && slot.attempt.action.prefix() == location.action_prefix;
+        let Some(choice) = self.source.choice_for(slot.fingerprint).filter(|_| is_same) else { return Found::Nothing };
+        let room = location.max_tokens * if slot.attempt.has_more_room { MORE_ROOM } else { 1 };
+        let tokens = slot.usage.map_or(room, |usage| usage.output_tokens.min(room.into()) as u32);
         match slot.outcome {
-            Outcome::Succeeded(result) if fits => {
-                let Source { choice, .. } = *self.source;
-                Found::Answer(Reused { result, choice, fingerprint: slot.fingerprint, id: Some(location.answer) })
-            }
+            Outcome::Succeeded(result) if tokens <= self.request.most_tokens => Found::Answer(Reused {
+                result,
+                choice,
+                fingerprint: slot.fingerprint,
+                id: Some(location.answer),
+                fits_in_tokens: Some(tokens),
+            }),
             // A failure that still has its signals was never found to be the item's own.
             Outcome::Failed(_) | Outcome::Retryable { .. } if slot.signals.trouble.is_none() => Found::EarlierFailure,
             _ => Found::Nothing,

@@ -16,6 +16,7 @@ use std::ops::Range;
 
 use fanfold_common::Json;
 use fanfold_common::ids::{AnswerId, Digest, Fingerprint, Path};
+use fanfold_common::reuse::SharedOutcome;
 use serde::{Deserialize, Serialize};
 
 pub use self::copy::{NewRows, copy_answers};
@@ -60,9 +61,9 @@ struct Answer {
 }
 
 impl Part {
-    /// The cache also holds the outcomes that equal items share, which are lists.
+    /// The cache also holds the outcomes that equal items share.
     fn is_in(format: u32, entry: &Json) -> bool {
-        format == 1 || entry.get().starts_with('{')
+        format == 1 || decode::<SharedOutcome>(entry.get().as_bytes()).is_err()
     }
 
     fn read(format: u32, address: Digest, entry: Json) -> crate::Result<Self> {

@@ -1,6 +1,6 @@
 //! Finds items' answers in a run's cache.
 
-use fanfold_common::reuse::{Found, Reused, Source, Taken, Wanted};
+use fanfold_common::reuse::{Found, Reused, Taken, Wanted};
 use fanfold_common::run::Spec;
 use fanfold_common::to_json;
 use indexmap::IndexMap;
@@ -28,10 +28,7 @@ pub async fn take_answers(
     for is_own_pool in [true, false] {
         let mut by_pool = IndexMap::<Pool, Vec<usize>>::new();
         for (at, item) in wanted.iter().enumerate().filter(|(at, _)| matches!(taken.found[*at], Found::Nothing)) {
-            // Two sources of one model share their pools, and a pool can be read only once before it is written.
-            let is_new =
-                |source: &&Source| item.sources[..rank].iter().all(|earlier| earlier.version != source.version);
-            let Some(source) = item.sources.get(rank).filter(is_new) else { continue };
+            let Some(source) = item.sources.get(rank) else { continue };
             let key = item.attempt.reuse_key(source.version.as_deref());
             let row = item.path.split_row().0.filter(|_| is_own_pool);
             if row.is_some() == is_own_pool {
@@ -56,16 +53,16 @@ impl Search {
     /// Returns itself if it must go on to the next part.
     fn take_from(mut self, part: Part, wanted: &[Wanted], rank: usize, taken: &mut Taken) -> Option<Self> {
         let mut answers = part.answers;
-        let fingerprints = &wanted[self.items[0]].sources[rank].fingerprints;
-        answers.retain(|answer| answer.fingerprint.is_none_or(|known| fingerprints.contains(&known)));
+        let source = &wanted[self.items[0]].sources[rank];
+        answers.retain(|answer| source.choice_for(answer.fingerprint).is_some());
         // Each item first gets the answer from its own place, and only then do the others share out the rest.
         for needs_own_place in [true, false] {
             self.items.retain(|&item| {
                 let place = wanted[item].path.split_row().1;
                 let found = answers.iter().position(|answer| !needs_own_place || answer.place == place);
                 if let Some(Answer { result, fingerprint, id, .. }) = found.map(|at| answers.remove(at)) {
-                    let choice = wanted[item].sources[rank].choice;
-                    taken.found[item] = Found::Answer(Reused { result, choice, fingerprint, id });
+                    let choice = wanted[item].sources[rank].choice_for(fingerprint).unwrap_or(0);
+                    taken.found[item] = Found::Answer(Reused { result, choice, fingerprint, id, fits_in_tokens: None });
                 }
                 found.is_none()
             });

@@ -44,7 +44,7 @@ impl LiveRun {
     pub(super) fn shared_outcome(&mut self, id: NodeId, stored: Option<SharedOutcome>) -> Option<SharedOutcome> {
         let key = self.dedupe_key(id)?;
         let counts =
-            |SharedOutcome(generation, _, result): &_| result.is_ok() || *generation == self.controls.generation;
+            |SharedOutcome { generation, result, .. }: &_| result.is_ok() || *generation == self.controls.generation;
         match self.equals.recent.entry(key) {
             Entry::Occupied(recent) => Some(recent.get().clone()),
             Entry::Vacant(vacancy) => Some(vacancy.insert(stored.filter(counts)?).clone()),
@@ -81,8 +81,8 @@ impl LiveRun {
             return;
         };
         let choice = self.items[id].attempt.map_or(0, |(attempt, _)| attempt.choice);
-        let outcome =
-            SharedOutcome(self.controls.generation, choice, result.as_ref().map(to_json).map_err(Clone::clone));
+        let result = result.as_ref().map(to_json).map_err(Clone::clone);
+        let outcome = SharedOutcome { generation: self.controls.generation, choice, result };
         self.update.cache.push((key, Some(to_json(&outcome))));
         self.equals.recent.insert(key, outcome);
     }

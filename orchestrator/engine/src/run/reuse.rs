@@ -38,20 +38,21 @@ impl LiveRun {
     fn wanted(&self, id: NodeId, context: &mut Context) -> Wanted {
         let item = &self.items[id];
         let node = self.node(id);
-        let source = |(queue, choice)| {
+        let mut sources = Vec::new();
+        for (queue, choice) in item.queues().zip(0..) {
             let queue_state = context.scheduler.queue_state(queue);
             let offered = &queue_state.offered;
-            let source =
-                Source { choice, version: offered.version.clone(), fingerprints: offered.fingerprints.clone() };
-            (queue_state.is_offered() && !offered.has_mixed_versions).then_some(source)
-        };
+            if queue_state.is_offered() && !offered.has_mixed_versions {
+                Source::add(&mut sources, choice, offered.version.clone(), offered.fingerprints.clone());
+            }
+        }
         Wanted {
             path: node.place.path.clone(),
             row: self.rows.content(node.place.row()),
             attempt: item.attempt.expect("an action is rendered before it is looked up").0,
             request: item.request.filter(|_| self.asks_kept_runs(id)),
             dedupes: node.item().0.policy.dedupes,
-            sources: item.queues().zip(0..).filter_map(source).collect(),
+            sources,
         }
     }
 
@@ -81,11 +82,16 @@ impl LiveRun {
         let (attempt, retry) = self.items.get(id)?.attempt?;
         self.items[id].has_failed_before |= matches!(found, Found::EarlierFailure);
         let (outcome, choice, fingerprint, copy_of) = match found {
-            Found::Answer(Reused { result, choice, fingerprint, id }) => (Ok(result), choice, fingerprint, id),
+            Found::Answer(Reused { result, choice, fingerprint, id: answer, fits_in_tokens }) => {
+                if let Some(request) = &mut self.items[id].request {
+                    request.max_tokens = fits_in_tokens.unwrap_or(request.max_tokens);
+                }
+                (Ok(result), choice, fingerprint, answer)
+            }
             other => {
                 let stored = if let Found::Shared(outcome) = other { Some(outcome) } else { None };
-                let SharedOutcome(_, choice, outcome) = self.shared_outcome(id, stored)?;
-                (outcome, choice, None, None)
+                let SharedOutcome { choice, result, .. } = self.shared_outcome(id, stored)?;
+                (result, choice, None, None)
             }
         };
         let attempt = Attempt { choice, ..attempt };

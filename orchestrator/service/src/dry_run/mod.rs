@@ -157,12 +157,12 @@ impl Forecast {
         if request.is_none() && !self.spec.reuses {
             return None;
         }
-        let source = |(queue, choice)| {
+        let mut sources = Vec::new();
+        for (queue, choice) in [&item.queue].into_iter().chain(&*item.spares).zip(0..) {
             let offer = self.offer(queue);
             let fingerprints = offer.and_then(|offer| offer.fingerprint).into_iter().collect();
-            Source { choice, version: offer.and_then(|offer| offer.version.clone()), fingerprints }
-        };
-        let sources = [&item.queue].into_iter().chain(&*item.spares).zip(0..).map(source).collect();
+            Source::add(&mut sources, choice, offer.and_then(|offer| offer.version.clone()), fingerprints);
+        }
         self.answers
             .take(&self.spec, Wanted { path: item.path.clone(), row, attempt, request, dedupes: false, sources })
     }
