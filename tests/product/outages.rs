@@ -75,6 +75,46 @@ fn a_stretch_of_bad_rows_fails_alone() {
 }
 
 #[test]
+fn slow_bad_rows_are_no_outage_when_later_rows_have_succeeded() {
+    for (bad, refusal) in [(5..17, refuses(500, "oops", "")), (5..6, refuses(503, "oops", "").header("retry-after", 0))]
+    {
+        let mut site = Site::local();
+        with_model(&mut site, "");
+        let failures = bad.len();
+        let is_bad = move |call: &Call| bad.contains(&prompt(call)[1..].parse::<usize>().unwrap());
+        site.witness.answer(move |call| if is_bad(call) { refusal.clone().held() } else { answers(call) });
+        site.write("rows.txt", names(30).join("\n"));
+        let run = site.begin(ASK, "--each rows.txt --id r", Value::Null);
+        site.witness.wait_for_calls(30);
+        site.wait_for_status("r", &format!("{} succeeded", 30 - failures));
+        site.witness.release();
+        run.finish().expect(4, &[&format!("{failures} failed")]);
+    }
+}
+
+#[test]
+fn a_rate_limit_under_403_fails_no_row_among_successes() {
+    let mut site = Site::local();
+    let refusal = Reply::json(json!("secondary rate limit")).status(403).header("retry-after", 0);
+    site.witness.answer(move |call| if call.number % 50 == 7 { refusal.clone() } else { call.echo() });
+    assert_eq!(site.batch(POST, &names(300), "").column(0), names(300));
+}
+
+#[test]
+fn a_spares_answers_are_reused_when_it_serves_the_same_model() {
+    let mut site = Site::local();
+    let spare = format!("[providers.spare]\nbase_url = '{}/spare'\nmodel = 'm'", site.witness.url);
+    with_model(&mut site, &spare);
+    site.witness
+        .answer(|call| if call.path.starts_with("/spare") { says(call.number) } else { refuses(401, "key", "") });
+    let workflow = "steps: {a: {llm: {provider: [default, spare], prompt: Tell a joke.}}}";
+    let first = site.batch(workflow, &names(40), "--id r").column(0);
+    for options in ["", "--fresh --reuse r"] {
+        assert_eq!(site.batch(workflow, &names(40), options).expect(0, &["40 reused"]).column(0), first);
+    }
+}
+
+#[test]
 fn a_wait_that_is_asked_for_in_any_form_costs_nothing() {
     let workflow = "steps: {a: {retry: 2, http: {service: witness, query: {id: '{{ input.line }}'}}}}";
     for refusal in [

@@ -154,7 +154,7 @@ impl Engine {
         scheduler.set_offers(offers);
         observations
             .extend(scheduler.loads(*now).into_iter().map(|(queue, load)| Observation::Load(queue.clone(), load)));
-        scheduler.prune();
+        scheduler.prune(*now);
         Vec::from_iter(self.runs.keys().copied()).into_iter().for_each(|run| self.touch(run));
     }
 

@@ -112,7 +112,7 @@ impl Forbidden {
 impl LiveRun {
     /// Returns whether any item has failed, which leaves more to plan.
     pub(super) fn judge_forbidden(&mut self, context: &mut Context) -> bool {
-        if !self.is_running() || !self.undecided.is_empty() {
+        if !self.is_running() || !self.setbacks.is_empty() {
             return false;
         }
         match self.forbidden.finding(self.items.counts()) {

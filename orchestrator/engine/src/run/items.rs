@@ -129,13 +129,13 @@ impl LiveRun {
     fn lane(&self, id: NodeId) -> Lane {
         let item = &self.items[id];
         let patience = match self.spec.is_unattended() {
-            false => Patience::None,
+            false => Patience::SpendsAttempts,
             true if item.has_met_trouble || item.has_failed_before => Patience::WaitsAfterFailing,
             true => Patience::Waits,
         };
         // One item's failures never show that a provider is down, so a caller's last attempt goes to a spare.
         let is_last_attempt = item.attempt.is_some_and(|(attempt, retry)| attempt.number == retry.attempts);
-        let skips_first = patience == Patience::None && item.has_met_trouble && is_last_attempt;
+        let skips_first = patience == Patience::SpendsAttempts && item.has_met_trouble && is_last_attempt;
         let (queue, spares) = match item.spares.split_first().filter(|_| skips_first) {
             Some((spare, rest)) => (spare.clone(), rest.iter().chain([&item.first_queue]).cloned().collect()),
             None => (item.first_queue.clone(), item.spares.clone()),
@@ -189,7 +189,7 @@ impl LiveRun {
     pub(super) fn forget_item(&mut self, id: NodeId, context: &mut Context) {
         self.release_equals(id, context);
         self.forbidden.remove(id);
-        self.undecided.swap_remove(&id);
+        self.setbacks.swap_remove(&id);
         self.apply(id, Event::End, context);
     }
 }

@@ -308,7 +308,7 @@ mod tests {
         let lane = Lane {
             queue: QueueName::Sleep,
             spares: [].into(),
-            patience: Patience::None,
+            patience: Patience::SpendsAttempts,
             gates: [].into(),
             is_suspect: false,
         };

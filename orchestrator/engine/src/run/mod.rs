@@ -34,7 +34,7 @@ use self::dedupe::Equals;
 use self::failing_steps::FailingSteps;
 use self::forbidden::Forbidden;
 use self::lifecycle::Items;
-use self::outages::Undecided;
+use self::outages::Setback;
 pub use self::rows::StoredPage;
 use self::rows::{FAILURE_STREAK, Rows};
 use super::Context;
@@ -69,7 +69,7 @@ pub struct LiveRun {
     failing_steps: FailingSteps,
     forbidden: Forbidden,
     equals: Equals,
-    undecided: IndexMap<NodeId, Undecided, FxBuildHasher>,
+    setbacks: IndexMap<NodeId, Setback, FxBuildHasher>,
     /// The queues from which it has a result.
     answered_queues: Vec<QueueName>,
     pub spent: Usage,
@@ -106,7 +106,7 @@ impl LiveRun {
             failing_steps: FailingSteps::new(status.paging.closed.clone()),
             forbidden: Forbidden::default(),
             equals: Equals::default(),
-            undecided: IndexMap::default(),
+            setbacks: IndexMap::default(),
             answered_queues: Vec::new(),
             spent: Usage { cost: status.spent.cost + unaccounted, ..status.spent },
             overruns: status.overruns.clone(),
@@ -223,7 +223,7 @@ impl LiveRun {
             if self.planner.is_busy() {
                 self.planner.advance();
             } else if !self.wants_a_row(context) {
-                if !self.judge_undecided(context) && !self.judge_forbidden(context) {
+                if !self.judge_setbacks(context) && !self.judge_forbidden(context) {
                     return Planning::Done;
                 }
             } else if self.was_cut_short {
@@ -253,7 +253,7 @@ impl LiveRun {
         let cap = self.controls.jobs.map_or(room, |jobs| room.min(jobs.get() as usize));
         let looks_ahead = !self.program.has_deadlines && self.rows.input_bytes() < INPUT_BYTES_AHEAD;
         let counts = self.items.counts();
-        let has_room = counts.all - counts.backing_off - (counts.parked - self.undecided.len())
+        let has_room = counts.all - counts.backing_off - (counts.parked - self.setbacks.len())
             < cap + if looks_ahead { ITEMS_AHEAD } else { 0 }
             && self.planner.open_rows() < cap + OPEN_ROWS_AHEAD
             && self.rows.open_pages() <= cap / Page::ROWS + MOST_OPEN_PAGES;

@@ -15,7 +15,8 @@ use crate::node::NodeId;
 use crate::observation::AttemptOutcome;
 use crate::scheduler::{Blame, Evidence};
 
-pub struct Undecided {
+/// A failed attempt that has yet to be put down to its item or to its queue.
+pub struct Setback {
     slot: Slot,
     origin: Origin,
     since: Millis,
@@ -56,7 +57,7 @@ impl LiveRun {
                 "{failure}; it has never answered, so check `base_url` under {section}, or start the server"
             ));
         }
-        self.undecided.insert(id, Undecided { slot, origin, since: context.now });
+        self.setbacks.insert(id, Setback { slot, origin, since: context.now });
         self.apply(id, Event::Park, context);
     }
 
@@ -71,24 +72,28 @@ impl LiveRun {
     }
 
     /// Returns whether any item has moved on, which may leave more to plan.
-    pub(super) fn judge_undecided(&mut self, context: &mut Context) -> bool {
-        let mut blame = |(id, undecided): (&NodeId, &Undecided)| {
-            Some((*id, context.scheduler.queue_state(self.items[*id].queue()).blame(undecided.since)?))
+    pub(super) fn judge_setbacks(&mut self, context: &mut Context) -> bool {
+        let mut blame = |(id, setback): (&NodeId, &Setback)| {
+            // A request that was never let in cannot be at fault.
+            if let Some(Trouble::Unreachable | Trouble::RateLimited { .. }) = setback.slot.signals.trouble {
+                return Some((*id, Blame::Queue));
+            }
+            Some((*id, context.scheduler.queue_state(self.items[*id].queue()).blame(setback.since)?))
         };
-        let decided = Vec::from_iter(self.undecided.iter().filter_map(&mut blame));
+        let decided = Vec::from_iter(self.setbacks.iter().filter_map(&mut blame));
         for (id, blame) in &decided {
             // An earlier failure here may have stopped the step around this item.
-            let Some(undecided) = self.undecided.swap_remove(id) else { continue };
+            let Some(setback) = self.setbacks.swap_remove(id) else { continue };
             match blame {
-                Blame::Queue => self.excuse(*id, undecided, context),
-                Blame::Item => self.hold_against_item(*id, undecided, context),
+                Blame::Queue => self.excuse(*id, setback, context),
+                Blame::Item => self.hold_against_item(*id, setback, context),
             }
             self.act_on_effects(context);
         }
         !decided.is_empty()
     }
 
-    fn excuse(&mut self, id: NodeId, Undecided { slot, origin, .. }: Undecided, context: &mut Context) {
+    fn excuse(&mut self, id: NodeId, Setback { slot, origin, .. }: Setback, context: &mut Context) {
         if origin != Origin::Store {
             let source = Source { attempt: slot.attempt.number, worker: slot.worker };
             let path = self.node(id).place.path.clone();
@@ -100,7 +105,7 @@ impl LiveRun {
     }
 
     /// The slot is stored again without its signals, so that a later leader comes to the same verdict.
-    fn hold_against_item(&mut self, id: NodeId, Undecided { slot, origin, .. }: Undecided, context: &mut Context) {
+    fn hold_against_item(&mut self, id: NodeId, Setback { slot, origin, .. }: Setback, context: &mut Context) {
         let outcome = match slot.outcome {
             Outcome::Forbidden(failure) => Outcome::Failed(failure),
             outcome => outcome,

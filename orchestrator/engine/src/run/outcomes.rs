@@ -69,18 +69,18 @@ impl LiveRun {
         let source = (origin != Origin::Store).then_some(Source { attempt: slot.attempt.number, worker: slot.worker });
         let ended_ms = if source.is_some() { context.now } else { slot.ended_ms.min(context.now) };
         let took_ms = slot.worker.map(|_| slot.ended_ms.saturating_sub(slot.started_ms));
-        let setback = (is_same_action && !matches!(slot.outcome, Outcome::Succeeded(_))).then(|| slot.clone());
+        let failed_slot = (is_same_action && !matches!(slot.outcome, Outcome::Succeeded(_))).then(|| slot.clone());
         let verdict = match may_be_excused {
             true => Verdict::Stale,
             false => judge(slot, &current, &retry, self.node(id).item().0, &self.controls),
         };
         if let Verdict::Stale = verdict {
-            let outcome = setback.as_ref().filter(|_| !may_be_excused).map(|slot| &slot.outcome);
+            let outcome = failed_slot.as_ref().filter(|_| !may_be_excused).map(|slot| &slot.outcome);
             self.items[id].has_failed_before =
                 matches!(outcome, Some(Outcome::Failed(_) | Outcome::Retryable { .. } | Outcome::Forbidden(_)));
         }
-        if let Some(setback) = setback.filter(|_| !matches!(verdict, Verdict::Failed(_))) {
-            self.keep_for_show(id, setback);
+        if let Some(failed_slot) = failed_slot.filter(|_| !matches!(verdict, Verdict::Failed(_))) {
+            self.keep_for_show(id, failed_slot);
         }
         match verdict {
             Verdict::Succeeded(value) => {

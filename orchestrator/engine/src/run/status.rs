@@ -163,7 +163,7 @@ impl LiveRun {
         } else if let Some((obstacle, queue)) = self.obstacle(context) {
             Some(WaitReason::Obstacle(obstacle, queue))
         } else {
-            (counts.backing_off + self.undecided.len() > 0).then_some(WaitReason::BackingOff)
+            (counts.backing_off + self.setbacks.len() > 0).then_some(WaitReason::BackingOff)
         }
     }
 }

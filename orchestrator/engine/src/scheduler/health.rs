@@ -21,7 +21,7 @@ const HEAD_START_MS: Millis = 50;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Patience {
     /// A caller waits for its run, so it goes all the same and spends its attempts.
-    None,
+    SpendsAttempts,
     Waits,
     /// It waits, and has failed before, so it may itself be what fails.
     WaitsAfterFailing,
@@ -43,13 +43,16 @@ pub enum Blame {
 #[derive(Default)]
 pub struct Health {
     outage: Option<Outage>,
-    /// An answer to a call before this one does not end the outage.
+    /// A wait that the server asked for. It is kept even if an answer ends the outage sooner.
+    asked_wait_until: Millis,
+    /// A call that began before the outage did proves nothing by being answered.
     first_call_of_outage: u64,
     probe: Option<u64>,
     /// The failed calls that no later call's answer follows, by their numbers.
     failures: BTreeMap<u64, Evidence>,
     /// How many items have begun and failed since the last answer.
     unanswered_items: usize,
+    latest_answered_call: Option<u64>,
     last_answer_ms: Option<Millis>,
     last_idle_ms: Option<Millis>,
     last_outage_ended_ms: Option<Millis>,
@@ -74,9 +77,10 @@ impl Health {
 
     /// When an item may next probe. Absent unless it has to wait for that.
     pub fn next_probe(&self, patience: Patience) -> Option<Millis> {
-        let at = self.outage?.next_probe_ms;
+        let asked = Some(self.asked_wait_until).filter(|until| *until > 0);
+        let at = self.outage.map(|outage| outage.next_probe_ms).max(asked)?;
         match patience {
-            Patience::None => None,
+            Patience::SpendsAttempts => None,
             _ if self.probe.is_some() => Some(Millis::MAX),
             Patience::Waits => Some(at),
             Patience::WaitsAfterFailing => Some(at + HEAD_START_MS),
@@ -85,7 +89,7 @@ impl Health {
 
     /// Whose fault a failure at `since` was, once other calls have shown it or none is left that could.
     pub fn blame(&self, since: Millis) -> Option<Blame> {
-        if self.outage.is_some() || self.last_outage_ended_ms > Some(since) {
+        if self.outage.is_some() || self.last_outage_ended_ms >= Some(since) {
             Some(Blame::Queue)
         } else {
             (self.last_answer_ms > Some(since) || self.last_idle_ms >= Some(since)).then_some(Blame::Item)
@@ -100,14 +104,25 @@ impl Health {
 
     pub fn answered(&mut self, call: Call, now: Millis) {
         self.last_answer_ms = Some(now);
+        self.latest_answered_call = self.latest_answered_call.max(Some(call.number));
         self.unanswered_items = 0;
         self.failures = self.failures.split_off(&call.number);
         if call.number >= self.first_call_of_outage {
-            self.clear(now);
+            self.end_outage(now);
         }
     }
 
+    /// Whether a call that began after this one has been answered, so that the server was up for it.
+    pub fn has_answered_after(&self, call: Call) -> bool {
+        self.latest_answered_call > Some(call.number)
+    }
+
     pub fn clear(&mut self, now: Millis) {
+        self.asked_wait_until = 0;
+        self.end_outage(now);
+    }
+
+    fn end_outage(&mut self, now: Millis) {
         if self.outage.take().is_some() {
             self.last_outage_ended_ms = Some(now);
             self.probe = None;
@@ -155,7 +170,10 @@ impl Health {
             let wait_ms = (FIRST_PROBE_MS << failed_probes.min(16)).min(LONGEST_PROBE_INTERVAL_MS);
             *outage = Outage { kind, next_probe_ms: now + wait_ms, failed_probes };
         }
-        outage.next_probe_ms = outage.next_probe_ms.max(now + retry_after_ms.unwrap_or(0).min(LONGEST_PAUSE_MS));
+        if let Some(wait_ms) = retry_after_ms {
+            self.asked_wait_until = self.asked_wait_until.max(now + wait_ms.min(LONGEST_PAUSE_MS));
+            outage.next_probe_ms = outage.next_probe_ms.max(self.asked_wait_until);
+        }
     }
 
     /// After every call, whatever came of it.

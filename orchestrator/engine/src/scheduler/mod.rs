@@ -201,8 +201,9 @@ impl<Item> Scheduler<Item> {
         self.run_queues.values_mut().for_each(|run_queue| run_queue.over_budget.clear());
     }
 
-    /// Forgets the queues that nothing offers or wants.
-    pub fn prune(&mut self) {
+    /// Forgets the queues that nothing offers or wants, and the limits that idle ones learned from 429s.
+    pub fn prune(&mut self, now: Millis) {
+        self.queue_states.values_mut().for_each(|queue_state| queue_state.note_demand(now));
         self.queue_states.retain(|_, queue_state| queue_state.is_in_use());
     }
 
@@ -274,7 +275,8 @@ impl<Item> Scheduler<Item> {
     /// Removes and returns the item that should go now, if any may, with the queue that it should go to. It has no
     /// permit until [`acquire`](Self::acquire).
     pub fn next(&mut self, now: Millis) -> Option<(RunKey, Item, QueueName)> {
-        let has_room = |state: &QueueState| state.is_wanted() && state.obstacle(Patience::None, now).is_none();
+        let has_room =
+            |state: &QueueState| state.is_wanted() && state.obstacle(Patience::SpendsAttempts, now).is_none();
         if self.permits >= self.cap() || !self.queue_states.values().any(has_room) {
             return None;
         }
@@ -290,7 +292,7 @@ impl<Item> Scheduler<Item> {
         let lane = self.run_queues[&run].lanes[at].0.clone();
         let queue = self.route(&lane, now).clone();
         // Every other probe is the last item, in case it is a stretch of bad rows that fails and not the server.
-        let outage = self.queue_states[&queue].health.outage().filter(|_| lane.patience != Patience::None);
+        let outage = self.queue_states[&queue].health.outage().filter(|_| lane.patience != Patience::SpendsAttempts);
         let takes_last = outage.is_some_and(|outage| outage.failed_probes % 2 == 1);
         self.served += 1;
         let served = self.served;
@@ -312,7 +314,7 @@ impl<Item> Scheduler<Item> {
         if lane.spares.is_empty() {
             return &lane.queue;
         }
-        let patience = if lane.patience == Patience::None { Patience::Waits } else { lane.patience };
+        let patience = if lane.patience == Patience::SpendsAttempts { Patience::Waits } else { lane.patience };
         let available = lane.queues().find(|queue| self.queue_states[*queue].unavailability(patience, now).is_none());
         let is_hopeful = |queue: &&QueueName| {
             let queue_state = &self.queue_states[*queue];

@@ -131,6 +131,11 @@ impl QueueState {
         self.waiting + self.waiting_as_spare > 0
     }
 
+    /// Called a few times a second.
+    pub(super) fn note_demand(&mut self, now: Millis) {
+        if self.is_wanted() { self.tuner.note_waiting(now) } else { self.tuner.note_idle(now) }
+    }
+
     pub(super) fn is_in_use(&self) -> bool {
         let has_history = self.next_call > 0 || self.opens_at() > 0 || self.health.outage().is_some();
         self.is_offered() || self.is_wanted() || has_history || self.offered.limits != Limits::default()
@@ -141,7 +146,7 @@ impl QueueState {
         if !self.is_offered() {
             Some(Obstacle::NoWorker)
         } else if self.health.next_probe(patience).is_some_and(|at| now < at) {
-            self.health.outage().map(|outage| Obstacle::Outage(outage.kind))
+            Some(Obstacle::Outage(self.health.outage().map_or(OutageKind::AskedToWait, |outage| outage.kind)))
         } else {
             (now < self.throttle.until || self.trial_call.is_some()).then_some(Obstacle::Throttled)
         }
@@ -213,8 +218,14 @@ impl QueueState {
     }
 
     fn learn(&mut self, call: Call, slot: &Slot, evidence: Evidence, now: Millis) {
+        let evidence = if self.health.has_answered_after(call) { Evidence::Ignored } else { evidence };
         let counts = evidence == Evidence::Counts || self.health.outage().is_some();
         let (kind, retry_after_ms) = match (&slot.outcome, slot.signals.trouble) {
+            (Outcome::Throttled { retry_after_ms: None, .. }, _)
+                if self.offered.is_provider && self.tuner.allows_stray_refusal(call) =>
+            {
+                return self.tuner.failed(call);
+            }
             (Outcome::Throttled { retry_after_ms, .. }, _) => {
                 let pause_ms = self.note_429(now, *retry_after_ms);
                 return self.tuner.refused(call, self.permits, self.next_call, pause_ms, now);

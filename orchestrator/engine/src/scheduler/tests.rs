@@ -21,7 +21,7 @@ fn lane(kind: usize) -> Lane {
     Lane {
         queue,
         spares: [].into(),
-        patience: Patience::None,
+        patience: Patience::SpendsAttempts,
         gates: if kind == 2 { [0].into() } else { [].into() },
         is_suspect: kind == 3,
     }
@@ -160,7 +160,7 @@ fn tpm_is_used_in_full_and_never_passed_however_generous_the_reservations() {
             while let Some((_, call)) = reports.pop_front_if(|(at, _)| *at <= now) {
                 queue_state.release(call, Some(&slot), Usage::at(None, 0, reserved), Evidence::Ignored, now);
             }
-            while queue_state.obstacle(Patience::None, now).is_none() {
+            while queue_state.obstacle(Patience::SpendsAttempts, now).is_none() {
                 reports.push_back((now + latency_ms, queue_state.acquire(reserved, now)));
                 used += 100;
             }

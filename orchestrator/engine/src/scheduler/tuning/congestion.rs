@@ -16,7 +16,9 @@ const DEEPEST_CUT: f64 = 0.5;
 /// A limit that has grown so much with no 429 is gone.
 const GROWTH_TO_FORGET: f64 = 64.0;
 const FEWEST_CALLS_A_ROUND: f64 = 8.0;
-const MANY_REFUSALS: u64 = 64;
+/// About one in so many of the calls that seem to be in flight has a refusal on its way.
+const OVERCOUNT: usize = 40;
+const MANY_REFUSALS: u64 = 32;
 const ROUNDS_OF_REST: f64 = 20.0;
 const MOST_CONFIRMATIONS: f64 = 5.0;
 const SHORTEST_ROUND_MS: f64 = 200.0;
@@ -25,8 +27,6 @@ pub struct Congestion {
     limit: Limit,
     /// How long it has gone with no 429. A round is the longest of a call, a pause and a few calls' time.
     rounds: f64,
-    /// How many episodes in a row have shown about the same limit on calls at once.
-    confirmations: f64,
     episode: Episode,
     /// The most calls in flight that an answered call made, since the episode began.
     peak: usize,
@@ -37,16 +37,24 @@ pub struct Congestion {
 struct Limit {
     rpm: Option<f64>,
     at_once: Option<f64>,
+    /// How many episodes in a row have shown the same limit on calls at once.
+    confirmations: f64,
+    /// Whether a call was refused with far fewer in flight than had been allowed, which only a rate explains.
+    is_surely_a_rate: bool,
+    /// Whether it comes from a burst, and so may be far too low.
+    is_rough: bool,
 }
 
 #[derive(Default)]
 struct Episode {
+    /// Whether nothing before it gives a rate: there was no episode, or only a spell of nothing but refusals.
     is_first: bool,
     began_ms: Millis,
     /// A refusal of this call, or of a later one, begins the next episode.
     next_call: u64,
     pause_ms: Millis,
-    /// How things stood before it.
+    /// The limit as the last episode left it, and as it had grown since.
+    last_cut: Limit,
     limit: Limit,
     peak: usize,
     is_within_window: bool,
@@ -60,6 +68,10 @@ struct Episode {
 }
 
 impl Episode {
+    fn accepted_nothing(&self) -> bool {
+        self.sent > 0 && self.refused >= self.sent
+    }
+
     fn new(call: Call, in_flight: usize, next_call: u64, now: Millis) -> Self {
         Self { began_ms: now, next_call, in_flight: in_flight + 1, fewest_others: call.others, ..Self::default() }
     }
@@ -68,21 +80,25 @@ impl Episode {
 impl Congestion {
     pub fn new(call: Call, in_flight: usize, next_call: u64, now: Millis) -> Self {
         let episode = Episode { is_first: true, ..Episode::new(call, in_flight, next_call, now) };
-        Self { limit: Limit::default(), rounds: 0.0, confirmations: 0.0, episode, peak: 0, latency_ms: None }
+        Self { limit: Limit::default(), rounds: 0.0, episode, peak: 0, latency_ms: None }
     }
 
-    /// A first episode may come from a burst alone, so its limit is doubted sooner.
     fn growth(&self) -> f64 {
         match self.limit.at_once {
-            _ if self.episode.is_first => 1.25_f64.powf(self.rounds),
-            // Nothing makes up for a pause under this kind of limit, so it is tried less often each time that it holds.
-            Some(_) => 1.0 + ((self.rounds - ROUNDS_OF_REST * self.confirmations).max(0.0) / 12.0).powi(4),
+            _ if self.limit.is_rough => 1.25_f64.powf(self.rounds),
+            // An allowance refills during a pause, but under a limit on calls at once the pause is lost time. So each
+            // time that such a limit is confirmed, it is left alone for longer.
+            Some(_) => 1.0 + ((self.rounds - ROUNDS_OF_REST * self.limit.confirmations).max(0.0) / 12.0).powi(4),
             None => 1.0 + self.rounds * 0.005 + (self.rounds / 24.0).powi(4),
         }
     }
 
     pub fn has_passed(&self) -> bool {
         self.growth() > GROWTH_TO_FORGET
+    }
+
+    pub fn has_confirmed_window(&self) -> bool {
+        self.limit.confirmations > 0.0
     }
 
     pub fn window(&self) -> Option<usize> {
@@ -95,7 +111,7 @@ impl Congestion {
 
     fn base_rpm(&self) -> Option<f64> {
         let sustained = self.limit.at_once.zip(self.latency_ms).map(|(at_once, ms)| at_once * 60_000.0 / ms);
-        self.limit.rpm.or(sustained.map(|rpm| rpm * WINDOW_GAIN.powf(1.0 + self.confirmations)))
+        self.limit.rpm.or(sustained.map(|rpm| rpm * WINDOW_GAIN.powf(1.0 + self.limit.confirmations)))
     }
 
     pub fn found_rpm(&self) -> Option<u64> {
@@ -112,18 +128,7 @@ impl Congestion {
 
     pub fn refused(&mut self, call: Call, in_flight: usize, next_call: u64, pause_ms: Millis, now: Millis) {
         if call.number >= self.episode.next_call {
-            let holds = self.limit.at_once.is_some_and(|limit| in_flight as f64 <= limit * 1.1 + 1.0);
-            let is_within_window = self.limit.at_once.is_some_and(|limit| self.window() == Some(limit as usize));
-            self.confirmations = if holds { (self.confirmations + 1.0).min(MOST_CONFIRMATIONS) } else { 0.0 };
-            self.episode = Episode {
-                limit: Limit { rpm: self.rpm(), at_once: self.window().map(|window| window as f64) },
-                peak: std::mem::take(&mut self.peak),
-                is_within_window,
-                sent: next_call - self.episode.next_call,
-                span_ms: now.saturating_sub(self.episode.began_ms).max(1),
-                ..Episode::new(call, in_flight, next_call, now)
-            };
-            self.rounds = 0.0;
+            self.begin_episode(Episode::new(call, in_flight, next_call, now));
         }
         self.episode.pause_ms = pause_ms;
         self.episode.refused += 1;
@@ -131,23 +136,54 @@ impl Congestion {
         self.limit = self.limit_after_episode();
     }
 
+    fn begin_episode(&mut self, new: Episode) {
+        let last = &self.episode;
+        let at_once = self.limit.at_once;
+        self.episode = Episode {
+            limit: Limit { rpm: self.rpm(), at_once: self.window().map(|window| window as f64), ..self.limit },
+            is_first: self.limit.is_rough && at_once.is_none() && last.accepted_nothing(),
+            last_cut: self.limit,
+            peak: std::mem::take(&mut self.peak),
+            is_within_window: at_once.is_some_and(|limit| self.window() == Some(limit as usize)),
+            sent: new.next_call - last.next_call,
+            span_ms: new.began_ms.saturating_sub(last.began_ms).max(1),
+            ..new
+        };
+        self.rounds = 0.0;
+    }
+
     fn limit_after_episode(&self) -> Limit {
         let Episode { is_first, limit: before, peak, sent, span_ms, refused, in_flight, fewest_others, .. } =
             self.episode;
+        // A provider that refuses everything for a while says nothing of its limit.
+        if self.episode.accepted_nothing() {
+            return self.episode.last_cut;
+        }
         let in_hand = in_flight.saturating_sub(refused as usize).max(fewest_others);
-        // A limit on calls at once refuses only when as many are in flight as ever, and never within what it has allowed.
-        if is_first || !self.episode.is_within_window && in_hand > 0 && in_hand as f64 >= 0.9 * peak as f64 {
+        // A limit on calls at once cannot be the cause unless about as many were in flight as it has ever allowed, and
+        // more than the window that was set for it.
+        let is_at_peak = in_hand as f64 >= 0.85 * peak as f64 && !self.episode.is_within_window;
+        if in_hand > 0 && (is_first || is_at_peak && !before.is_surely_a_rate) {
             // Calls that were refused by the dozen came far too fast, whatever the kind of limit.
             let share = if refused > MANY_REFUSALS { 0.25 } else { 1.0 };
-            return Limit { rpm: None, at_once: Some((in_hand as f64 * share).max(1.0).floor()) };
+            let is_confirmed = before.at_once.is_some_and(|window| in_hand as f64 <= window * 1.05);
+            let confirmations = if is_confirmed { (before.confirmations + 1.0).min(MOST_CONFIRMATIONS) } else { 0.0 };
+            return Limit {
+                rpm: None,
+                at_once: Some(((in_hand - in_hand / OVERCOUNT) as f64 * share).max(1.0).floor()),
+                confirmations,
+                is_rough: is_first || share < 1.0,
+                ..Limit::default()
+            };
         }
-        let accepted = sent.saturating_sub(refused);
-        let measured = accepted as f64 * 60_000.0 / span_ms as f64 * RATE_GAIN;
-        let lowest_share = DEEPEST_CUT * accepted as f64 / sent as f64;
-        match before.rpm {
-            _ if accepted == 0 => Limit { rpm: before.rpm.filter(|_| before.at_once.is_none()), ..before },
-            Some(rpm) => Limit { rpm: Some(measured.clamp(rpm * lowest_share, rpm)), at_once: None },
-            None => Limit { rpm: Some(measured), at_once: None },
+        if is_first {
+            return Limit { is_rough: true, ..Limit::default() };
         }
+        let accepted = (sent - refused) as f64;
+        let measured = accepted * 60_000.0 / span_ms as f64 * RATE_GAIN;
+        let lowest_share = DEEPEST_CUT * accepted / sent as f64;
+        let rpm = before.rpm.map_or(measured, |rpm| measured.clamp(rpm * lowest_share, rpm));
+        let is_surely_a_rate = before.is_surely_a_rate || 2 * in_hand < peak;
+        Limit { rpm: Some(rpm), is_surely_a_rate, ..Limit::default() }
     }
 }

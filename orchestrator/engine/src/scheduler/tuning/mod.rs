@@ -26,6 +26,14 @@ const LATENCY_WEIGHT: f64 = 1.0 / 64.0;
 /// and not by a burst.
 const RAMP_GAIN: f64 = 2.0;
 
+/// Some providers refuse a few calls at any rate. Up to this share of them is no reason to slow down.
+const STRAY_SHARE: f64 = 0.015;
+const MOST_STRAY_REFUSALS: f64 = 8.0;
+/// With fewer calls in flight, a pause costs little.
+const FEWEST_CALLS_BESIDE_A_STRAY: usize = 16;
+/// With no item waiting, 429s would show only how much was asked for, so what they showed is soon forgotten.
+const FORGET_AFTER_IDLE_MS: Millis = 10_000;
+
 #[derive(Default)]
 pub struct Tuner {
     search: Search,
@@ -33,6 +41,10 @@ pub struct Tuner {
     congestion: Option<Congestion>,
     pace: Pacer,
     answers: u64,
+    /// How many there have lately been beyond their share.
+    stray_refusals: f64,
+    last_refused: Option<u64>,
+    last_wanted_ms: Millis,
     latency_ms: f64,
     /// Whether the search bounds the calls in flight. It does not where the user has set a number.
     pub is_searching: bool,
@@ -102,6 +114,7 @@ impl Tuner {
     pub fn answered(&mut self, call: Call, now: Millis) {
         let latency_ms = now.saturating_sub(call.admitted_ms) + 1;
         self.answers += 1;
+        self.stray_refusals = (self.stray_refusals - STRAY_SHARE).max(0.0);
         self.latency_ms += (latency_ms as f64 - self.latency_ms) * LATENCY_WEIGHT.max(1.0 / self.answers as f64);
         if self.is_searching {
             self.search.answered(call, latency_ms, self.stated.limit().rpm);
@@ -110,6 +123,28 @@ impl Tuner {
             congestion.answered(call, self.latency_ms);
         }
         self.congestion.take_if(|congestion| congestion.has_passed());
+    }
+
+    /// Returns whether a 429 is rare enough to be taken for a stray one, and counts it. Two in a row are not.
+    pub fn allows_stray_refusal(&mut self, call: Call) -> bool {
+        let follows_another =
+            self.last_refused.replace(call.number).is_some_and(|last| last.abs_diff(call.number) == 1);
+        let is_busy = self.answers > 0 && call.others >= FEWEST_CALLS_BESIDE_A_STRAY;
+        let is_at_a_known_limit = self.congestion.as_ref().is_some_and(Congestion::has_confirmed_window);
+        let allows =
+            is_busy && !is_at_a_known_limit && !follows_another && self.stray_refusals + 1.0 <= MOST_STRAY_REFUSALS;
+        self.stray_refusals += f64::from(u8::from(allows));
+        allows
+    }
+
+    pub fn note_waiting(&mut self, now: Millis) {
+        self.last_wanted_ms = now;
+    }
+
+    pub fn note_idle(&mut self, now: Millis) {
+        if now > self.last_wanted_ms + FORGET_AFTER_IDLE_MS && self.congestion.take().is_some() {
+            self.pace = Pacer::default();
+        }
     }
 
     /// After a 429. `in_flight` leaves this call out, and `next_call` is the number that the next will get.

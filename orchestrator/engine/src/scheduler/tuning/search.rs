@@ -105,7 +105,7 @@ impl Search {
         if let Some((window, earlier)) = self.before.take() {
             let enough = if self.window > window { WORTHWHILE_GAIN } else { BEARABLE_LOSS };
             if throughput < earlier * enough {
-                self.tries_smaller = self.window > window;
+                self.tries_smaller = self.window > window && throughput < earlier / BEARABLE_LOSS;
                 self.window = window;
                 self.rest = self.next_rest;
                 self.next_rest = (2 * self.next_rest).clamp(1, LONGEST_REST);

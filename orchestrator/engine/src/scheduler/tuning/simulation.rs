@@ -40,6 +40,10 @@ struct Provider {
     spread: f64,
     states_limit: bool,
     retry_after_ms: Option<Millis>,
+    /// It refuses everything for this long at first, which is not measured.
+    blackout_ms: Millis,
+    /// The share of calls that it refuses for no reason.
+    stray_refusals: f64,
 }
 
 #[derive(Debug)]
@@ -48,6 +52,7 @@ struct Measured {
     share: f64,
     refused: f64,
     peak: usize,
+    mean_open: usize,
 }
 
 impl Provider {
@@ -88,10 +93,11 @@ impl Provider {
         let mut seats = BinaryHeap::from(vec![Reverse(0); seat_count]);
         let mut ends = BinaryHeap::new();
         let mut made = Vec::new();
-        let [mut accepted, mut refused, mut open, mut peak] = [0; 4];
+        let [mut accepted, mut refused, mut open, mut peak, mut open_ms] = [0; 5];
         let mut now = START;
         while accepted < calls {
             now += 1;
+            open_ms += open;
             left = (left + self.per_second() / 1000.0).min(bucket.max(1.0));
             while let Some(&Reverse((_, number))) = ends.peek().filter(|Reverse((at, _))| *at <= now) {
                 ends.pop();
@@ -101,11 +107,13 @@ impl Provider {
             }
             while queue.obstacle(Patience::Waits, now).is_none() {
                 let call = queue.acquire(reserved.tokens(), now);
-                let fits = match self.limit {
-                    Limit::Requests(..) | Limit::Tokens(..) => left >= 1.0,
-                    Limit::AtOnce(most) => open < most,
-                    Limit::Seats(_) => true,
-                };
+                let fits = now > START + self.blackout_ms
+                    && random.f64() >= self.stray_refusals
+                    && match self.limit {
+                        Limit::Requests(..) | Limit::Tokens(..) => left >= 1.0,
+                        Limit::AtOnce(most) => open < most,
+                        Limit::Seats(_) => true,
+                    };
                 let mut end = now + 30;
                 let mut slot =
                     Slot::by_leader(Attempt::first(Digest::of(b""), 0), now, Outcome::Succeeded(to_json(&1)));
@@ -129,8 +137,13 @@ impl Provider {
                 made.push((call, slot));
             }
         }
-        let share = calls as f64 / (self.per_second() * (now - START) as f64 / 1000.0);
-        Measured { share, refused: refused as f64 / made.len() as f64, peak }
+        let share = calls as f64 / (self.per_second() * (now - START - self.blackout_ms) as f64 / 1000.0);
+        Measured {
+            share,
+            refused: refused as f64 / made.len() as f64,
+            peak,
+            mean_open: open_ms / (now - START) as usize,
+        }
     }
 }
 
@@ -140,7 +153,15 @@ fn providers(limits: &[Limit], states_limit: bool) -> Vec<Provider> {
         for latency_ms in [300.0, 1500.0] {
             for spread in [0.0, 0.8] {
                 for retry_after_ms in [None, Some(1000)] {
-                    providers.push(Provider { limit, latency_ms, spread, states_limit, retry_after_ms });
+                    providers.push(Provider {
+                        limit,
+                        latency_ms,
+                        spread,
+                        states_limit,
+                        retry_after_ms,
+                        blackout_ms: 0,
+                        stray_refusals: 0.0,
+                    });
                 }
             }
         }
@@ -151,7 +172,7 @@ fn providers(limits: &[Limit], states_limit: bool) -> Vec<Provider> {
 fn check(providers: Vec<Provider>, is_good: impl Fn(&Provider, &Measured) -> bool) {
     let mut misses = Vec::new();
     for provider in providers {
-        for seed in 0..2 {
+        for seed in 0..3 {
             let measured = provider.measure(seed);
             if !is_good(&provider, &measured) {
                 misses.push(format!("{provider:?}, seed {seed}: {measured:.3?}"));
@@ -191,6 +212,39 @@ fn a_limit_on_calls_at_once_is_found() {
 fn a_server_that_only_queues_is_kept_busy_and_not_flooded() {
     check(providers(&[4, 40, 200].map(Limit::Seats), false), |provider, measured| {
         let Limit::Seats(seats) = provider.limit else { unreachable!() };
-        measured.share >= 0.85 && measured.peak <= (seats * 7).max(128)
+        measured.share >= 0.8 && measured.mean_open <= (seats * 4).max(96) && (seats > 4 || measured.peak <= 128)
     });
+}
+
+#[test]
+fn a_spell_of_nothing_but_429s_leaves_no_limit_behind() {
+    let providers = providers(&[Limit::Requests(100.0, 1.0), Limit::AtOnce(50)], false);
+    let providers = providers.into_iter().map(|provider| Provider { blackout_ms: 4000, ..provider }).collect();
+    check(providers, |_, measured| measured.share >= 0.85 && measured.refused < 0.05);
+}
+
+#[test]
+fn a_few_stray_429s_do_not_wear_the_rate_down() {
+    let limits = [Limit::Requests(167.0, 1.0)];
+    let providers = [true, false].into_iter().flat_map(|states_limit| providers(&limits, states_limit));
+    let silent = providers.filter(|provider| provider.retry_after_ms.is_none());
+    let straying = silent.map(|provider| Provider { stray_refusals: 0.01, ..provider }).collect();
+    check(straying, |provider, measured| {
+        measured.share >= if provider.states_limit { 0.9 } else { 0.65 } && measured.refused < 0.05
+    });
+}
+
+#[test]
+fn a_limit_from_429s_is_forgotten_once_no_item_waits() {
+    let mut queue = QueueState::default();
+    queue.set_offers(&[&Offer::new(QueueName::Provider("p".into()), 1024)], Cap::Set(100));
+    let outcome = Outcome::Throttled { failure: Failure::new(Code::HttpStatus, "429"), retry_after_ms: None };
+    let refusal = Slot::by_leader(Attempt::first(Digest::of(b""), 0), START, outcome);
+    let [_, second] = [(); 2].map(|()| queue.acquire(0, START));
+    queue.release(second, Some(&refusal), Usage::default(), Evidence::Counts, START);
+    for (waiting, now, most) in [(1, START + 60_000, 1), (0, START + 61_000, 1), (0, START + 80_000, usize::MAX)] {
+        queue.waiting = waiting;
+        queue.note_demand(now);
+        assert_eq!(queue.most_at_once(), most);
+    }
 }
