@@ -95,6 +95,24 @@ fn a_killed_run_answers_the_same_command_and_an_edited_step_pays_alone() {
 }
 
 #[test]
+fn the_same_batch_typed_again_joins_the_one_that_a_fleet_is_still_running() {
+    let mut site = Site::fleet();
+    with_model(&mut site, "");
+    site.witness.answer(|call| says(prompt(call)).held());
+    site.write("rows.txt", names(50).join("\n"));
+    let first = site.begin(ASK, "--each rows.txt", Value::Null);
+    site.witness.wait_for_calls(32);
+    drop(first);
+    let second = site.begin(ASK, "--each rows.txt", Value::Null);
+    crate::servers::until("it joins", || second.logged().contains("joining run").then_some(()));
+    site.witness.release();
+    assert_eq!(
+        (second.finish().column(0), site.witness.count()),
+        (names(50).into_iter().map(Value::from).collect(), 50)
+    );
+}
+
+#[test]
 fn another_model_or_address_reuses_nothing() {
     let mut site = Site::local();
     with_sampling_model(&mut site);

@@ -32,6 +32,8 @@ pub struct Program {
     pub has_deadlines: bool,
     /// Whether later runs can find the answers of some step.
     pub has_findable_answers: bool,
+    /// Whether some step, in a batch, takes the answers of kept runs.
+    pub has_cached_steps: bool,
     /// The fields of the input that the workflow declares or reads.
     pub input_fields: IndexMap<Arc<str>, Need>,
     /// Those of them that some condition takes for true or false as they are.

@@ -47,8 +47,10 @@ pub async fn submit(
     let interrupted = watch_for_interrupt()?;
     // Only a run that is named can be joined, so only then are the settings kept to compare with.
     let offers = if options.id.is_some() { config.offers().collect() } else { Vec::new() };
+    let joins_twin =
+        options.id.is_none() && !options.is_fresh && program.has_cached_steps && config.redis_url.is_some();
     let id = options.id.clone().unwrap_or_else(RunId::random);
-    let options = Options { id: Some(id.clone()), text_input: input.text_input(), offers, ..options };
+    let mut options = Options { id: Some(id.clone()), text_input: input.text_input(), offers, ..options };
     let mut handle = RunHandle::create(&id, config).await?;
     let mut submission = handle.client.begin(&program.bundle);
     let key = submission.key();
@@ -65,6 +67,13 @@ pub async fn submit(
         };
         output.check_size(batch.as_ref(), submission.rows())?;
         submission.cache().await?;
+        // Two such runs side by side would pay for the same answers.
+        if let Some(batch) = batch.as_ref().filter(|_| joins_twin)
+            && let Ok(Some(twin)) = submission.running_twin(batch).await
+        {
+            handle.id = twin.clone();
+            options.id = Some(twin);
+        }
         anyhow::Ok(batch)
     };
     let submitted = match interrupted.run_until_cancelled(prepare).await.transpose() {

@@ -76,6 +76,7 @@ struct Compiler<'r> {
     has_estimates: bool,
     has_deadlines: bool,
     has_findable_answers: bool,
+    has_cached_steps: bool,
     queues: IndexSet<QueueName>,
     /// The path of the step being compiled.
     label: fanfold_common::ids::Path,
@@ -100,6 +101,7 @@ impl<'r> Compiler<'r> {
             has_estimates: false,
             has_deadlines: false,
             has_findable_answers: false,
+            has_cached_steps: false,
             queues: IndexSet::new(),
             label: Default::default(),
             forms: FxHashMap::default(),
@@ -125,7 +127,16 @@ impl<'r> Compiler<'r> {
         let name =
             declared_name.unwrap_or_else(|| Path::new(path).file_stem().unwrap_or_default().to_string_lossy().into());
         let Self {
-            bundle, rules, gates, has_estimates, has_deadlines, has_findable_answers, queues, templates, ..
+            bundle,
+            rules,
+            gates,
+            has_estimates,
+            has_deadlines,
+            has_findable_answers,
+            has_cached_steps,
+            queues,
+            templates,
+            ..
         } = self;
         let reads = templates.values().flat_map(|template| &template.reads).map(|read| read.path.clone()).collect();
         Ok(Program {
@@ -137,6 +148,7 @@ impl<'r> Compiler<'r> {
             has_estimates,
             has_deadlines,
             has_findable_answers,
+            has_cached_steps,
             input_fields,
             tested_fields,
             reads,

@@ -12,6 +12,7 @@ use crate::form::{StepForm, written_action};
 use crate::policy::Policy;
 use crate::problem::{Kind, Problem, Span};
 use crate::program::{Action, FanOut, Source, Step, Tolerance, Wait};
+use crate::queued::Caching;
 use crate::rules::Rules;
 use crate::template::Expr;
 
@@ -68,7 +69,10 @@ impl Compiler<'_> {
             self.names.levels.push(Level::Element { name: element.clone(), is_read: false });
         }
         let action = self.action(name, form, &policy, if fans_out { Tolerance::None } else { tolerance });
-        self.has_findable_answers |= matches!(&action, Some(Action::Queued(queued)) if queued.is_findable(&policy));
+        if let Some(Action::Queued(queued)) = &action {
+            self.has_findable_answers |= queued.is_findable(&policy);
+            self.has_cached_steps |= !matches!(queued.caching(&policy), Caching::Never);
+        }
         let is_sound = action.is_some() && self.problems.len() == known_problems && !form.has_strays;
         if let (Some(element), Some(Level::Element { is_read: false, .. }), true) =
             (element, self.names.levels.last(), is_sound)

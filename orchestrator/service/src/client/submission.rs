@@ -5,7 +5,9 @@ use fanfold_common::ids::{Digest, RunId, RunKey};
 use fanfold_common::limits::{MIB, ROW_BYTES};
 use fanfold_common::money::Money;
 use fanfold_common::records::{Offer, Submitted};
-use fanfold_common::run::{Batch, Bundle, Controls, DecimalMark, FileFacts, Origin, Row, Run, Spec, TextInput};
+use fanfold_common::run::{
+    Batch, Bundle, Controls, DecimalMark, DesiredState, FileFacts, Origin, Row, Run, Spec, State, TextInput,
+};
 use fanfold_common::{FORMAT, Json, encode, to_json};
 use fanfold_runtime::clock::Clock;
 use fanfold_store::reuse::{NewRows, copy_answers};
@@ -14,6 +16,7 @@ use fanfold_store::{StoreError, patiently};
 use super::{Client, ClientError, Result};
 
 const UPLOAD_BYTES: usize = MIB;
+const RUNS_SEARCHED: usize = 256;
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -151,20 +154,35 @@ impl Submission {
         }
     }
 
-    fn spec(&self, batch: Option<Batch>, options: Options) -> Spec {
-        let Options { id, name, sources, origin, text_input, offers, is_fresh, .. } = options;
-        let as_content = batch.clone().map(|mut batch| {
+    fn content(&self, batch: Option<&Batch>) -> Digest {
+        let as_content = batch.cloned().map(|mut batch| {
             // Only a comma changes how the rows are read.
             batch.decimal_marks.retain(|_, mark| matches!(mark, DecimalMark::Comma | DecimalMark::CommaOrPoint));
             Batch { file: FileFacts::default(), ..batch }
         });
+        self.content.clone().update(&encode(&as_content)).finalize().into()
+    }
+
+    /// A recent batch with the same workflow and rows that is still running, as after a Ctrl-C on a fleet.
+    pub(crate) async fn running_twin(&self, batch: &Batch) -> Result<Option<RunId>> {
+        let content = self.content(Some(batch));
+        let is_twin = |run: &Run| {
+            run.spec.content == content
+                && run.status.state == State::Running
+                && run.controls.desired == DesiredState::Run
+        };
+        Ok(self.client.runs(None, RUNS_SEARCHED).await?.0.into_iter().find(is_twin).map(|run| run.spec.id))
+    }
+
+    fn spec(&self, batch: Option<Batch>, options: Options) -> Spec {
+        let Options { id, name, sources, origin, text_input, offers, is_fresh, .. } = options;
         Spec {
             format: FORMAT,
             id: id.unwrap_or_else(RunId::random),
             key: self.key,
             name,
             bundle: Digest::of(self.bundle.get().as_bytes()),
-            content: self.content.clone().update(&encode(&as_content)).finalize().into(),
+            content: self.content(batch.as_ref()),
             created_ms: Clock::system().now(),
             rows: self.rows(),
             batch,
