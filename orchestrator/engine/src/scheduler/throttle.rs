@@ -1,10 +1,12 @@
 //! The pause of a whole queue after a 429.
 
+use std::ops::RangeInclusive;
+
 use fanfold_common::time::Millis;
 
 /// A 429 costs no attempt, so `Retry-After: 0` would otherwise make a busy loop.
 pub const SHORTEST_PAUSE_MS: Millis = 100;
-const LONGEST_GUESSED_PAUSE_MS: Millis = 60_000;
+const FORGET_AFTER_MS: Millis = 60_000;
 pub const LONGEST_PAUSE_MS: Millis = 3_600_000;
 
 #[derive(Default)]
@@ -24,15 +26,15 @@ impl Throttle {
     }
 
     /// Takes a 429 that came at `at`, and returns the length of the pause.
-    pub fn refused(&mut self, at: Millis, retry_after: Option<Millis>, first_guess: Millis) -> Millis {
+    pub fn refused(&mut self, at: Millis, retry_after: Option<Millis>, guesses: RangeInclusive<Millis>) -> Millis {
         // A queue that has been idle since its last pause starts with a clean record.
-        if at > self.until + LONGEST_GUESSED_PAUSE_MS {
+        if at > self.until + FORGET_AFTER_MS {
             self.reset();
         }
         // The other calls that were in flight are refused too, and must not double the pause again.
         if at >= self.until || self.since.is_none() {
             self.pauses += 1;
-            self.guess = (self.guess * 2).clamp(first_guess, LONGEST_GUESSED_PAUSE_MS);
+            self.guess = (self.guess * 2).clamp(*guesses.start(), *guesses.end());
         }
         self.since.get_or_insert(at);
         let wait = retry_after.filter(|wait| *wait <= LONGEST_PAUSE_MS).unwrap_or(self.guess).max(SHORTEST_PAUSE_MS);

@@ -11,8 +11,10 @@ use crate::scheduler::queue_state::Call;
 const RATE_GAIN: f64 = 1.02;
 /// Under a limit on calls at once, the pace must leave room to refill a free place soon.
 const WINDOW_GAIN: f64 = 1.25;
-/// An episode with few refusals cuts the rate no deeper, since the queue may have been idle for part of its span.
-const DEEPEST_CUT: f64 = 0.5;
+/// The measured rate is too low if the provider saved nothing during the pause. So few refusals cut the rate to no less
+/// than this share, or to the second if that rate was kept up for several times the pause.
+const DEEPEST_CUT: f64 = 0.7;
+const SLIGHT_CUT: f64 = 0.94;
 /// A limit that has grown so much with no 429 is gone.
 const GROWTH_TO_FORGET: f64 = 64.0;
 const FEWEST_CALLS_A_ROUND: f64 = 8.0;
@@ -21,7 +23,7 @@ const OVERCOUNT: usize = 40;
 const MANY_REFUSALS: u64 = 32;
 const ROUNDS_OF_REST: f64 = 20.0;
 const MOST_CONFIRMATIONS: f64 = 5.0;
-const SHORTEST_ROUND_MS: f64 = 200.0;
+const SHORTEST_ROUND_MS: f64 = 400.0;
 
 pub struct Congestion {
     limit: Limit,
@@ -31,6 +33,10 @@ pub struct Congestion {
     /// The most calls in flight that an answered call made, since the episode began.
     peak: usize,
     latency_ms: Option<f64>,
+    /// When the last episode in which something was accepted began.
+    allowance_ended_ms: Millis,
+    /// The rate between the last two of those, if there was a spell of nothing but refusals between them.
+    windowed_rpm: Option<f64>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -58,6 +64,7 @@ struct Episode {
     limit: Limit,
     peak: usize,
     is_within_window: bool,
+    follows_refusals: bool,
     sent: u64,
     span_ms: Millis,
     refused: u64,
@@ -80,7 +87,15 @@ impl Episode {
 impl Congestion {
     pub fn new(call: Call, in_flight: usize, next_call: u64, now: Millis) -> Self {
         let episode = Episode { is_first: true, ..Episode::new(call, in_flight, next_call, now) };
-        Self { limit: Limit::default(), rounds: 0.0, episode, peak: 0, latency_ms: None }
+        Self {
+            limit: Limit::default(),
+            rounds: 0.0,
+            episode,
+            peak: 0,
+            latency_ms: None,
+            allowance_ended_ms: now,
+            windowed_rpm: None,
+        }
     }
 
     fn growth(&self) -> f64 {
@@ -121,7 +136,9 @@ impl Congestion {
     pub fn answered(&mut self, call: Call, latency_ms: f64) {
         self.peak = self.peak.max(call.others + 1);
         self.latency_ms = Some(latency_ms);
-        let round_ms = latency_ms.max(self.episode.pause_ms as f64).max(SHORTEST_ROUND_MS);
+        // A rate that is too high is refused at once, but a wider window shows only after a call's time.
+        let shortest_ms = if self.limit.rpm.is_some() { SHORTEST_ROUND_MS } else { latency_ms.max(SHORTEST_ROUND_MS) };
+        let round_ms = shortest_ms.max(1.5 * self.episode.pause_ms as f64);
         let calls_a_round = self.rpm().unwrap_or(0.0) * round_ms / 60_000.0;
         self.rounds += 1.0 / calls_a_round.max(FEWEST_CALLS_A_ROUND);
     }
@@ -138,10 +155,17 @@ impl Congestion {
 
     fn begin_episode(&mut self, new: Episode) {
         let last = &self.episode;
+        if !last.accepted_nothing() {
+            let span_ms = last.began_ms.saturating_sub(self.allowance_ended_ms).max(1);
+            let rpm = last.sent.saturating_sub(last.refused) as f64 * 60_000.0 / span_ms as f64;
+            self.windowed_rpm = last.follows_refusals.then_some(rpm);
+            self.allowance_ended_ms = last.began_ms;
+        }
         let at_once = self.limit.at_once;
         self.episode = Episode {
             limit: Limit { rpm: self.rpm(), at_once: self.window().map(|window| window as f64), ..self.limit },
             is_first: self.limit.is_rough && at_once.is_none() && last.accepted_nothing(),
+            follows_refusals: last.accepted_nothing(),
             last_cut: self.limit,
             peak: std::mem::take(&mut self.peak),
             is_within_window: at_once.is_some_and(|limit| self.window() == Some(limit as usize)),
@@ -155,9 +179,11 @@ impl Congestion {
     fn limit_after_episode(&self) -> Limit {
         let Episode { is_first, limit: before, peak, sent, span_ms, refused, in_flight, fewest_others, .. } =
             self.episode;
-        // A provider that refuses everything for a while says nothing of its limit.
+        // A provider that refuses everything for a while says nothing of its limit, unless it does so again: then it
+        // counts by the clock.
         if self.episode.accepted_nothing() {
-            return self.episode.last_cut;
+            let windowed = |rpm| Limit { rpm: Some(rpm), is_surely_a_rate: true, ..Limit::default() };
+            return self.windowed_rpm.map_or(self.episode.last_cut, windowed);
         }
         let in_hand = in_flight.saturating_sub(refused as usize).max(fewest_others);
         // A limit on calls at once cannot be the cause unless about as many were in flight as it has ever allowed, and
@@ -181,7 +207,8 @@ impl Congestion {
         }
         let accepted = (sent - refused) as f64;
         let measured = accepted * 60_000.0 / span_ms as f64 * RATE_GAIN;
-        let lowest_share = DEEPEST_CUT * accepted / sent as f64;
+        let was_kept_up = span_ms > 4 * self.episode.pause_ms.max(250) && before.at_once.is_none();
+        let lowest_share = if was_kept_up { SLIGHT_CUT } else { DEEPEST_CUT } * accepted / sent as f64;
         let rpm = before.rpm.map_or(measured, |rpm| measured.clamp(rpm * lowest_share, rpm));
         let is_surely_a_rate = before.is_surely_a_rate || 2 * in_hand < peak;
         Limit { rpm: Some(rpm), is_surely_a_rate, ..Limit::default() }

@@ -11,8 +11,10 @@ use crate::scheduler::queue_state::Call;
 
 /// The provider's clock and ours differ a little, and so do the times that calls take to arrive.
 const USABLE_SHARE: f64 = 0.99;
-const SHORTEST_BURST_MS: Millis = 20;
-const LONGEST_BURST_MS: Millis = 30_000;
+const SHORTEST_BURST_MS: Millis = 8;
+const LONGEST_BURST_MS: Millis = 6000;
+/// A provider may go on counting a burst for this long.
+const BURST_REMEMBERED_MS: Millis = 2000;
 
 #[derive(Default)]
 pub struct Stated {
@@ -111,8 +113,8 @@ impl Stated {
         counted
     }
 
-    /// A call that went in a burst says nothing against the stated limit.
+    /// A call in or just after a burst says nothing against the stated limit.
     pub fn explains_refusal(&mut self, call: Call, now: Millis) -> bool {
-        !self.limit().is_empty() && call.admitted_ms <= *self.first_refusal_ms.get_or_insert(now)
+        !self.limit().is_empty() && call.admitted_ms <= *self.first_refusal_ms.get_or_insert(now) + BURST_REMEMBERED_MS
     }
 }
