@@ -30,7 +30,9 @@ pub struct Signals {
 pub enum Trouble {
     /// The request surely never arrived.
     Unreachable,
-    /// A server error, a timeout or a broken connection. The request may have had its effect.
+    /// The server says that it is overloaded or out of service, which no one request brings about.
+    Unavailable { retry_after_ms: Option<Millis> },
+    /// Another server error, a timeout or a broken connection, any of which a request can cause.
     Failing { retry_after_ms: Option<Millis> },
     /// It was turned away for a rate limit, under a status other than 429.
     RateLimited { retry_after_ms: Option<Millis> },

@@ -65,6 +65,7 @@ pub enum OutageKind {
     /// It refuses the key, the account or the model.
     Refusing,
     Unreachable,
+    Unavailable,
     Failing,
     AskedToWait,
 }
@@ -74,6 +75,7 @@ impl OutageKind {
         match self {
             Self::Refusing => "it refuses every call; check its key, quota and settings",
             Self::Unreachable => "it cannot be reached",
+            Self::Unavailable => "it says that it is overloaded or out of service",
             Self::Failing => "different items fail alike, and none succeeds",
             Self::AskedToWait => "it has asked for a wait",
         }

@@ -125,7 +125,7 @@ fn a_backlog_stays_in_the_broker_and_long_runs_are_answered_after_a_crash() {
 
 #[test]
 fn an_intake_goes_on_by_itself_after_an_outage_or_a_refused_key() {
-    for (status, words) in [(503, "different items fail alike"), (401, "check its key")] {
+    for (status, words) in [(503, "overloaded or out of service"), (401, "check its key")] {
         let mut site = offering(Site::fleet());
         let requester = Requester::of(&site);
         let results = format!("{}.results", site.namespace);

@@ -66,6 +66,23 @@ in_both_modes! {
 }
 
 #[test]
+fn an_outage_on_the_last_few_rows_or_at_a_slow_pace_fails_none() {
+    for (settings, first_refused) in [("", 27), ("rpm = 300", 3)] {
+        let mut site = Site::local();
+        with_model(&mut site, settings);
+        site.witness.answer(move |call| match call.number < first_refused {
+            true => answers(call).after(300),
+            false => refuses(503, "down", ""),
+        });
+        site.write("rows.txt", names(first_refused + 3).join("\n"));
+        let run = site.begin(ASK, "--each rows.txt --id r", Value::Null);
+        site.wait_for_status("r", "is down");
+        site.witness.answer(answers);
+        assert_eq!(run.finish().column(0), names(first_refused + 3));
+    }
+}
+
+#[test]
 fn a_stretch_of_bad_rows_fails_alone() {
     let mut site = Site::local();
     with_model(&mut site, "");

@@ -113,6 +113,24 @@ fn an_hour_long_outage_fails_no_row_and_is_probed_about_once_a_minute() {
 }
 
 #[test]
+fn bad_rows_with_none_left_to_compare_them_with_fail_within_a_minute() {
+    let verdict = simulate(0, async || {
+        let behaviour = |_: &_, row: &serde_json::Value| {
+            let failure = Outcome::retryable(Failure::new(Code::Connection, "bad row"));
+            (Duration::from_millis(50), (row.as_str().unwrap().len() > 1).then_some(failure))
+        };
+        let world = staffed(World::new(4, None, Arc::new(behaviour)), 4);
+        world.finish(submit_batch(&world, ASK, 0..10).await).await?;
+        let began = Instant::now();
+        let (run, _) = world.finish(submit_batch(&world, ASK, 0..13).await).await?;
+        assert_eq!((run.status.state, run.status.tally.rows_failed), (State::Partial, 3));
+        assert!(began.elapsed() < Duration::from_secs(60));
+        crate::Verdict::Ok(())
+    });
+    verdict.unwrap();
+}
+
+#[test]
 fn no_takeover_buys_again_what_a_kept_run_or_an_equal_item_has() {
     for_seeds(10, |seed| {
         simulate(seed, async || {

@@ -263,7 +263,7 @@ impl Engine {
         match self.runs.get_mut(&key) {
             Some(run) => {
                 run.charge(&open.admission, used, slot.as_ref().is_some_and(Slot::has_answer));
-                run.reported(open.item, open.admission, slot, &mut self.context);
+                run.reported(open.item, open.admission, open.call, slot, &mut self.context);
             }
             None => self.context.scheduler.forget(key),
         }

@@ -47,7 +47,7 @@ pub fn may_be_excused(slot: &Slot, retry: &Retry, spec: &Spec) -> bool {
     match (&slot.outcome, slot.signals.trouble) {
         (Outcome::Forbidden(_), _) => spec.is_from_intake(),
         (_, Some(Trouble::Unreachable | Trouble::RateLimited { .. })) => spec.is_unattended(),
-        (_, Some(Trouble::Failing { .. })) => spec.is_unattended() && retry.attempts > 1,
+        (_, Some(Trouble::Failing { .. } | Trouble::Unavailable { .. })) => spec.is_unattended() && retry.attempts > 1,
         (_, None) => false,
     }
 }

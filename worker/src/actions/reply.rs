@@ -49,7 +49,8 @@ impl Reply {
         let retry_after_ms = retry_after(&self.headers);
         let trouble = match status.as_u16() {
             403 if self.asks_to_wait() => Some(Trouble::RateLimited { retry_after_ms }),
-            408 | 498 | 500 | 502..=599 => Some(Trouble::Failing { retry_after_ms }),
+            498 | 503 | 529 => Some(Trouble::Unavailable { retry_after_ms }),
+            408 | 500 | 502..=599 => Some(Trouble::Failing { retry_after_ms }),
             _ => None,
         };
         let outcome = match status.as_u16() {

@@ -1,10 +1,13 @@
 //! In a run that nobody waits for, a failure that may be the server's is not judged at once. Its item is parked until
 //! other calls show whose fault it was: in an outage it costs no attempt.
 
+use fanfold_common::action::QueueName;
 use fanfold_common::event::EventKind;
+use fanfold_common::records::Outage;
 use fanfold_common::signals::{Signals, Trouble};
 use fanfold_common::slot::{Outcome, Slot};
 use fanfold_common::time::Millis;
+use fanfold_common::waiting::OutageKind;
 
 use super::LiveRun;
 use super::lifecycle::Event;
@@ -14,6 +17,10 @@ use crate::events::Source;
 use crate::node::NodeId;
 use crate::observation::AttemptOutcome;
 use crate::scheduler::{Blame, Evidence};
+
+/// About half a minute of them.
+const PROBES_FOR_BAD_ROWS: u32 = 6;
+const MOST_BAD_ROWS: usize = 32;
 
 /// A failed attempt that has yet to be put down to its item or to its queue.
 pub struct Setback {
@@ -73,14 +80,7 @@ impl LiveRun {
 
     /// Returns whether any item has moved on, which may leave more to plan.
     pub(super) fn judge_setbacks(&mut self, context: &mut Context) -> bool {
-        let mut blame = |(id, setback): (&NodeId, &Setback)| {
-            // A request that was never let in cannot be at fault.
-            if let Some(Trouble::Unreachable | Trouble::RateLimited { .. }) = setback.slot.signals.trouble {
-                return Some((*id, Blame::Queue));
-            }
-            Some((*id, context.scheduler.queue_state(self.items[*id].queue()).blame(setback.since)?))
-        };
-        let decided = Vec::from_iter(self.setbacks.iter().filter_map(&mut blame));
+        let decided = Vec::from_iter(self.setbacks.keys().filter_map(|id| Some((*id, self.blame(*id, context)?))));
         for (id, blame) in &decided {
             // An earlier failure here may have stopped the step around this item.
             let Some(setback) = self.setbacks.swap_remove(id) else { continue };
@@ -91,6 +91,35 @@ impl LiveRun {
             self.act_on_effects(context);
         }
         !decided.is_empty()
+    }
+
+    fn blame(&self, id: NodeId, context: &mut Context) -> Option<Blame> {
+        let Setback { slot, origin, since } = &self.setbacks[&id];
+        let queue = self.items[id].queue();
+        let queue_state = context.scheduler.queue_state(queue);
+        let call = match (slot.signals.trouble, origin) {
+            // A request that was never let in cannot be at fault.
+            (Some(Trouble::Unreachable | Trouble::RateLimited { .. }), _) => return Some(Blame::Queue),
+            (Some(Trouble::Unavailable { .. }), Origin::Worker(call)) => Some(*call),
+            _ => None,
+        };
+        let has_lasted =
+            |outage: Outage| outage.kind == OutageKind::Failing && outage.failed_probes >= PROBES_FOR_BAD_ROWS;
+        if queue_state.health.outage().is_some_and(has_lasted) && self.has_only_failing_rows_left(queue) {
+            queue_state.health.clear(context.now);
+            return Some(Blame::Item);
+        }
+        queue_state.blame(*since, call)
+    }
+
+    /// With no other row left to probe with, bad rows cannot be told from an outage, and would wait for ever.
+    fn has_only_failing_rows_left(&self, queue: &QueueName) -> bool {
+        let has_failed = |id| self.items[id].has_met_trouble || self.items[id].has_failed_before;
+        self.spec.batch.is_some()
+            && self.answered_queues.contains(queue)
+            && !self.rows.has_unstarted()
+            && self.items.counts().all <= MOST_BAD_ROWS
+            && self.items.ids().into_iter().all(has_failed)
     }
 
     fn excuse(&mut self, id: NodeId, Setback { slot, origin, .. }: Setback, context: &mut Context) {

@@ -18,14 +18,13 @@ use crate::Context;
 use crate::events::Source;
 use crate::node::NodeId;
 use crate::observation::{AttemptOutcome, EndedAttempt, Observation};
+use crate::scheduler::Call;
 use crate::verdict::{After, Verdict, judge, may_be_excused};
 
 /// Where a slot comes from.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Origin {
-    Worker {
-        admitted_ms: Millis,
-    },
+    Worker(Call),
     /// The leader has just filled it.
     Leader,
     /// Its events were recorded, and its waits began, when it was filled.
@@ -33,9 +32,16 @@ pub enum Origin {
 }
 
 impl LiveRun {
-    pub fn reported(&mut self, item: Option<NodeId>, admission: Admission, slot: Option<Slot>, context: &mut Context) {
+    pub fn reported(
+        &mut self,
+        item: Option<NodeId>,
+        admission: Admission,
+        call: Call,
+        slot: Option<Slot>,
+        context: &mut Context,
+    ) {
         let address = admission.slot;
-        let origin = Origin::Worker { admitted_ms: admission.at_ms };
+        let origin = Origin::Worker(call);
         match (item.filter(|id| self.items.contains(*id)), slot) {
             (Some(id), slot) => {
                 self.apply(id, Event::Report, context);
@@ -65,7 +71,7 @@ impl LiveRun {
             return self.await_blame(id, slot, origin, context);
         }
         self.items[id].has_met_trouble |= slot.signals.trouble.is_some();
-        let admitted_ms = if let Origin::Worker { admitted_ms } = origin { Some(admitted_ms) } else { None };
+        let admitted_ms = if let Origin::Worker(call) = origin { Some(call.admitted_ms) } else { None };
         let source = (origin != Origin::Store).then_some(Source { attempt: slot.attempt.number, worker: slot.worker });
         let ended_ms = if source.is_some() { context.now } else { slot.ended_ms.min(context.now) };
         let took_ms = slot.worker.map(|_| slot.ended_ms.saturating_sub(slot.started_ms));

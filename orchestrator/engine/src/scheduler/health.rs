@@ -13,6 +13,7 @@ use super::throttle::LONGEST_PAUSE_MS;
 const FAILURES_IN_A_ROW: usize = 8;
 const MOST_FAILURES_KEPT: usize = 4096;
 const FIRST_PROBE_MS: Millis = 250;
+const JITTER_STEPS: Millis = 97;
 const LONGEST_PROBE_INTERVAL_MS: Millis = 60_000;
 /// An item that has failed lets this long pass before it probes, so that one which has not goes first.
 const HEAD_START_MS: Millis = 50;
@@ -49,7 +50,7 @@ pub struct Health {
     first_call_of_outage: u64,
     probe: Option<u64>,
     /// The failed calls that no later call's answer follows, by their numbers.
-    failures: BTreeMap<u64, Evidence>,
+    failures: BTreeMap<u64, (Evidence, OutageKind)>,
     /// How many items have begun and failed since the last answer.
     unanswered_items: usize,
     latest_answered_call: Option<u64>,
@@ -88,11 +89,13 @@ impl Health {
     }
 
     /// Whose fault a failure at `since` was, once other calls have shown it or none is left that could.
-    pub fn blame(&self, since: Millis) -> Option<Blame> {
+    /// If `call` is given, only an answer to a later one clears the server.
+    pub fn blame(&self, since: Millis, call: Option<Call>) -> Option<Blame> {
         if self.outage.is_some() || self.last_outage_ended_ms >= Some(since) {
             Some(Blame::Queue)
         } else {
-            (self.last_answer_ms > Some(since) || self.last_idle_ms >= Some(since)).then_some(Blame::Item)
+            let is_up = call.map_or(self.last_answer_ms > Some(since), |call| self.has_answered_after(call));
+            (is_up || self.last_idle_ms >= Some(since)).then_some(Blame::Item)
         }
     }
 
@@ -139,8 +142,8 @@ impl Health {
     }
 
     /// A failure that is an outage only together with those of other items.
-    pub fn failed(&mut self, call: Call, evidence: Evidence, in_flight: usize, now: Millis) {
-        self.failures.insert(call.number, evidence);
+    pub fn failed(&mut self, call: Call, evidence: Evidence, kind: OutageKind, in_flight: usize, now: Millis) {
+        self.failures.insert(call.number, (evidence, kind));
         if self.failures.len() > MOST_FAILURES_KEPT {
             self.failures.pop_first();
         }
@@ -149,14 +152,14 @@ impl Health {
         }
         let are_all_that_ran = in_flight == 0 && self.unanswered_items >= 2;
         if self.outage.is_some() || are_all_that_ran || self.failures_in_a_row(call.number) >= FAILURES_IN_A_ROW {
-            self.go_down(call, OutageKind::Failing, None, now);
+            self.go_down(call, kind, None, now);
         }
     }
 
     fn failures_in_a_row(&self, through: u64) -> usize {
         let earlier = (0..through).rev().map_while(|number| self.failures.get(&number));
         let later = (through..).map_while(|number| self.failures.get(&number));
-        earlier.chain(later).filter(|evidence| **evidence == Evidence::Counts).count()
+        earlier.chain(later).filter(|(evidence, _)| *evidence == Evidence::Counts).count()
     }
 
     pub fn go_down(&mut self, call: Call, kind: OutageKind, retry_after_ms: Option<Millis>, now: Millis) {
@@ -168,7 +171,9 @@ impl Health {
         if self.probe == Some(call.number) {
             let failed_probes = outage.failed_probes + 1;
             let wait_ms = (FIRST_PROBE_MS << failed_probes.min(16)).min(LONGEST_PROBE_INTERVAL_MS);
-            *outage = Outage { kind, next_probe_ms: now + wait_ms, failed_probes };
+            // Even waits could stay in step with a server that is up and down by turns.
+            let jitter_ms = wait_ms * (now % JITTER_STEPS) / JITTER_STEPS / 3;
+            *outage = Outage { kind, next_probe_ms: now + wait_ms - jitter_ms, failed_probes };
         }
         if let Some(wait_ms) = retry_after_ms {
             self.asked_wait_until = self.asked_wait_until.max(now + wait_ms.min(LONGEST_PAUSE_MS));
@@ -177,9 +182,17 @@ impl Health {
     }
 
     /// After every call, whatever came of it.
-    pub fn ended(&mut self, call: Call, in_flight: usize, now: Millis) {
+    pub fn ended(&mut self, call: Call, in_flight: usize, waiting: usize, now: Millis) {
         self.probe.take_if(|probe| *probe == call.number);
-        if in_flight == 0 {
+        if in_flight > 0 {
+            return;
+        }
+        // The answers to earlier calls may have come after these refusals, as they do at the end of a table.
+        let says_so = |failure: &&_| **failure == (Evidence::Counts, OutageKind::Unavailable);
+        if self.outage.is_none() && self.failures.values().filter(says_so).count() >= 2 {
+            self.go_down(call, OutageKind::Unavailable, None, now);
+        }
+        if waiting == 0 {
             self.last_idle_ms = Some(now);
         }
     }

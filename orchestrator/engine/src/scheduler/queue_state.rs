@@ -22,9 +22,12 @@ use super::tuning::Tuner;
 
 /// After a 429 that names no wait. A provider's is shorter, because its limit is looked for and so is met often.
 const FIRST_PAUSE_MS: Millis = 1000;
+const MINUTE_MS: Millis = 60_000;
+/// A provider that counts by the minute opens again without notice.
+const LONGEST_PAUSE_IN_A_WINDOW_MS: Millis = 12_000;
 
 /// An admitted item, as its queue knows it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Call {
     /// Counts the queue's admissions from 0.
     pub number: u64,
@@ -108,8 +111,8 @@ impl QueueState {
     }
 
     /// Whose fault a failure at `since` was, if that is known yet.
-    pub fn blame(&self, since: Millis) -> Option<Blame> {
-        self.health.blame(since).or((self.permits == 0).then_some(Blame::Item))
+    pub fn blame(&self, since: Millis, call: Option<Call>) -> Option<Blame> {
+        self.health.blame(since, call).or((self.permits + self.waiting == 0).then_some(Blame::Item))
     }
 
     /// How many of its items may run at once, under its own limits.
@@ -214,7 +217,7 @@ impl QueueState {
         if let Some(tpm) = self.offered.limits.tpm {
             self.reconcile(tpm, reserved.tokens(), counted, now);
         }
-        self.health.ended(call, self.permits, now);
+        self.health.ended(call, self.permits, self.waiting, now);
     }
 
     fn learn(&mut self, call: Call, slot: &Slot, evidence: Evidence, now: Millis) {
@@ -235,10 +238,14 @@ impl QueueState {
             (Outcome::Forbidden(_) | Outcome::Lost | Outcome::Stopped, _) => return self.tuner.failed(call),
             (_, Some(Trouble::Unreachable)) => (OutageKind::Unreachable, None),
             (_, Some(Trouble::RateLimited { retry_after_ms })) => (OutageKind::AskedToWait, retry_after_ms),
-            (_, Some(Trouble::Failing { retry_after_ms: wait @ Some(_) })) if counts => (OutageKind::AskedToWait, wait),
-            (_, Some(Trouble::Failing { .. })) => {
-                self.health.failed(call, evidence, self.permits, now);
-                return self.tuner.failed(call);
+            (_, Some(trouble @ (Trouble::Failing { retry_after_ms } | Trouble::Unavailable { retry_after_ms }))) => {
+                if retry_after_ms.is_none() || !counts {
+                    let is_unavailable = matches!(trouble, Trouble::Unavailable { .. });
+                    let kind = if is_unavailable { OutageKind::Unavailable } else { OutageKind::Failing };
+                    self.health.failed(call, evidence, kind, self.permits, now);
+                    return self.tuner.failed(call);
+                }
+                (OutageKind::AskedToWait, retry_after_ms)
             }
             (_, None) => {
                 self.throttle.reset();
@@ -256,8 +263,12 @@ impl QueueState {
     /// Returns the length of the pause.
     pub fn note_429(&mut self, at: Millis, retry_after_ms: Option<Millis>) -> Millis {
         let of_provider = self.tuner.useful_pause_ms().clamp(SHORTEST_PAUSE_MS, 4 * FIRST_PAUSE_MS);
-        let first_guess = if self.offered.is_provider { of_provider } else { FIRST_PAUSE_MS };
-        self.throttle.refused(at, retry_after_ms, first_guess)
+        let may_end_with_the_minute = self.throttle.lasted(at) < 2 * MINUTE_MS;
+        let guesses = match self.offered.is_provider {
+            true if may_end_with_the_minute => of_provider..=LONGEST_PAUSE_IN_A_WINDOW_MS,
+            _ => FIRST_PAUSE_MS..=MINUTE_MS,
+        };
+        self.throttle.refused(at, retry_after_ms, guesses)
     }
 
     /// Replaces the tokens that were reserved for a call with those that the provider counted.
