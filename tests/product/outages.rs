@@ -70,7 +70,7 @@ fn an_outage_on_the_last_few_rows_or_at_a_slow_pace_fails_none() {
     for (settings, first_refused) in [("", 27), ("rpm = 300", 3)] {
         let mut site = Site::local();
         with_model(&mut site, settings);
-        site.witness.answer(move |call| match call.number < first_refused {
+        site.witness.answer(move |call| match prompt(call)[1..].parse::<usize>().unwrap() < first_refused {
             true => answers(call).after(300),
             false => refuses(503, "down", ""),
         });
