@@ -12,6 +12,8 @@ use crate::scheduler::queue_state::Call;
 /// The provider's clock and ours differ a little, and so do the times that calls take to arrive.
 const USABLE_SHARE: f64 = 0.99;
 const SHORTEST_BURST_MS: Millis = 8;
+/// Even a provider that counts by the second saves up this much.
+const USUAL_BURST_MS: Millis = 800;
 const LONGEST_BURST_MS: Millis = 6000;
 /// A provider may go on counting a burst for this long.
 const BURST_REMEMBERED_MS: Millis = 2000;
@@ -51,7 +53,7 @@ impl Allowance {
     fn take(&mut self, amount: u64, usual_amount: u64, first_refusal_ms: Option<Millis>, now: Millis) {
         let Some(rate) = self.rate() else { return self.unpaced += amount };
         let fan_out_ms = (f64::from(DEFAULT_QUEUE_CONCURRENCY) * usual_amount as f64 * 60_000.0 / rate) as Millis;
-        let burst_ms = if first_refusal_ms.is_some() { 0 } else { fan_out_ms };
+        let burst_ms = if first_refusal_ms.is_some() { 0 } else { fan_out_ms.max(USUAL_BURST_MS) };
         self.pacer.take(amount, rate, burst_ms.clamp(SHORTEST_BURST_MS, LONGEST_BURST_MS), now);
     }
 
