@@ -99,8 +99,8 @@ pub fn recovery(rig: &Rig) {
     rig.write("input.json", json!(texts(64)).to_string());
     let run = Process::quiet(&mut rig.fanfold("run w.yaml --input input.json"));
     until("all are claimed", || {
-        let holders = rig.runtime.block_on(client.survey()).unwrap().roster.holders;
-        (holders.iter().filter(|(_, holder)| holder.is_some()).count() == 64).then_some(())
+        let owners = rig.runtime.block_on(client.snapshot()).unwrap().workers.owners;
+        (owners.iter().filter(|(_, holder)| holder.is_some()).count() == 64).then_some(())
     });
     fleet.workers[0].signal("KILL");
     report("A worker is killed: its items start again in", timed(|| run.finish()).0 - 1.0, "s");
