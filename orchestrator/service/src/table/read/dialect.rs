@@ -114,6 +114,21 @@ impl<R> Filter<R> {
 }
 
 impl State {
+    /// Most bytes are in the middle of a cell and change no state, so they are passed on a stretch at a time.
+    fn feed_all(&mut self, mut bytes: &[u8]) {
+        let delimiter = self.dialect.delimiter;
+        let is_special = |byte: &u8| matches!(byte, b'"' | b'\\' | b'\r' | b'\n') || *byte == delimiter;
+        while let Some(byte) = bytes.split_off_first()
+            && self.feed(*byte)
+        {
+            if matches!(self.at, At::Unquoted | At::Quoted) && !self.follows_return {
+                let plain;
+                (plain, bytes) = bytes.split_at(bytes.iter().position(is_special).unwrap_or(bytes.len()));
+                self.passed.extend_from_slice(plain);
+            }
+        }
+    }
+
     /// Returns false at a mistake.
     fn feed(&mut self, byte: u8) -> bool {
         let Dialect { delimiter, quotes, spaces } = self.dialect;
@@ -216,7 +231,7 @@ impl<R: BufRead> Read for Filter<R> {
             match (length, state.at) {
                 (0, At::Quoted | At::Escape) => state.mistake = Some(state.describe("never closes")),
                 (0, _) => return Ok(0),
-                _ => drop(bytes.iter().all(|byte| state.feed(*byte))),
+                _ => state.feed_all(bytes),
             }
             self.inner.consume(length);
         }
