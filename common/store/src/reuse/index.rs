@@ -13,6 +13,7 @@ use crate::{KeptRuns, Result};
 
 /// Enough for about fifteen million answers. Older runs are left out.
 const MOST_BYTES: usize = 1024 * MIB;
+const ENTRIES_PER_BUCKET: usize = 4;
 const RUNS_READ_AT_ONCE: usize = 64;
 /// A run's time of change may be a little behind the clock that is compared with it.
 const CLOCK_SLACK_MS: Millis = 10_000;
@@ -62,6 +63,8 @@ pub struct Index {
     chunks: Vec<(RunKey, Vec<u8>)>,
     /// The start of each key, with its chunk and its offset there, in order.
     entries: Vec<(u64, u32, u32)>,
+    /// Where the entries with each value of the leading bits begin. A binary search would miss the cache at every step.
+    buckets: Vec<u32>,
     /// For each run, its recency and how far it has been read.
     runs: FxHashMap<RunKey, (u32, usize)>,
     bytes: usize,
@@ -92,15 +95,30 @@ impl Index {
                 break;
             }
         }
+        self.entries.reserve(bytes / size_of::<Stored>());
         for (run, (chunk, cursor)) in read.into_iter().rev() {
             self.add(*run, chunk, cursor);
         }
-        self.entries.sort();
+        if bytes > 0 {
+            self.sort();
+        }
         self.bytes += bytes;
         if std::mem::replace(&mut self.refreshed_ms, now) == 0 {
             self.bytes_when_built = bytes;
         }
         Ok(())
+    }
+
+    fn sort(&mut self) {
+        self.entries.sort_by_key(|(start, ..)| *start);
+        let count = self.entries.len().div_ceil(ENTRIES_PER_BUCKET);
+        self.buckets = vec![0; count + 1];
+        for (start, ..) in &self.entries {
+            self.buckets[bucket_of(*start, count) + 1] += 1;
+        }
+        for bucket in 0..count {
+            self.buckets[bucket + 1] += self.buckets[bucket];
+        }
     }
 
     fn add(&mut self, run: RunKey, chunk: Vec<u8>, cursor: usize) {
@@ -113,8 +131,11 @@ impl Index {
 
     /// In the order in which each run recorded them.
     pub fn find(&self, key: Digest) -> impl Iterator<Item = Location> {
-        let first = self.entries.partition_point(|(start, ..)| *start < key.prefix());
-        let matching = self.entries[first..].iter().take_while(move |(start, ..)| *start == key.prefix());
+        let bucket = bucket_of(key.prefix(), self.buckets.len().saturating_sub(1));
+        let bounds = self.buckets.get(bucket..=bucket + 1).unwrap_or(&[0, 0]);
+        let entries = &self.entries[bounds[0] as usize..bounds[1] as usize];
+        let first = entries.partition_point(|(start, ..)| *start < key.prefix());
+        let matching = entries[first..].iter().take_while(move |(start, ..)| *start == key.prefix());
         matching.filter_map(move |(_, chunk, offset)| {
             let (run, chunk) = &self.chunks[*chunk as usize];
             let (_, stored) = pointers_in(&chunk[*offset as usize..]).next()?;
@@ -138,6 +159,10 @@ impl Index {
             max_tokens: stored.max_tokens,
         }
     }
+}
+
+fn bucket_of(start: u64, buckets: usize) -> usize {
+    ((u128::from(start) * buckets as u128) >> 64) as usize
 }
 
 /// Each with its offset. It ends early at one that is cut short, as by a full disk.
