@@ -1,5 +1,6 @@
 -- Gives a worker with a live lease each token that is admitted and not another's. A repeat gets the same answer.
--- After a restart or failover, claims and reports may have been forgotten, so none is given until the quiet period is over.
+-- After a restart or failover, claims and reports may have been forgotten, so none is given until the quiet
+-- period is over.
 -- KEYS: owners, leases, inbox, server
 -- ARGV: worker, "1" to tell the leader, the id of this Redis process, the tokens
 -- Replies: 1 or 0 for each token | nil if the lease has lapsed, or while it is quiet
