@@ -1,7 +1,6 @@
 #!lua flags=allow-oom
--- The start of every script. All may run when Redis is full, so that work can still be reported and be erased;
--- those that
--- take in new data call has_room() first.
+-- The start of every script. All may run when Redis is full, so that work can still be reported and erased;
+-- those that take in new data call has_room() first.
 
 local function now_ms()
   local time = redis.call("TIME")
