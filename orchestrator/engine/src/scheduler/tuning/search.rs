@@ -18,6 +18,8 @@ const WORTHWHILE_GAIN: f64 = 1.2;
 const BEARABLE_LOSS: f64 = 0.9;
 /// First answers that come this close together show that the server has room to spare.
 const EVEN_SPREAD: f64 = 1.2;
+/// If calls this slow are only waiting in line, a longer line would run into the default `timeout` of ten minutes.
+const LONGEST_SAFE_LATENCY_MS: Millis = 150_000;
 const LONGEST_REST: u32 = 32;
 
 pub struct Search {
@@ -96,7 +98,12 @@ impl Search {
             let sample = std::mem::take(&mut self.sample);
             let is_even = sample.calls.start == 0 && latency_ms as f64 <= EVEN_SPREAD * sample.quickest_ms as f64;
             let needed = stated_rpm.map_or(0, |rpm| (2 * rpm * latency_ms / 60_000) as usize);
-            let larger = needed.max(self.window * if is_even { 4 } else { 2 });
+            let factor = match latency_ms {
+                LONGEST_SAFE_LATENCY_MS.. if !is_even => 1,
+                _ if is_even => 4,
+                _ => 2,
+            };
+            let larger = needed.max(self.window * factor);
             self.judge(self.window as f64 / latency_ms as f64, larger);
         }
     }
@@ -120,5 +127,21 @@ impl Search {
         self.tries_smaller = self.window == LARGEST || self.tries_smaller && self.window > SMALLEST;
         self.before = Some((self.window, throughput));
         self.window = if self.tries_smaller { self.window / 2 } else { larger }.clamp(SMALLEST, LARGEST);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_line_of_very_slow_calls_is_not_made_longer() {
+        for (each_ms, window) in [(1000, 64), (15_000, 32)] {
+            let mut search = Search::default();
+            let calls = Vec::from_iter((0..32).map(|number| Call { number, admitted_ms: 0, others: number as usize }));
+            calls.iter().for_each(|call| search.admitted(*call));
+            calls.iter().for_each(|call| search.answered(*call, (call.number + 1) * each_ms, None));
+            assert_eq!(search.window(), window);
+        }
     }
 }
