@@ -131,6 +131,29 @@ fn bad_rows_with_none_left_to_compare_them_with_fail_within_a_minute() {
 }
 
 #[test]
+fn a_long_outage_on_the_last_rows_fills_in_no_fallback_and_no_null() {
+    for workflow in [
+        "steps: {a: {fallback: 0, llm: {prompt: '{{ input }}'}}}\noutput: '{{ a }}'",
+        "steps: {a: {fallback: 0, steps: {b: {llm: {prompt: '{{ input }}'}}}, output: '{{ b }}'}}\noutput: '{{ a }}'",
+        "steps: {a: {repeat: 1, on_error: continue, llm: {prompt: '{{ input }}'}}}\noutput: '{{ a[0] or 0 }}'",
+        "on_error: continue\nsteps: {a: {llm: {prompt: '{{ input }}'}}}\noutput: '{{ 0 if errors.a else input }}'",
+    ] {
+        let verdict = simulate(0, async || {
+            let up = Instant::now() + Duration::from_secs(600);
+            let behaviour = move |_: &_, row: &serde_json::Value| {
+                let is_down = row.as_str().unwrap().len() > 1 && Instant::now() < up;
+                (Duration::from_millis(50), is_down.then(|| Outcome::retryable(Failure::new(Code::Connection, "down"))))
+            };
+            let world = staffed(World::new(1, None, Arc::new(behaviour)), 1);
+            let (run, _) = world.finish(submit_batch(&world, workflow, 1..13).await).await?;
+            assert_eq!(results(&world, &run).await, Vec::from_iter(1..13), "{workflow}");
+            crate::Verdict::Ok(())
+        });
+        verdict.unwrap();
+    }
+}
+
+#[test]
 fn no_takeover_buys_again_what_a_kept_run_or_an_equal_item_has() {
     for_seeds(10, |seed| {
         simulate(seed, async || {

@@ -16,6 +16,8 @@ pub struct Policy {
     pub gates: Arc<[u32]>,
     /// Whether a failure here ends in a `fallback`, and so counts as a success that `resume` keeps.
     pub falls_back: bool,
+    /// Whether its row may succeed in spite of a failure here, by a `fallback` or by `on_error: continue`.
+    pub hides_failure: bool,
 }
 
 #[derive(Clone, Copy, Debug)]

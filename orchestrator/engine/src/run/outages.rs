@@ -18,7 +18,7 @@ use crate::node::NodeId;
 use crate::observation::AttemptOutcome;
 use crate::scheduler::{Blame, Evidence};
 
-/// About half a minute of them.
+/// A batch's last few rows are taken for bad ones after this many probes have failed, which takes about half a minute.
 const PROBES_FOR_BAD_ROWS: u32 = 6;
 const MOST_BAD_ROWS: usize = 32;
 
@@ -80,7 +80,8 @@ impl LiveRun {
 
     /// Returns whether any item has moved on, which may leave more to plan.
     pub(super) fn judge_setbacks(&mut self, context: &mut Context) -> bool {
-        let decided = Vec::from_iter(self.setbacks.keys().filter_map(|id| Some((*id, self.blame(*id, context)?))));
+        let decided =
+            Vec::from_iter(self.setbacks.keys().filter_map(|id| Some((*id, self.decide_blame(*id, context)?))));
         for (id, blame) in &decided {
             // An earlier failure here may have stopped the step around this item.
             let Some(setback) = self.setbacks.swap_remove(id) else { continue };
@@ -93,7 +94,8 @@ impl LiveRun {
         !decided.is_empty()
     }
 
-    fn blame(&self, id: NodeId, context: &mut Context) -> Option<Blame> {
+    /// Finding that only bad rows are left also ends the outage that they seemed to show.
+    fn decide_blame(&self, id: NodeId, context: &mut Context) -> Option<Blame> {
         let Setback { slot, origin, since } = &self.setbacks[&id];
         let queue = self.items[id].queue();
         let queue_state = context.scheduler.queue_state(queue);
@@ -105,7 +107,7 @@ impl LiveRun {
         };
         let has_lasted =
             |outage: Outage| outage.kind == OutageKind::Failing && outage.failed_probes >= PROBES_FOR_BAD_ROWS;
-        if queue_state.health.outage().is_some_and(has_lasted) && self.has_only_failing_rows_left(queue) {
+        if queue_state.health.outage().is_some_and(has_lasted) && self.may_fail_last_rows(queue) {
             queue_state.health.clear(context.now);
             return Some(Blame::Item);
         }
@@ -113,13 +115,15 @@ impl LiveRun {
     }
 
     /// With no other row left to probe with, bad rows cannot be told from an outage, and would wait for ever.
-    fn has_only_failing_rows_left(&self, queue: &QueueName) -> bool {
+    /// The guess may be wrong, so it is made only where the rows would fail openly, for `resume` to try again.
+    fn may_fail_last_rows(&self, queue: &QueueName) -> bool {
         let has_failed = |id| self.items[id].has_met_trouble || self.items[id].has_failed_before;
+        let fails_openly = |id| !self.node(id).item().0.policy.hides_failure;
         self.spec.batch.is_some()
             && self.answered_queues.contains(queue)
             && !self.rows.has_unstarted()
             && self.items.counts().all <= MOST_BAD_ROWS
-            && self.items.ids().into_iter().all(has_failed)
+            && self.items.ids().into_iter().all(|id| has_failed(id) && fails_openly(id))
     }
 
     fn excuse(&mut self, id: NodeId, Setback { slot, origin, .. }: Setback, context: &mut Context) {

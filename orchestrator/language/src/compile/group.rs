@@ -73,7 +73,12 @@ impl Compiler<'_> {
         let waits_for = steps.iter().map(|_| Vec::new()).chain(keys.iter().map(|key| key.writers.clone())).collect();
         self.names.levels.push(Level::Group(Members { names, step_count: steps.len(), current: None, waits_for }));
 
-        let policy = Policy { falls_back: policy.falls_back && form.tolerance == Tolerance::None, ..policy.clone() };
+        let tolerates = form.tolerance != Tolerance::None;
+        let policy = Policy {
+            falls_back: policy.falls_back && !tolerates,
+            hides_failure: policy.hides_failure || tolerates,
+            ..policy.clone()
+        };
         let mut compiled = Vec::new();
         let label = self.label.clone();
         for (member, (name, step)) in steps.iter().enumerate() {

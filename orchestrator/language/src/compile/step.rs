@@ -167,6 +167,7 @@ impl Compiler<'_> {
             dedupes: form.dedupe.copied().unwrap_or(outer.dedupes),
             gates,
             falls_back: form.fallback.is_written() || (outer.falls_back && !tolerates_elements),
+            hides_failure: form.fallback.is_written() || tolerates_elements || outer.hides_failure,
         }
     }
 
