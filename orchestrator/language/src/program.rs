@@ -28,12 +28,7 @@ pub struct Program {
     pub workflow: Workflow,
     /// The `concurrency` of each step that has one.
     pub gates: Vec<NonZeroU32>,
-    pub has_estimates: bool,
-    pub has_deadlines: bool,
-    /// Whether later runs can find the answers of some step.
-    pub has_findable_answers: bool,
-    /// Whether some step, in a batch, takes the answers of kept runs.
-    pub has_cached_steps: bool,
+    pub features: Features,
     /// The fields of the input that the workflow declares or reads.
     pub input_fields: IndexMap<Arc<str>, Need>,
     /// Those of them that some condition takes for true or false as they are.
@@ -42,6 +37,17 @@ pub struct Program {
     pub reads: Vec<Vec<String>>,
     /// The services, providers and handlers that are named outright, rather than by a template.
     pub queues: IndexSet<QueueName>,
+}
+
+/// What some step of a program uses.
+#[derive(Debug, Default)]
+pub struct Features {
+    pub has_estimates: bool,
+    pub has_deadlines: bool,
+    /// Whether later runs can find the answers of some step. A model's can be found even under `cache: false`.
+    pub has_findable_answers: bool,
+    /// Whether some step, in a batch, takes the answers of kept runs.
+    pub has_cached_steps: bool,
 }
 
 /// One file.

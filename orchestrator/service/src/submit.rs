@@ -48,7 +48,7 @@ pub async fn submit(
     // Only a run that is named can be joined, so only then are the settings kept to compare with.
     let offers = if options.id.is_some() { config.offers().collect() } else { Vec::new() };
     let joins_twin =
-        options.id.is_none() && !options.is_fresh && program.has_cached_steps && config.redis_url.is_some();
+        options.id.is_none() && !options.is_fresh && program.features.has_cached_steps && config.redis_url.is_some();
     let id = options.id.clone().unwrap_or_else(RunId::random);
     let mut options = Options { id: Some(id.clone()), text_input: input.text_input(), offers, ..options };
     let mut handle = RunHandle::create(&id, config).await?;

@@ -40,7 +40,7 @@ impl Planner {
             failures: Failures::new(group.tolerance, group.steps.len()),
         }));
         let whole = node.place.clone();
-        let paces = self.program.has_estimates.then(|| whole.pace.of_members(group, &scope.value()));
+        let paces = self.program.features.has_estimates.then(|| whole.pace.of_members(group, &scope.value()));
         self.wait(id, &group.output_waits, &scope);
         let steps = group.steps.iter().zip(&group.names).enumerate().map(|(member, (step, name))| {
             let mut place = whole.child(member, whole.path.step(name), scope.clone());

@@ -246,12 +246,12 @@ impl LiveRun {
 
     fn wants_a_row(&self, context: &Context) -> bool {
         // A deadline runs from when its item is planned, so such rows wait unplanned until they could run.
-        let room = match self.program.has_deadlines {
+        let room = match self.program.features.has_deadlines {
             true => context.scheduler.room_in_each(self.program.queues.iter()),
             false => context.scheduler.cap(),
         };
         let cap = self.controls.jobs.map_or(room, |jobs| room.min(jobs.get() as usize));
-        let looks_ahead = !self.program.has_deadlines && self.rows.input_bytes() < INPUT_BYTES_AHEAD;
+        let looks_ahead = !self.program.features.has_deadlines && self.rows.input_bytes() < INPUT_BYTES_AHEAD;
         let counts = self.items.counts();
         let has_room = counts.all - counts.backing_off - (counts.parked - self.setbacks.len())
             < cap + if looks_ahead { ITEMS_AHEAD } else { 0 }
@@ -261,7 +261,7 @@ impl LiveRun {
     }
 
     fn start_row(&mut self, row: usize, input: &Json) {
-        if self.program.has_findable_answers {
+        if self.program.features.has_findable_answers {
             self.rows.set_content(row, Row::content_of(input, &self.spec));
         }
         let (path, input) = self.reader.stored(row, input);

@@ -26,7 +26,7 @@ use super::form::{FileForm, Read};
 use super::input::{Declared, DeclaredField};
 use super::policy::Policy;
 use super::problem::{Kind, Problem, Problems, Span};
-use super::program::{Program, Workflow};
+use super::program::{Features, Program, Workflow};
 use super::rules::Rules;
 use super::template::{Quoting, Template};
 use super::{data, document};
@@ -73,10 +73,7 @@ struct Compiler<'r> {
     depth: usize,
     steps: usize,
     gates: Vec<NonZeroU32>,
-    has_estimates: bool,
-    has_deadlines: bool,
-    has_findable_answers: bool,
-    has_cached_steps: bool,
+    features: Features,
     queues: IndexSet<QueueName>,
     /// The path of the step being compiled.
     label: fanfold_common::ids::Path,
@@ -98,10 +95,7 @@ impl<'r> Compiler<'r> {
             depth: 0,
             steps: 0,
             gates: Vec::new(),
-            has_estimates: false,
-            has_deadlines: false,
-            has_findable_answers: false,
-            has_cached_steps: false,
+            features: Features::default(),
             queues: IndexSet::new(),
             label: Default::default(),
             forms: FxHashMap::default(),
@@ -126,34 +120,9 @@ impl<'r> Compiler<'r> {
         let declared_name = self.form(0).and_then(|form| form.name.get().cloned());
         let name =
             declared_name.unwrap_or_else(|| Path::new(path).file_stem().unwrap_or_default().to_string_lossy().into());
-        let Self {
-            bundle,
-            rules,
-            gates,
-            has_estimates,
-            has_deadlines,
-            has_findable_answers,
-            has_cached_steps,
-            queues,
-            templates,
-            ..
-        } = self;
+        let Self { bundle, rules, gates, features, queues, templates, .. } = self;
         let reads = templates.values().flat_map(|template| &template.reads).map(|read| read.path.clone()).collect();
-        Ok(Program {
-            name,
-            bundle,
-            rules,
-            workflow,
-            gates,
-            has_estimates,
-            has_deadlines,
-            has_findable_answers,
-            has_cached_steps,
-            input_fields,
-            tested_fields,
-            reads,
-            queues,
-        })
+        Ok(Program { name, bundle, rules, workflow, gates, features, input_fields, tested_fields, reads, queues })
     }
 
     fn file(&self) -> usize {

@@ -70,8 +70,8 @@ impl Compiler<'_> {
         }
         let action = self.action(name, form, &policy, if fans_out { Tolerance::None } else { tolerance });
         if let Some(Action::Queued(queued)) = &action {
-            self.has_findable_answers |= queued.is_findable(&policy);
-            self.has_cached_steps |= !matches!(queued.caching(&policy), Caching::Never);
+            self.features.has_findable_answers |= queued.is_findable(&policy);
+            self.features.has_cached_steps |= !matches!(queued.caching(&policy), Caching::Never);
         }
         let is_sound = action.is_some() && self.problems.len() == known_problems && !form.has_strays;
         if let (Some(element), Some(Level::Element { is_read: false, .. }), true) =
@@ -87,7 +87,7 @@ impl Compiler<'_> {
         self.refuse_action_as_fallback(form);
         let estimate = self.field(&form.estimate);
         let fallback = self.value(&form.fallback);
-        self.has_estimates |= estimate.is_some();
+        self.features.has_estimates |= estimate.is_some();
         self.names.levels.pop_if(|_| fans_out);
         Some(Step {
             label: self.label.as_str().into(),
@@ -153,7 +153,7 @@ impl Compiler<'_> {
     }
 
     fn policy(&mut self, form: &StepForm, outer: &Policy, tolerates_elements: bool) -> Policy {
-        self.has_deadlines |= form.deadline.is_written();
+        self.features.has_deadlines |= form.deadline.is_written();
         let mut gates = outer.gates.clone();
         if let Some(most) = form.concurrency.copied() {
             gates = gates.iter().copied().chain([self.gates.len() as u32]).collect();
