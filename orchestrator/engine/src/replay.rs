@@ -32,10 +32,14 @@ pub struct PlannedItem {
 }
 
 impl PlannedItem {
+    /// Its own queue, and then the spares.
+    pub fn queues(&self) -> impl Iterator<Item = &QueueName> {
+        [&self.queue].into_iter().chain(&*self.spares)
+    }
+
     /// Where an attempt went.
     pub fn queue_of(&self, slot: &Slot) -> &QueueName {
-        let spare = (slot.attempt.choice as usize).checked_sub(1);
-        spare.and_then(|spare| self.spares.get(spare)).unwrap_or(&self.queue)
+        self.queues().nth(slot.attempt.choice as usize).unwrap_or(&self.queue)
     }
 
     /// The failure in one of its slots, if no further attempt follows from it.

@@ -158,7 +158,7 @@ impl Forecast {
             return None;
         }
         let mut sources = Vec::new();
-        for (queue, choice) in [&item.queue].into_iter().chain(&*item.spares).zip(0..) {
+        for (queue, choice) in item.queues().zip(0..) {
             let offer = self.offer(queue);
             let fingerprints = offer.and_then(|offer| offer.fingerprint).into_iter().collect();
             Source::add(&mut sources, choice, offer.and_then(|offer| offer.version.clone()), fingerprints);
@@ -202,8 +202,7 @@ impl Forecast {
         if self.requests.len() < REQUESTS_SHOWN {
             self.requests.push((item.path.clone(), item.rendered.action.clone()));
         }
-        let prices =
-            Vec::from_iter([&item.queue].into_iter().chain(&*item.spares).map(|queue| self.limits(queue).price));
+        let prices = Vec::from_iter(item.queues().map(|queue| self.limits(queue).price));
         let worst =
             |demand: Demand| prices.iter().map(|price| demand.reservation(*price).cost).max().unwrap_or_default();
         let load = self.loads.entry(item.queue.clone()).or_default();
