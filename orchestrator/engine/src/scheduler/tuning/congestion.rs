@@ -11,9 +11,10 @@ use crate::scheduler::queue_state::Call;
 const RATE_GAIN: f64 = 1.02;
 /// Under a limit on calls at once, the pace must leave room to refill a free place soon.
 const WINDOW_GAIN: f64 = 1.25;
-/// The measured rate is too low if the provider saved nothing during the pause. So few refusals cut the rate to no less
-/// than this share, or to the second if that rate was kept up for several times the pause.
+/// The measured rate is too low if the provider saved nothing during the pause. So an episode with few refusals leaves
+/// at least this share of the earlier rate.
 const DEEPEST_CUT: f64 = 0.7;
+/// The share that is left instead if the earlier rate was kept up for several times the pause.
 const SLIGHT_CUT: f64 = 0.94;
 /// A limit that has grown so much with no 429 is gone.
 const GROWTH_TO_FORGET: f64 = 64.0;
@@ -21,13 +22,14 @@ const FEWEST_CALLS_A_ROUND: f64 = 8.0;
 /// About one in so many of the calls that seem to be in flight has a refusal on its way.
 const OVERCOUNT: usize = 40;
 const MANY_REFUSALS: u64 = 32;
+/// Each confirmation of a limit on calls at once puts off raising it by this many rounds.
 const ROUNDS_OF_REST: f64 = 20.0;
 const MOST_CONFIRMATIONS: f64 = 5.0;
 const SHORTEST_ROUND_MS: f64 = 400.0;
 
 pub struct Congestion {
     limit: Limit,
-    /// How long it has gone with no 429. A round is the longest of a call, a pause and a few calls' time.
+    /// How long it has gone with no 429, in rounds. A round is about the time that a higher limit takes to be refused.
     rounds: f64,
     episode: Episode,
     /// The most calls in flight that an answered call made, since the episode began.

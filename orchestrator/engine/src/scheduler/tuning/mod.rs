@@ -41,7 +41,7 @@ pub struct Tuner {
     congestion: Option<Congestion>,
     pace: Pacer,
     answers: u64,
-    /// How many there have lately been beyond their share.
+    /// Each 429 that is taken for a stray one adds 1, and each answer takes off `STRAY_SHARE`.
     stray_refusals: f64,
     last_refused: Option<u64>,
     last_wanted_ms: Millis,
