@@ -19,7 +19,8 @@ use minijinja::machinery::{Span, Token, parse, tokenize};
 
 use super::environment;
 use super::read::Read;
-use super::walk::{Walk, range, sources_of};
+use super::syntax::{range, sources_of};
+use super::walk::Walk;
 use crate::rules::Rules;
 
 /// Parsing, compiling and dropping all recurse, so these keep a template from overflowing the stack.

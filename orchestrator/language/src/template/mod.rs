@@ -6,6 +6,7 @@ mod environment;
 mod filters;
 mod numbers;
 mod read;
+mod syntax;
 mod walk;
 
 use std::collections::BTreeMap;
