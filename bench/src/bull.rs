@@ -56,7 +56,7 @@ pub struct Bull<'r> {
 
 impl<'r> Bull<'r> {
     pub fn start(rig: &'r Rig, cap: usize) -> Self {
-        let url = rig.redis.url();
+        let url = rig.redis_url();
         rig.redis::<()>(&["FLUSHALL"]);
         let worker = |_| {
             Process::quiet(

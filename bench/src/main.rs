@@ -4,6 +4,7 @@
 
 mod bull;
 mod provider;
+mod relay;
 mod rig;
 mod scenarios;
 #[path = "../../tests/support/servers.rs"]
@@ -17,7 +18,10 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 type Scenario = fn(&Rig);
 
-const SCENARIOS: [(&str, Scenario); 20] = [
+/// These run twice: on loopback, and with 1 ms added to each round trip to both servers, for the peers too.
+const ALSO_DELAYED: [&str; 7] = ["fan-out", "small-cap", "slots", "latency", "million", "workers", "large"];
+
+const SCENARIOS: [(&str, Scenario); 23] = [
     ("enrich", enrich::beside_peers),
     ("cache", enrich::cache),
     ("fan-out", throughput::fan_out),
@@ -32,7 +36,10 @@ const SCENARIOS: [(&str, Scenario); 20] = [
     ("limits", actions::provider_limits),
     ("tables", actions::tables),
     ("language", language::growth),
-    ("scale", scale::tenfold),
+    ("million", scale::million_items),
+    ("workers", scale::many_workers),
+    ("runs", scale::many_runs),
+    ("large", scale::large_results),
     ("rows", scale::million_rows),
     ("shapes", scale::other_shapes),
     ("interfaces", operations::interfaces),
@@ -55,6 +62,10 @@ fn main() {
             for (name, scenario) in SCENARIOS.iter().filter(|(name, _)| wanted.is_empty() || wanted.contains(name)) {
                 println!("\n{name}");
                 scenario(&rig);
+                if ALSO_DELAYED.contains(name) {
+                    println!("{name}, with 1 ms");
+                    rig.with_delay(*scenario);
+                }
             }
         }
     }

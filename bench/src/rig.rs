@@ -1,5 +1,6 @@
 //! The servers, the processes and the arithmetic that the scenarios share.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -13,6 +14,7 @@ use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
 use crate::provider::{self, Provider};
+use crate::relay::delayed;
 use crate::servers::{Server, free_port, repository, until};
 
 pub const NO_OP: &str = "sleep: {for: 0s, then: '{{ item }}'}";
@@ -24,6 +26,8 @@ pub struct Rig {
     pub runtime: Runtime,
     pub provider: Arc<Provider>,
     folder: tempfile::TempDir,
+    /// The ports at which everything that is timed reaches Redis and RabbitMQ.
+    ports: Cell<[u16; 2]>,
 }
 
 /// A process that ends when it is dropped, with the port of its listener if it has one.
@@ -83,13 +87,23 @@ pub fn output_of(command: &mut Command) -> String {
 impl Rig {
     pub fn start() -> Self {
         let (runtime, folder) = (Runtime::new().unwrap(), tempfile::tempdir().unwrap());
-        Self {
-            redis: Server::redis(&[]),
-            broker: Server::rabbitmq(""),
-            provider: provider::start(&runtime),
-            runtime,
-            folder,
-        }
+        let (redis, broker) = (Server::redis(&[]), Server::rabbitmq(""));
+        let ports = Cell::new([redis.port, broker.port]);
+        Self { redis, broker, provider: provider::start(&runtime), runtime, folder, ports }
+    }
+
+    pub fn with_delay(&self, scenario: impl FnOnce(&Self)) {
+        let direct = self.ports.replace(self.ports.get().map(delayed));
+        scenario(self);
+        self.ports.set(direct);
+    }
+
+    pub fn redis_url(&self) -> String {
+        format!("redis://127.0.0.1:{}", self.ports.get()[0])
+    }
+
+    pub fn amqp_url(&self) -> String {
+        format!("amqp://127.0.0.1:{}", self.ports.get()[1])
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -107,8 +121,10 @@ impl Rig {
             .unwrap()
     }
 
+    /// `BENCH_PROGRAM` names another build to time.
     pub fn fanfold(&self, line: &str) -> Command {
-        let mut command = Command::new(repository().join("target/release/fanfold"));
+        let built = || repository().join("target/release/fanfold");
+        let mut command = Command::new(std::env::var_os("BENCH_PROGRAM").map_or_else(built, PathBuf::from));
         command.args(line.split_whitespace()).current_dir(&self.folder).env("NO_PROXY", "127.0.0.1");
         command
     }
@@ -134,7 +150,7 @@ impl Rig {
     pub fn fleet(&self, cap: usize, workers: usize, more: &str) -> Fleet {
         self.redis::<()>(&["FLUSHALL"]);
         self.configure(
-            &format!("concurrency = {cap}\nredis_url = '{}'\namqp_url = '{}'", self.redis.url(), self.broker.url()),
+            &format!("concurrency = {cap}\nredis_url = '{}'\namqp_url = '{}'", self.redis_url(), self.amqp_url()),
             more,
         );
         let workers =

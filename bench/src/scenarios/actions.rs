@@ -3,7 +3,7 @@ use std::process::Command;
 use serde_json::json;
 
 use crate::provider::Meter;
-use crate::rig::{Process, Rig, fan_out, median_of, output_of, peer, report, texts, timed};
+use crate::rig::{Process, Rig, fan_out, median_of, medians_of, output_of, peer, report, texts, timed};
 
 const LLM: &str = "llm: {prompt: '{{ item }}', max_tokens: 200}";
 
@@ -44,11 +44,21 @@ pub fn exec(rig: &Rig) {
     assert!(printed.lines().eq(&words));
     report("GNU parallel: 3,000 commands, output kept in order", 3000.0 / seconds, "commands/s");
     rig.local(jobs, "");
-    let own = rig.time_run(3, &fan_out("exec: {command: [/bin/echo, '{{ item }}']}"), &json!(words), &json!(words));
+    rig.write("words.txt", words.join("\n"));
+    let xargs = || {
+        let mut command = Command::new("xargs");
+        command.args(["-P", &jobs.to_string(), "-n", "1", "-a"]).arg(rig.path("words.txt")).arg("/bin/echo");
+        let (seconds, printed) = timed(|| output_of(&mut command));
+        assert_eq!(printed.lines().count(), words.len());
+        seconds
+    };
+    let echo = fan_out("exec: {command: [/bin/echo, '{{ item }}']}");
+    let [xargs, own] = medians_of(5, [&xargs, &|| rig.time_run(1, &echo, &json!(words), &json!(words))]);
+    report("xargs -P: the same, with output in any order", 3000.0 / xargs, "commands/s");
     report(
         "Fanfold, local mode, as many at once",
         3000.0 / own,
-        &format!("commands/s, {:.1} × parallel", seconds / own),
+        &format!("commands/s, {:.1} × parallel, {:.2} × xargs", seconds / own, xargs / own),
     );
 }
 

@@ -37,7 +37,7 @@ pub fn behind_a_batch(rig: &Rig) {
     rig.write("rows.yaml", ROW_NO_OP.replace("0s", "20ms"));
     let _batch = rig.start_rows("");
     crate::servers::until("the cap is full", || {
-        (rig.runtime.block_on(client.snapshot()).unwrap().admissions.len() == 16).then_some(())
+        (rig.runtime.block_on(client.snapshot()).unwrap().running().len() == 16).then_some(())
     });
     let sample = |round: u64| {
         std::thread::sleep(Duration::from_millis(round * 7 % 20));

@@ -98,9 +98,8 @@ pub fn recovery(rig: &Rig) {
     rig.write("w.yaml", fan_out(&NO_OP.replace("0s", "1s")));
     rig.write("input.json", json!(texts(64)).to_string());
     let run = Process::quiet(&mut rig.fanfold("run w.yaml --input input.json"));
-    until("all are claimed", || {
-        let owners = rig.runtime.block_on(client.snapshot()).unwrap().workers.owners;
-        (owners.iter().filter(|(_, holder)| holder.is_some()).count() == 64).then_some(())
+    until("all are admitted", || {
+        (rig.runtime.block_on(client.snapshot()).unwrap().running().len() == 64).then_some(())
     });
     fleet.workers[0].signal("KILL");
     report("A worker is killed: its items start again in", timed(|| run.finish()).0 - 1.0, "s");

@@ -1,20 +1,31 @@
-use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
-use std::time::{Duration, Instant};
-
 use fanfold::{Options, Program, to_json};
 use serde_json::json;
 
-use crate::rig::{NO_OP, Rig, fan_out, medians_of, report, texts, timed};
+use crate::rig::{NO_OP, Rig, fan_out, median_of, medians_of, report, texts, timed};
 
 fn compare(what: &str, [small, large]: [f64; 2]) {
     report(what, large, &format!("items/s, {:.2} × the rate at a tenth the size", large / small));
 }
 
-pub fn tenfold(rig: &Rig) {
-    let items = |workers, count| move || rig.on_fleet(1024, workers, |_| rig.rate(1, NO_OP, count));
-    compare("1,000,000 items", medians_of(3, [&items(2, 100_000), &items(2, 1_000_000)]));
-    compare("50 workers", medians_of(3, [&items(5, 50_000), &items(50, 50_000)]));
+fn items(rig: &Rig, workers: usize, count: usize) -> impl Fn() -> f64 {
+    move || rig.on_fleet(1024, workers, |_| rig.rate(1, NO_OP, count))
+}
+
+pub fn million_items(rig: &Rig) {
+    compare("1,000,000 items", medians_of(3, [&items(rig, 2, 100_000), &items(rig, 2, 1_000_000)]));
+}
+
+pub fn many_workers(rig: &Rig) {
+    compare("50 workers", medians_of(3, [&items(rig, 5, 50_000), &items(rig, 50, 50_000)]));
+}
+
+pub fn large_results(rig: &Rig) {
+    let large = json!(vec!["x".repeat(100_000); 500]);
+    let rate = || rig.on_fleet(256, 2, |_| 50.0 / rig.time_run(1, &fan_out(NO_OP), &large, &large));
+    report("Inputs and results of 100 KB", median_of(3, rate), "MB/s");
+}
+
+pub fn many_runs(rig: &Rig) {
     let concurrent = |runs: usize| {
         let (client, program, input) = (rig.client(), Program::parse(&fan_out(NO_OP)).unwrap(), to_json(&texts(100)));
         let one = async |_| {
@@ -61,61 +72,11 @@ pub fn other_shapes(rig: &Rig) {
     let providers = String::from_iter(
         (0..50).map(|at| format!("[providers.p{at}]\nbase_url = 'http://{}/v1'\nmodel = 'm'\n", rig.provider.address)),
     );
-    let mut fleet = rig.fleet(256, 2, &providers);
-    let large = json!(vec!["x".repeat(100_000); 500]);
-    report("Inputs and results of 100 KB", 50.0 / rig.time_run(3, &fan_out(NO_OP), &large, &large), "MB/s");
+    let _fleet = rig.fleet(256, 2, &providers);
     let inner = (0..13).fold(NO_OP.to_owned(), |inner, _| format!("steps: {{a: {{{inner}}}}}, output: '{{{{ a }}}}'"));
     let deep = format!("steps: {{a: {{{inner}}}}}\n    output: '{{{{ a }}}}'");
     report("Each item 15 groups deep", rig.rate(3, &deep, 10_000), "items/s");
     let [one, many] = ["p0", "'p{{ index % 50 }}'"]
         .map(|provider| rig.rate(3, &format!("llm: {{prompt: '{{{{ item }}}}', provider: {provider}}}"), 10_000));
     report("`llm` over 50 providers", many, &format!("calls/s, {:.2} × the rate with one", many / one));
-
-    drop(fleet);
-    fleet = rig.fleet(1024, 2, "");
-    let near = rig.rate(3, NO_OP, 50_000);
-    drop(fleet);
-    let settings = std::fs::read_to_string(rig.path("fanfold.toml")).unwrap();
-    let delayed = [rig.redis.port, rig.broker.port]
-        .iter()
-        .fold(settings, |text, port| text.replace(&format!(":{port}'"), &format!(":{}'", delay(*port))));
-    rig.redis::<()>(&["FLUSHALL"]);
-    rig.write("fanfold.toml", delayed);
-    let _processes = ["worker --slots 1024", "worker --slots 1024", "orchestrator"].map(|line| rig.daemon(line));
-    let far = rig.rate(3, NO_OP, 50_000);
-    report(
-        "1 ms added to each round trip to both servers",
-        far,
-        &format!("items/s, {:.2} × the rate without", far / near),
-    );
-}
-
-/// Starts a relay to a loopback port that holds everything for half a millisecond each way. Returns its own port.
-fn delay(port: u16) -> u16 {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let own = listener.local_addr().unwrap().port();
-    std::thread::spawn(move || {
-        for client in listener.incoming().flatten() {
-            let server = TcpStream::connect(("127.0.0.1", port)).unwrap();
-            for (mut from, mut to) in [(client.try_clone().unwrap(), server.try_clone().unwrap()), (server, client)] {
-                let (sender, chunks) = std::sync::mpsc::channel();
-                std::thread::spawn(move || {
-                    let mut buffer = vec![0; 1 << 18];
-                    while let Ok(length @ 1..) = from.read(&mut buffer) {
-                        let _still_open =
-                            sender.send((Instant::now() + Duration::from_micros(500), buffer[..length].to_vec()));
-                    }
-                });
-                std::thread::spawn(move || {
-                    to.set_nodelay(true)?;
-                    for (due, chunk) in chunks {
-                        std::thread::sleep(due - Instant::now());
-                        to.write_all(&chunk)?;
-                    }
-                    to.shutdown(std::net::Shutdown::Both)
-                });
-            }
-        }
-    });
-    own
 }

@@ -1,7 +1,7 @@
 use std::process::Command;
 
 use futures::StreamExt;
-use lapin::options::{BasicAckOptions, QueueDeclareOptions};
+use lapin::options::{BasicConsumeOptions, QueueDeclareOptions};
 use lapin::{Connection, ConnectionProperties};
 
 use super::actions::Celery;
@@ -23,7 +23,7 @@ pub fn fan_out(rig: &Rig) {
         ITEMS as f64 / seconds
     };
     let [bull, ceiling, items, rows] = medians_of(
-        7,
+        5,
         [
             &|| bull_rate(rig, CAP, ITEMS, 0),
             &|| ITEMS as f64 / broker_alone(rig),
@@ -42,39 +42,33 @@ pub fn fan_out(rig: &Rig) {
     }
 }
 
-/// Publishes a window of messages, and one more for each that is consumed and acknowledged.
+/// Publishes a window of messages, and one more for each that is consumed, through a queue like a worker's.
 fn broker_alone(rig: &Rig) -> f64 {
     rig.runtime.block_on(async {
-        let (url, body) = (rig.broker.url(), [b'0'; 200]);
+        let (url, body) = (rig.amqp_url(), [b'0'; 200]);
         let connect = async || Connection::connect(&url, ConnectionProperties::default()).await.unwrap();
         let (publishing, consuming) = (connect().await, connect().await);
         let (publisher, channel) =
             (publishing.create_channel().await.unwrap(), consuming.create_channel().await.unwrap());
-        channel.queue_declare("alone".into(), QueueDeclareOptions::durable(), Default::default()).await.unwrap();
-        channel.basic_qos(CAP as u16, Default::default()).await.unwrap();
-        let consumer = channel
-            .basic_consume("alone".into(), Default::default(), Default::default(), Default::default())
-            .await
-            .unwrap();
+        let queue =
+            channel.queue_declare("".into(), QueueDeclareOptions::exclusive(), Default::default()).await.unwrap();
+        let options = BasicConsumeOptions { no_ack: true, ..Default::default() };
+        let consumer =
+            channel.basic_consume(queue.name().clone(), Default::default(), options, Default::default()).await.unwrap();
         let (mut deliveries, began) = (consumer.ready_chunks(CAP), std::time::Instant::now());
         let (mut sent, mut received) = (0, 0);
         while received < ITEMS {
             let publish = |_| {
                 publisher.basic_publish(
                     Default::default(),
-                    "alone".into(),
+                    queue.name().clone(),
                     Default::default(),
                     &body,
                     Default::default(),
                 )
             };
             sent += futures::future::try_join_all((sent..ITEMS.min(received + CAP)).map(publish)).await.unwrap().len();
-            let some = deliveries.next().await.unwrap();
-            received += some.len();
-            channel
-                .basic_ack(some.last().unwrap().as_ref().unwrap().delivery_tag, BasicAckOptions { multiple: true })
-                .await
-                .unwrap();
+            received += deliveries.next().await.unwrap().len();
         }
         began.elapsed().as_secs_f64()
     })
@@ -99,7 +93,7 @@ pub fn other_peers(rig: &Rig) {
 
 pub fn small_cap(rig: &Rig) {
     let [bull, own] =
-        medians_of(7, [&|| bull_rate(rig, 16, 10_000, 0), &|| rig.on_fleet(16, 2, |_| rig.rate(1, NO_OP, 10_000))]);
+        medians_of(5, [&|| bull_rate(rig, 16, 10_000, 0), &|| rig.on_fleet(16, 2, |_| rig.rate(1, NO_OP, 10_000))]);
     report("BullMQ, Rust: 10,000 no-op items under a cap of 16", bull, "items/s");
     report("Fanfold", own, &format!("items/s, {:.2} × BullMQ", own / bull));
 }
