@@ -18,10 +18,6 @@ macro_rules! hex_id {
                 Self(fastrand::$int(..))
             }
 
-            pub fn drawn_from(random: &mut fastrand::Rng) -> Self {
-                Self(random.$int(..))
-            }
-
             pub fn hex(self) -> Hex<{ $int::BITS as usize / 4 }> {
                 Hex::of(&self.0.to_be_bytes())
             }
@@ -72,8 +68,16 @@ hex_id! {
     RunKey(u64)
 }
 hex_id! {
-    /// One admission of one item. Only its owner can report the result.
+    /// One admission of one item. Only its owner can report the result. A leader counts them up, within its series.
     Token(u64)
+}
+hex_id! {
+    /// The first half of a leader's epoch, with which each of its tokens begins.
+    Series(u32)
+}
+hex_id! {
+    /// The AMQP queue of one worker, for as long as it stays subscribed.
+    MailboxId(u64)
 }
 hex_id! {
     /// A worker for the length of one lease. A worker whose lease lapses comes back under a new id.
@@ -105,6 +109,27 @@ hex_id! {
 hex_id! {
     /// A hash of a row's fields, by which it is known in another file.
     RowContent(u64)
+}
+
+impl Epoch {
+    pub fn series(self) -> Series {
+        Series((self.0 >> u32::BITS) as u32)
+    }
+}
+
+impl Token {
+    pub fn new(series: Series, number: u32) -> Self {
+        Self(u64::from(series.0) << u32::BITS | u64::from(number))
+    }
+
+    pub fn series(self) -> Series {
+        Series((self.0 >> u32::BITS) as u32)
+    }
+
+    /// Whether the same leader gave it out, and no later than `other`.
+    pub fn is_up_to(self, other: Self) -> bool {
+        self.series() == other.series() && self <= other
+    }
 }
 
 impl AnswerId {

@@ -26,6 +26,9 @@ pub type Json = Box<serde_json::value::RawValue>;
 /// The version in which runs are stored. Those of every earlier one can still be read and resumed.
 pub const FORMAT: u32 = 2;
 
+/// The version of what orchestrators and workers say to each other. Processes of two versions do not work together.
+pub const PROTOCOL: u32 = 2;
+
 /// Serializes one of our own records, which have only text keys and so cannot fail to.
 pub fn encode(record: &impl serde::Serialize) -> Vec<u8> {
     serde_json::to_vec(record).expect("records have only text keys")

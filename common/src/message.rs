@@ -1,6 +1,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::Json;
+use crate::action::QueueName;
 use crate::ids::{Digest, Token};
 use crate::slot::{Attempt, SlotAddress};
 use crate::time::Millis;
@@ -12,11 +13,15 @@ use crate::trace::TraceParent;
 pub struct Message {
     pub format: u32,
     pub token: Token,
+    pub queue: QueueName,
+    /// Absent if the item has a permit to itself, and so starts at once.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub line: Option<Line>,
     pub slot: SlotAddress,
     pub attempt: Attempt,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub timeout_ms: Option<Millis>,
-    /// Whether the leader wants to hear of the claim, for a `started` event.
+    /// Whether the leader wants to hear when it starts, for a `started` event.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub announce: bool,
     /// What was wrong with the last answer, for a model that is asked again.
@@ -26,6 +31,19 @@ pub struct Message {
     /// The attempt's span, which a worker makes from the message's header.
     #[serde(skip)]
     pub trace: Option<TraceParent>,
+}
+
+/// How long an item may wait in a line before it is handed back.
+pub const LONGEST_WAIT_IN_LINE_MS: Millis = 100;
+
+/// Items at one worker that count against the same limits and share some permits. They start in the order of their
+/// tokens, each as soon as fewer than `width` of them are running.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Line {
+    /// The token of its first item.
+    pub id: Token,
+    /// It never falls.
+    pub width: u32,
 }
 
 impl Message {

@@ -1,21 +1,23 @@
 //! What goes into and comes out of a store's operations.
 
+use std::collections::BTreeMap;
 use std::num::{NonZeroU32, NonZeroU64};
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Json;
 use crate::action::QueueName;
 use crate::found_limit::FoundLimit;
-use crate::ids::{Digest, Fingerprint, RunId, RunKey, Token, WorkerId};
+use crate::ids::{Digest, Fingerprint, MailboxId, RunId, RunKey, Series, Token, WorkerId};
+use crate::message::Line;
 use crate::money::{Price, Usage};
 use crate::reuse::Pointer;
 use crate::run::{RowResult, Spec, Status};
 use crate::slot::{Attempt, Slot, SlotAddress};
 use crate::time::Millis;
 use crate::waiting::OutageKind;
+use crate::{Json, PROTOCOL};
 
 #[derive(Debug, PartialEq)]
 pub enum Submitted {
@@ -29,6 +31,11 @@ pub struct Admission {
     pub slot: SlotAddress,
     pub attempt: Attempt,
     pub at_ms: Millis,
+    /// The worker that it is addressed to, which owns its token. Format 1 did not record it.
+    #[serde(default)]
+    pub worker: Option<WorkerId>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub line: Option<Line>,
     #[serde(flatten)]
     pub permit: Permit,
     /// The budget reservation: the worst that a call to a model could use.
@@ -108,14 +115,39 @@ pub struct Heartbeat {
     pub lease: Duration,
     /// True until the worker's first heartbeat has been answered.
     pub joining: bool,
-    pub offers: Vec<Offer>,
+    pub registration: Registration,
 }
 
-#[derive(Debug, PartialEq)]
+/// What a worker says of itself.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Registration<O = Offer> {
+    pub protocol: u32,
+    /// Where to send its items. It is absent while the worker drains, or cannot reach the broker.
+    pub mailbox: Option<MailboxId>,
+    pub offers: Vec<O>,
+}
+
+impl Registration {
+    pub fn is_compatible(&self) -> bool {
+        self.protocol == PROTOCOL
+    }
+}
+
+/// Who leads, as a worker needs to know it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Leader {
+    Nobody,
+    Of(Series),
+    /// It speaks another protocol.
+    Incompatible,
+}
+
+#[derive(Clone, Debug, PartialEq)]
 pub enum HeartbeatReply {
-    /// The tokens that the store knows this worker to own.
+    /// With the tokens that the store knows this worker to own, whether or not their messages have arrived.
     Renewed {
-        running: Vec<Token>,
+        leader: Leader,
+        to_run: Vec<Token>,
         to_stop: Vec<Token>,
     },
     Lapsed,
@@ -124,18 +156,48 @@ pub enum HeartbeatReply {
 #[derive(Debug, Default)]
 pub struct Workers {
     /// The workers whose leases are live.
-    pub live: Vec<(WorkerId, Vec<Offer>)>,
-    /// Every token that has not been reported, with the worker that claimed it.
+    pub live: Vec<(WorkerId, Registration)>,
+    /// The workers that have lately left, after reporting every item that they had started.
+    pub departed: Vec<WorkerId>,
+    /// Every token that has not been reported, with its owner. In format 1 a token may have none yet.
     pub owners: Vec<(Token, Option<WorkerId>)>,
     /// The live cap, which overrides the configured one.
     pub cap: Option<NonZeroU32>,
+}
+
+impl Workers {
+    pub fn offers(&self) -> impl Iterator<Item = &Offer> {
+        self.live.iter().flat_map(|(_, registration)| &registration.offers)
+    }
+}
+
+/// Why a leader takes tokens away from their owner.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Grounds {
+    /// The store checks this by its own clock.
+    LeaseEnded,
+    /// The broker returned their messages, so they can never start.
+    Undelivered,
 }
 
 /// The fleet as anyone may see it.
 #[derive(Debug)]
 pub struct FleetSnapshot {
     pub workers: Workers,
-    pub admissions: Vec<Admission>,
+    pub admissions: BTreeMap<Token, Admission>,
+}
+
+impl FleetSnapshot {
+    /// The admissions that have a permit, leaving out those that wait in a line.
+    pub fn running(&self) -> Vec<&Admission> {
+        let mut ahead = BTreeMap::<Token, u32>::new();
+        let mut has_permit = |line: Line| {
+            let ahead = ahead.entry(line.id).or_default();
+            *ahead += 1;
+            *ahead <= line.width
+        };
+        self.admissions.values().filter(|admission| admission.line.is_none_or(&mut has_permit)).collect()
+    }
 }
 
 /// Where the outcome of a request to an intake queue goes.
@@ -195,7 +257,7 @@ pub enum Notice {
     RunChanged(RunId),
     /// A worker came, went or changed its offers, or the live cap changed.
     WorkersChanged,
-    Claimed(WorkerId, Token),
+    Started(WorkerId, Token),
     Reported(Token, Option<Slot>),
     /// A report whose result slot a later version wrote.
     Unreadable(Token),

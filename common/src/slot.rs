@@ -71,12 +71,19 @@ pub struct Attempt {
     /// Whether it has more room than the action's `max_tokens`, because an answer was cut off there.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_more_room: bool,
+    /// Whether it was in a line when its worker was lost. With a permit to itself, another loss can be held against it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub avoids_lines: bool,
 }
 
 impl Slot {
     /// Whether a model wrote something, whether or not that was usable.
     pub fn has_answer(&self) -> bool {
         matches!(self.outcome, Outcome::Succeeded(_)) || self.usage.is_some_and(|tokens| tokens.output_tokens > 0)
+    }
+
+    pub fn result_bytes(&self) -> usize {
+        if let Outcome::Succeeded(json) = &self.outcome { json.get().len() } else { 0 }
     }
 
     /// What an admitted call used. One that was made and whose usage is unknown may have used all that was reserved.
@@ -113,6 +120,7 @@ impl Attempt {
             price: None,
             choice: 0,
             has_more_room: false,
+            avoids_lines: false,
         }
     }
 
@@ -153,7 +161,7 @@ pub enum Outcome {
     Forbidden(Failure),
     /// The worker's lease ran out. It costs no attempt.
     Lost,
-    /// It had started when it was told to stop, so it may have been paid for. It costs no attempt.
+    /// It was stopped, or lost in a line, and may have been paid for. It costs no attempt.
     Stopped,
 }
 

@@ -17,6 +17,7 @@ pub enum WaitReason {
     NoLeader,
     Handover,
     QuietPeriod,
+    IncompatibleWorkers,
     /// With the broker's error.
     BrokerOutage(String),
 }
@@ -31,6 +32,9 @@ impl fmt::Display for WaitReason {
             Self::Handover => "the orchestrator is handing over",
             Self::QuietPeriod => {
                 "Redis has restarted or failed over, so nothing starts until workers have stopped what it forgot"
+            }
+            Self::IncompatibleWorkers => {
+                "the workers and the orchestrator are of releases that do not work together; upgrade the older ones"
             }
             Self::BrokerOutage(error) => error,
         })

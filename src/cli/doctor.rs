@@ -81,14 +81,18 @@ async fn check_fleet(config: &Config, findings: &mut Findings) -> Result<()> {
     }
 
     let workers = client.snapshot().await?.workers;
-    let offers = || workers.live.iter().flat_map(|(_, offers)| offers);
     let count = (!workers.live.is_empty()).then(|| format!("{} live", workers.live.len()));
     findings.add("workers", count.ok_or("none is live; start `fanfold worker`"), Exit::Failed)?;
+    let incompatible = workers.live.iter().filter(|(_, registration)| !registration.is_compatible()).count();
+    if incompatible > 0 {
+        let problem = format!("{incompatible} are of a release that does not work with this one; upgrade the older");
+        findings.add("workers", Err::<&str, _>(problem), Exit::Failed)?;
+    }
     let queues = std::collections::BTreeSet::<QueueName>::from_iter(
-        offers().map(|offer| offer.queue.clone()).chain(config.offers().map(|offer| offer.queue)),
+        workers.offers().map(|offer| offer.queue.clone()).chain(config.offers().map(|offer| offer.queue)),
     );
     for queue in queues.iter().filter(|_| !workers.live.is_empty()) {
-        let own = Vec::from_iter(offers().filter(|offer| offer.queue == *queue));
+        let own = Vec::from_iter(workers.offers().filter(|offer| offer.queue == *queue));
         let finding = match own.first() {
             None => Err("no live worker offers it; check the workers' configuration"),
             Some(first)

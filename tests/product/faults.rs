@@ -48,13 +48,12 @@ fn wait_for_all_ready(site: &mut Site, is_ready: bool) {
 }
 
 fn set_memory_watermark(broker: &Server, share: &str) {
+    control(broker, &["set_vm_memory_high_watermark", share]);
+}
+
+fn control(broker: &Server, words: &[&str]) {
     let mut command = Command::new(repository().join("scripts/server"));
-    let output = command
-        .arg("rabbitmqctl")
-        .args(&broker.arguments[1..])
-        .args(["set_vm_memory_high_watermark", share])
-        .output()
-        .unwrap();
+    let output = command.arg("rabbitmqctl").args(&broker.arguments[1..]).args(words).output().unwrap();
     assert!(output.status.success(), "{output:?}");
 }
 
@@ -221,10 +220,12 @@ fn a_broker_that_restarts_or_raises_an_alarm_repeats_nothing() {
 }
 
 #[test]
-fn a_purged_or_deleted_queue_repeats_nothing() {
+fn a_foreign_message_or_a_deleted_mailbox_repeats_nothing() {
     let mut site = fleet();
     let run = busy(&mut site);
-    let queue = format!("fanfold.{}/service.witness", site.namespace);
+    let registrations: Vec<String> = site.redis(&["HVALS", &format!("fanfold:{{{}}}:offers", site.namespace)]);
+    let mailbox = serde_json::from_str::<Value>(&registrations[0]).unwrap()["mailbox"].take();
+    let queue = format!("fanfold.{}/worker.{}", site.namespace, mailbox.as_str().unwrap());
     tokio::runtime::Runtime::new().unwrap().block_on(async {
         let connection = Connection::connect(&BROKER.url(), ConnectionProperties::default()).await.unwrap();
         let channel = connection.create_channel().await.unwrap();
@@ -232,10 +233,44 @@ fn a_purged_or_deleted_queue_repeats_nothing() {
             .basic_publish("".into(), queue.as_str().into(), Default::default(), b"not an item", Default::default())
             .await
             .unwrap();
-        channel.queue_purge(queue.as_str().into(), Default::default()).await.unwrap();
-        channel.queue_delete(queue.as_str().into(), Default::default()).await.unwrap();
     });
     ends_well(&site, run, 0);
+    let run = site.begin(CALLS, "", calls(COUNT, 200));
+    // Only the broker itself can delete another connection's exclusive queue.
+    let delete = format!(
+        r#"{{ok, Q}} = rabbit_amqqueue:lookup(rabbit_misc:r(<<"/">>, queue, <<"{queue}">>)), {{ok, _}} = rabbit_amqqueue:delete(Q, false, false, <<"test">>)."#
+    );
+    control(&BROKER, &["eval", &delete]);
+    ends_well(&site, run, 0);
+}
+
+#[test]
+fn a_killed_idle_worker_holds_up_no_item_and_costs_none_an_attempt() {
+    let mut site = fleet();
+    site.lease = "10m";
+    site.staff();
+    site.workers.remove(0);
+    let outcome = site.run(CALLS, "", calls(COUNT, 0));
+    assert_eq!((outcome.value(0), outcome.paths("retrying").len()), (json!(names(COUNT)), 0));
+}
+
+#[test]
+fn processes_of_another_protocol_get_no_work_and_are_named() {
+    let mut site = fleet();
+    let key = |name| format!("fanfold:{{{}}}:{name}", site.namespace);
+    let [leader, leases, offers] = ["leader", "leases", "offers"].map(key);
+    site.orchestrator();
+    site.redis::<()>(&["ZADD", &leases, "+inf", "00000000000000aa"]);
+    site.redis::<()>(&["HSET", &offers, "00000000000000aa", r#"[{"queue":"sleep","slots":9,"limits":{}}]"#]);
+    let run = site.begin("steps: {a: {sleep: {for: 0s, then: 1}}}", "--id r", Value::Null);
+    site.wait_for_status("r", "upgrade the older");
+    site.cli("doctor").expect(1, &[]);
+    site.worker("");
+    assert_eq!(run.finish().value(0), json!({"a": 1}));
+
+    site.orchestrators.clear();
+    site.redis::<()>(&["SET", &leader, "00000000000000bb 00000000000000cc"]);
+    site.workers[0].wait_for_ready(false);
 }
 
 #[test]

@@ -9,7 +9,7 @@ use fanfold_common::ids::{CandidateId, Digest, Token, WorkerId};
 use fanfold_common::records::*;
 use fanfold_common::run::{Bundle, Controls, Page, Row, RowResult, Run, State, Status};
 use fanfold_common::slot::{Attempt, Outcome, Slot, SlotAddress};
-use fanfold_common::to_json;
+use fanfold_common::{PROTOCOL, to_json};
 use fanfold_runtime::backoff::until_answered;
 use fanfold_runtime::config::Config;
 use fanfold_service::Client;
@@ -44,12 +44,13 @@ macro_rules! on_both_stores {
     )*};
 }
 
-/// A store with a leader and one run.
+/// A store with a leader, one run, and a worker that owns all that is admitted.
 struct Stage {
     store: Arc<dyn Store>,
     candidate: CandidateId,
     session: Box<dyn LeaderSession>,
     run: Run,
+    owner: WorkerId,
 }
 
 impl Stage {
@@ -57,7 +58,9 @@ impl Stage {
         let candidate = CandidateId::random();
         let session = store.lead(candidate, LONG).await.unwrap().unwrap();
         let run = Client::new(store.clone()).submit(&Bundle::default(), to_json(&1), Options::default()).await.unwrap();
-        Self { store, candidate, session, run }
+        let stage = Self { store, candidate, session, run, owner: WorkerId::random() };
+        stage.beat(stage.owner, LONG, true).await;
+        stage
     }
 
     fn admission(&self, path: &str) -> Admission {
@@ -69,6 +72,8 @@ impl Stage {
             permit: Permit { queue: QueueName::Sleep, gates: [].into() },
             reserved: None,
             at_ms: 0,
+            worker: Some(self.owner),
+            line: None,
         }
     }
 
@@ -82,17 +87,14 @@ impl Stage {
     }
 
     async fn beat(&self, worker: WorkerId, lease: Duration, joining: bool) -> HeartbeatReply {
-        self.store.heartbeat(&Heartbeat { worker, lease, joining, offers: Vec::new() }).await.unwrap()
+        let registration = Registration { protocol: PROTOCOL, mailbox: None, offers: Vec::new() };
+        self.store.heartbeat(&Heartbeat { worker, lease, joining, registration }).await.unwrap()
     }
 
     async fn worker(&self) -> WorkerId {
         let worker = WorkerId::random();
         self.beat(worker, LONG, true).await;
         worker
-    }
-
-    async fn claim(&self, worker: WorkerId, token: Token) -> bool {
-        self.store.claim(worker, &[token], false).await.unwrap()[0]
     }
 
     fn report(&self, token: Token, path: &str, value: &str) -> AttemptReport {
@@ -118,36 +120,44 @@ impl Stage {
 }
 
 on_both_stores! {
-    async fn a_token_is_claimed_by_one_live_worker(stage) {
-        let (token, first, second) = (stage.admit("a").await, stage.worker().await, stage.worker().await);
-        assert!(!stage.claim(WorkerId::random(), token).await && !stage.claim(first, Token::random()).await);
-        assert!(stage.claim(first, token).await && stage.claim(first, token).await && !stage.claim(second, token).await);
-        assert_eq!(stage.session.workers().await.unwrap().owners, [(token, Some(first))]);
+    async fn a_heartbeat_shows_the_leader_and_only_the_workers_own_tokens(stage) {
+        let (token, other) = (stage.admit("a").await, stage.worker().await);
+        let leader = Leader::Of(stage.session.series());
+        for (worker, to_run) in [(stage.owner, vec![token]), (other, vec![])] {
+            assert_eq!(stage.beat(worker, LONG, false).await, HeartbeatReply::Renewed { leader, to_run, to_stop: vec![] });
+        }
+        stage.session.resign().await.unwrap();
+        assert!(matches!(stage.beat(other, LONG, false).await, HeartbeatReply::Renewed { leader: Leader::Nobody, .. }));
     }
 
     async fn only_the_owner_reports_and_only_once(stage) {
-        let (token, owner, other) = (stage.admit("a").await, stage.worker().await, stage.worker().await);
-        stage.claim(owner, token).await;
-        for (worker, value) in [(other, "stolen"), (owner, "first"), (owner, "again")] {
-            stage.store.report(worker, &[stage.report(token, "a", value)]).await.unwrap();
+        let (token, other) = (stage.admit("a").await, stage.worker().await);
+        for (worker, value) in [(other, "stolen"), (stage.owner, "first"), (stage.owner, "again")] {
+            stage.store.report(worker, &[], &[stage.report(token, "a", value)]).await.unwrap();
         }
         assert_eq!((stage.values().await, stage.reported().await), (vec!["\"first\"".into()], vec![token]));
-        assert!(!stage.claim(owner, token).await);
     }
 
-    async fn only_unclaimed_tokens_and_those_of_lapsed_workers_are_revoked(stage) {
-        let (claimed, unclaimed, worker) = (stage.admit("a").await, stage.admit("b").await, stage.worker().await);
-        stage.claim(worker, claimed).await;
-        stage.session.revoke(None, &[claimed, unclaimed].map(AttemptReport::empty)).await.unwrap();
-        stage.session.revoke(Some(worker), &[AttemptReport::empty(claimed)]).await.unwrap();
-        assert_eq!(stage.reported().await, [unclaimed]);
+    async fn only_undelivered_tokens_and_those_of_lapsed_workers_are_revoked(stage) {
+        let (delivered, returned, worker) = (stage.admit("a").await, stage.admit("b").await, stage.owner);
+        let revoke = async |grounds, token| stage.session.revoke(Some(worker), grounds, &[AttemptReport::empty(token)]).await.unwrap();
+        revoke(Grounds::LeaseEnded, delivered).await;
+        revoke(Grounds::Undelivered, returned).await;
+        assert_eq!(stage.reported().await, [returned]);
 
         stage.beat(worker, Duration::from_millis(1), false).await;
         while !stage.session.workers().await.unwrap().live.is_empty() {}
         assert_eq!(stage.beat(worker, LONG, false).await, HeartbeatReply::Lapsed);
-        stage.session.revoke(Some(worker), &[AttemptReport::empty(claimed)]).await.unwrap();
-        stage.store.report(worker, &[stage.report(claimed, "a", "late")]).await.unwrap();
-        assert_eq!((stage.reported().await, stage.values().await), (vec![unclaimed, claimed], vec![]));
+        revoke(Grounds::LeaseEnded, delivered).await;
+        stage.store.report(worker, &[], &[stage.report(delivered, "a", "late")]).await.unwrap();
+        assert_eq!((stage.reported().await, stage.values().await), (vec![returned, delivered], vec![]));
+    }
+
+    async fn a_worker_that_leaves_is_told_apart_from_one_that_is_lost(stage) {
+        stage.beat(WorkerId::random(), Duration::from_millis(1), true).await;
+        stage.store.leave(stage.owner).await.unwrap();
+        while !stage.session.workers().await.unwrap().live.is_empty() {}
+        assert_eq!(stage.session.workers().await.unwrap().departed, [stage.owner]);
     }
 
     async fn a_new_session_fences_the_old_and_inherits_its_work(stage) {
@@ -155,7 +165,7 @@ on_both_stores! {
         assert!(stage.store.lead(CandidateId::random(), LONG).await.unwrap().is_none());
         let successor = stage.store.lead(stage.candidate, LONG).await.unwrap().unwrap();
         let late = Commit { closed: vec![token], ..Commit::default() };
-        for refused in [stage.session.commit(&late).await, stage.session.renew().await, stage.session.resign().await, stage.session.revoke(None, &[AttemptReport::empty(token)]).await] {
+        for refused in [stage.session.commit(&late).await, stage.session.renew().await, stage.session.resign().await, stage.session.revoke(Some(stage.owner), Grounds::Undelivered, &[AttemptReport::empty(token)]).await] {
             assert!(matches!(refused, Err(StoreError::Deposed)));
         }
         assert_eq!(successor.recover().await.unwrap().admissions, [(token, stage.admission("a"))]);
@@ -164,10 +174,9 @@ on_both_stores! {
     }
 
     async fn a_successor_inherits_what_runs_and_what_was_reported_unseen(stage) {
-        let (worker, admitted) = (stage.worker().await, ["a", "b", "c"].map(|path| (Token::random(), stage.admission(path))));
+        let (worker, admitted) = (stage.owner, ["a", "b", "c"].map(|path| (Token::random(), stage.admission(path))));
         let [seen, unseen, running] = admitted.each_ref().map(|(token, _)| *token);
         stage.session.commit(&Commit { admitted: admitted.into(), ..Commit::default() }).await.unwrap();
-        stage.store.claim(worker, &[seen, unseen, running], false).await.unwrap();
         let close = async |session: &dyn LeaderSession, closed| {
             let applied = Some(session.notices(Cursor::default()).await.unwrap().0);
             session.commit(&Commit { applied, closed, ..Commit::default() }).await.unwrap();
@@ -177,32 +186,31 @@ on_both_stores! {
             let open = session.recover().await.unwrap().admissions;
             (session, BTreeSet::from_iter(open.into_iter().map(|(token, _)| token)))
         };
-        stage.store.report(worker, &[stage.report(seen, "a", "")]).await.unwrap();
+        stage.store.report(worker, &[], &[stage.report(seen, "a", "")]).await.unwrap();
         close(&*stage.session, vec![seen]).await;
-        stage.store.report(worker, &[stage.report(unseen, "b", "")]).await.unwrap();
+        stage.store.report(worker, &[], &[stage.report(unseen, "b", "")]).await.unwrap();
         let (successor, open) = take_over().await;
         assert_eq!(open, [unseen, running].into());
-        stage.store.report(worker, &[stage.report(running, "c", "")]).await.unwrap();
+        stage.store.report(worker, &[], &[stage.report(running, "c", "")]).await.unwrap();
         close(&*successor, vec![unseen, running]).await;
         assert!(take_over().await.1.is_empty());
     }
 
     async fn notices_stay_until_they_are_committed(stage) {
         let (cursor, first) = stage.session.notices(Cursor::default()).await.unwrap();
-        assert!(matches!(&first[..], [Notice::Submitted(id, key)] if (id, key) == (&stage.run.spec.id, &stage.run.spec.key)));
+        assert!(matches!(&first[..], [Notice::Submitted(id, key), Notice::WorkersChanged] if (id, key) == (&stage.run.spec.id, &stage.run.spec.key)));
         stage.worker().await;
-        assert_eq!(stage.session.notices(Cursor::default()).await.unwrap().1.len(), 2);
+        assert_eq!(stage.session.notices(Cursor::default()).await.unwrap().1.len(), 3);
         stage.session.commit(&Commit { applied: Some(cursor), ..Commit::default() }).await.unwrap();
         assert!(matches!(stage.session.notices(Cursor::default()).await.unwrap().1[..], [Notice::WorkersChanged]));
     }
 
     async fn a_stop_is_announced_and_is_repeated_in_heartbeats(stage) {
-        let (kept, stopped, worker) = (stage.admit("a").await, stage.admit("b").await, stage.worker().await);
-        stage.store.claim(worker, &[kept, stopped], false).await.unwrap();
+        let (kept, stopped, worker) = (stage.admit("a").await, stage.admit("b").await, stage.owner);
         let mut notifier = stage.store.listen(Topic::Stops).await.unwrap();
         stage.session.commit(&Commit { to_stop: vec![stopped], ..Commit::default() }).await.unwrap();
         tokio::time::timeout(LONG / 10, notifier.wait(LONG)).await.unwrap();
-        assert_eq!(stage.beat(worker, LONG, false).await, HeartbeatReply::Renewed { running: vec![kept], to_stop: vec![stopped] });
+        assert_eq!(stage.beat(worker, LONG, false).await, HeartbeatReply::Renewed { leader: Leader::Of(stage.session.series()), to_run: vec![kept], to_stop: vec![stopped] });
     }
 
     async fn updating_and_erasing_need_the_controls_that_were_read(stage) {
@@ -214,8 +222,7 @@ on_both_stores! {
     }
 
     async fn nothing_is_written_for_an_erased_run(stage) {
-        let (token, worker, Stage { store, run, session, .. }) = (stage.admit("a").await, stage.worker().await, &stage);
-        stage.claim(worker, token).await;
+        let (token, worker, Stage { store, run, session, .. }) = (stage.admit("a").await, stage.owner, &stage);
         let status = Some(Status { state: State::Succeeded, ended_ms: Some(5), ..Status::default() });
         let results = vec![(0, RowResult { value: Some(to_json(&())), errors: Vec::new() })];
         let commit = Commit { runs: vec![RunUpdate { status, results, events: b"x\n".into(), ..RunUpdate::of(&run.spec) }], ..Commit::default() };
@@ -224,7 +231,7 @@ on_both_stores! {
         assert_eq!((session.ended_before(5).await.unwrap().len(), session.ended_before(6).await.unwrap().len()), (0, 1));
 
         assert!(store.erase(run).await.unwrap());
-        store.report(worker, &[stage.report(token, "a", "late")]).await.unwrap();
+        store.report(worker, &[], &[stage.report(token, "a", "late")]).await.unwrap();
         session.commit(&commit).await.unwrap();
         assert!(store.run(&run.spec.id).await.unwrap().is_none() && store.listings(None, 9).await.unwrap().is_empty());
         assert!(stage.values().await.is_empty() && store.events(run.spec.key, 0).await.unwrap().is_empty());
@@ -263,31 +270,23 @@ on_both_stores! {
 
         let admitted = Vec::from_iter((0..9000).map(|index| (Token::random(), stage.admission(&format!("a[{index}]")))));
         stage.session.commit(&Commit { admitted: admitted.clone(), ..Commit::default() }).await.unwrap();
-        let (worker, tokens) = (stage.worker().await, Vec::from_iter(admitted.iter().map(|(token, _)| *token)));
-        assert_eq!(stage.store.claim(worker, &tokens, true).await.unwrap(), [true; 9000]);
+        let (worker, tokens) = (stage.owner, Vec::from_iter(admitted.iter().map(|(token, _)| *token)));
         let reports = Vec::from_iter(admitted.iter().map(|(token, admission)| stage.report(*token, admission.slot.path.as_str(), "")));
-        stage.store.report(worker, &reports).await.unwrap();
+        stage.store.report(worker, &tokens, &reports).await.unwrap();
         assert_eq!((stage.values().await.len(), stage.reported().await), (9000, tokens));
     }
 }
 
 async fn check_quiet_period(store: Arc<dyn Store>, restart: impl FnOnce()) {
     let stage = Stage::over(store).await;
-    stage.session.recover().await.unwrap();
-    let claimed = stage.admit("a").await;
-    let open = stage.admit("b").await;
-    let worker = stage.worker().await;
-    assert!(stage.claim(worker, claimed).await);
+    assert!(stage.session.recover().await.unwrap().quiet_for.is_zero());
     restart();
-    let claim = async || until_answered(async || stage.store.claim(worker, &[claimed, open], false).await).await;
-    assert_eq!(claim().await, [false, false]);
     let successor = until_answered(|| stage.store.lead(stage.candidate, LONG)).await.unwrap();
     assert!(!successor.recover().await.unwrap().quiet_for.is_zero());
-    assert_eq!(claim().await, [false, false]);
 }
 
 #[tokio::test]
-async fn after_a_restart_neither_store_gives_a_token_whose_claim_or_report_it_may_have_forgotten() {
+async fn after_a_restart_both_stores_tell_the_next_leader_to_admit_nothing_for_a_while() {
     let mut server = Server::redis(&["--appendfsync", "always"]);
     let redis = RedisStore::connect(&server.url().parse().unwrap(), &Config::default()).await.unwrap();
     check_quiet_period(Arc::new(redis), || {

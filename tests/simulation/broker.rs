@@ -1,11 +1,11 @@
-//! A broker that loses, delays and repeats messages, and returns a lost consumer's to the queue.
+//! A broker that loses, delays, reorders and repeats messages, and returns those whose mailbox is gone.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use fanfold_broker::{Delivery, Outgoing, Queue, QueueError, Result, Subscription};
-use fanfold_common::action::QueueName;
+use fanfold_broker::{Envelope, Queue, QueueError, Result, Subscription};
+use fanfold_common::ids::MailboxId;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -14,103 +14,101 @@ use crate::link::{Link, Weather, up_to};
 #[derive(Clone, Default)]
 pub struct Broker {
     pub weather: Weather,
-    ready: Arc<Mutex<VecDeque<Vec<u8>>>>,
-    restarts: Arc<Mutex<u32>>,
+    pub published: Arc<Mutex<usize>>,
+    mailboxes: Arc<Mutex<BTreeMap<MailboxId, Vec<Envelope>>>>,
     changed: Arc<Notify>,
 }
 
 impl Broker {
-    fn enqueue(&self, bodies: impl IntoIterator<Item = Vec<u8>>) {
-        self.ready.lock().extend(bodies);
+    /// Gives the message back if its mailbox is gone.
+    fn deliver(&self, message: Envelope) -> Option<Envelope> {
+        let mut mailboxes = self.mailboxes.lock();
+        let Some(mailbox) = mailboxes.get_mut(&message.to) else { return Some(message) };
+        mailbox.push(message);
         self.changed.notify_waiters();
+        None
     }
 
-    /// Every consumer is dropped.
-    pub fn restart(&self, keeps_messages: bool) {
-        self.ready.lock().retain(|_| keeps_messages);
-        *self.restarts.lock() += 1;
+    fn deliver_late(&self, message: Envelope) {
+        let broker = self.clone();
+        tokio::spawn(async move {
+            tokio::time::sleep(up_to(3000)).await;
+            broker.deliver(message);
+        });
+    }
+
+    /// Every mailbox is lost.
+    pub fn restart(&self) {
+        self.mailboxes.lock().clear();
         self.changed.notify_waiters();
     }
 }
 
-pub struct SimulatedQueue(pub Broker, pub Link);
+pub struct SimulatedQueue {
+    pub broker: Broker,
+    pub link: Link,
+    pub returned: Mutex<Vec<Envelope>>,
+}
 
 #[async_trait]
 impl Queue for SimulatedQueue {
     async fn check(&self) -> Result<()> {
-        self.1.cross().await;
+        self.link.cross().await;
         Ok(())
     }
 
-    async fn publish(&self, messages: Vec<Outgoing>) -> Result<()> {
-        let Self(broker, link) = self;
+    async fn publish(&self, messages: Vec<Envelope>) -> Result<()> {
+        let Self { broker, link, returned } = self;
         link.cross().await;
-        for Outgoing { body, .. } in messages {
-            if broker.weather.strikes() {
-                let (broker, late) = (broker.clone(), body.clone());
-                tokio::spawn(async move {
-                    tokio::time::sleep(up_to(3000)).await;
-                    broker.enqueue([late]);
-                });
+        *broker.published.lock() += messages.len();
+        for message in messages {
+            match broker.weather.strikes_message().then(|| fastrand::u8(..3)) {
+                None => returned.lock().extend(broker.deliver(message)),
+                Some(0) => {}
+                Some(1) => broker.deliver_late(message),
+                Some(_) => {
+                    broker.deliver_late(message.clone());
+                    broker.deliver(message);
+                }
             }
-            broker.enqueue((!broker.weather.strikes()).then_some(body));
         }
         if broker.weather.strikes() { Err(QueueError("no answer".into())) } else { Ok(()) }
     }
 
-    async fn subscribe(&self, _: &QueueName) -> Result<Box<dyn Subscription>> {
-        self.1.cross().await;
-        let (broker, link, began) = (self.0.clone(), self.1.clone(), *self.0.restarts.lock());
-        Ok(Box::new(Consumer { broker, link, began, prefetch: 0, unacknowledged: BTreeMap::new(), last_tag: 0 }))
+    fn take_returned(&self) -> Vec<Envelope> {
+        std::mem::take(&mut self.returned.lock())
+    }
+
+    async fn subscribe(&self, mailbox: MailboxId) -> Result<Box<dyn Subscription>> {
+        self.link.cross().await;
+        self.broker.mailboxes.lock().insert(mailbox, Vec::new());
+        Ok(Box::new(Consumer { broker: self.broker.clone(), link: self.link.clone(), mailbox }))
     }
 }
 
 struct Consumer {
     broker: Broker,
     link: Link,
-    began: u32,
-    prefetch: usize,
-    unacknowledged: BTreeMap<u64, Vec<u8>>,
-    last_tag: u64,
+    mailbox: MailboxId,
 }
 
 #[async_trait]
 impl Subscription for Consumer {
-    async fn widen(&mut self, more: u16) -> Result<()> {
-        self.prefetch += usize::from(more);
-        Ok(())
-    }
-
-    async fn receive(&mut self) -> Result<Vec<Delivery>> {
-        loop {
-            self.link.cross().await;
-            if *self.broker.restarts.lock() != self.began {
-                return Err(QueueError("the connection was dropped".into()));
+    async fn receive(&mut self) -> Result<Vec<Envelope>> {
+        let has_news = || self.broker.mailboxes.lock().get(&self.mailbox).is_none_or(|mailbox| !mailbox.is_empty());
+        while !has_news() {
+            if self.link.crashed.run_until_cancelled(self.broker.changed.notified()).await.is_none() {
+                self.broker.mailboxes.lock().remove(&self.mailbox);
             }
-            let mut deliveries = Vec::new();
-            while self.unacknowledged.len() < self.prefetch
-                && let Some(body) = self.broker.ready.lock().pop_front()
-            {
-                self.last_tag += 1;
-                self.unacknowledged.insert(self.last_tag, body.clone());
-                deliveries.push(Delivery { tag: self.last_tag, body, trace: None });
-            }
-            if !deliveries.is_empty() {
-                return Ok(deliveries);
-            }
-            self.broker.changed.notified().await;
         }
-    }
-
-    async fn acknowledge(&mut self, tags: &[u64]) -> Result<()> {
-        tags.iter()
-            .for_each(|tag| assert!(self.unacknowledged.remove(tag).is_some(), "an unknown tag closes a real channel"));
-        Ok(())
+        self.link.cross().await;
+        let messages = self.broker.mailboxes.lock().get_mut(&self.mailbox).map(std::mem::take);
+        messages.ok_or_else(|| QueueError("the connection was dropped".into()))
     }
 }
 
 impl Drop for Consumer {
     fn drop(&mut self) {
-        self.broker.enqueue(std::mem::take(&mut self.unacknowledged).into_values());
+        self.broker.mailboxes.lock().remove(&self.mailbox);
     }
 }

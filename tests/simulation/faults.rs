@@ -15,26 +15,39 @@ use crate::store::Fence;
 use crate::world::World;
 use crate::{Verdict, for_seeds, simulate};
 
-const WORKFLOW: &str = "
+pub const WORKFLOW: &str = "
 steps:
   parts: {for_each: '{{ input }}', retry: {attempts: 2, backoff: 50ms}, sleep: {for: 0s, then: '{{ item }}'}}
   merged: {sleep: {for: 0s, then: '{{ parts }}'}}
 output: '{{ merged }}'
 ";
 
-fn plan(count: usize) -> Value {
+pub fn plan(count: usize) -> Value {
     json!(Vec::from_iter(0..count))
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Items {
+    Few,
+    /// They wait in lines, now and then behind one that is slow.
+    ManyAndQuick,
+}
+
 /// Returns the calls that were made.
-async fn scenario(removed: Option<Fence>) -> Result<String, String> {
-    let longest = [20, 300, 300, 5000][fastrand::usize(..4)];
+async fn scenario(items: Items, removed: Option<Fence>) -> Result<String, String> {
+    let is_quick = items == Items::ManyAndQuick;
+    let longest = if is_quick { [2, 10][fastrand::usize(..2)] } else { [20, 300, 300, 5000][fastrand::usize(..4)] };
+    let (flaky, most_items) = if is_quick { (37, 70) } else { (5, 9) };
     let mut world = World::new(
         fastrand::usize(1..6),
         removed,
         Arc::new(move |message, value| {
-            let is_flaky = value.as_u64().is_some_and(|index| index % 5 == 3) && message.attempt.number == 1;
-            (up_to(longest), is_flaky.then(|| Outcome::retryable(Failure::new(Code::Connection, ""))))
+            let is_flaky = value.as_u64().is_some_and(|index| index % flaky == 3) && message.attempt.number == 1;
+            let is_slow = is_quick && fastrand::u8(..60) == 0;
+            (
+                up_to(if is_slow { 400 } else { longest }),
+                is_flaky.then(|| Outcome::retryable(Failure::new(Code::Connection, ""))),
+            )
         }),
     );
     (0..2).for_each(|_| world.add_orchestrator());
@@ -43,16 +56,23 @@ async fn scenario(removed: Option<Fence>) -> Result<String, String> {
     for _ in 0..fastrand::usize(1..4) {
         let options =
             Options { jobs: NonZeroU32::new(fastrand::u32(..3)), priority: fastrand::i32(0..2), ..Options::default() };
-        let count = fastrand::usize(1..9);
-        runs.push((world.submit(WORKFLOW, &plan(count), options).await, count));
+        let count = fastrand::usize(1..most_items);
+        let gate = Some(fastrand::usize(1..9)).filter(|gate| *gate < 4);
+        let limit = gate.map(|gate| format!("concurrency: {gate}, ")).unwrap_or_default();
+        let run = world.submit(&WORKFLOW.replace("retry:", &(limit + "retry:")), &plan(count), options).await;
+        world.observer.gates.lock().extend(gate.map(|gate| (run.spec.key, gate)));
+        runs.push((run, count));
     }
 
-    *world.broker.weather.0.lock() = [0.0, 0.005, 0.03][fastrand::usize(..3)];
+    *world.broker.weather.faults.lock() = [0.0, 0.005, 0.03][fastrand::usize(..3)];
+    *world.broker.weather.message_faults.lock() = [0.0, if is_quick { 0.02 } else { 0.3 }][fastrand::usize(..2)];
+    *world.broker.weather.delay.lock() = up_to(1);
     for _ in 0..fastrand::usize(..8) {
-        sleep(up_to(longest.min(1500))).await;
+        sleep(up_to(longest.clamp(60, 1500))).await;
         strike(&mut world, &runs[fastrand::usize(..runs.len())].0).await;
     }
-    *world.broker.weather.0.lock() = 0.0;
+    *world.broker.weather.faults.lock() = 0.0;
+    *world.broker.weather.message_faults.lock() = 0.0;
 
     for (run, count) in runs {
         let (mut run, mut result) = world.finish(run).await?;
@@ -111,27 +131,35 @@ pub fn strike_a_process(world: &mut World) {
         }
         5..=6 => world.workers[one].0.cut_for(up_to(5000)),
         7 => world.orchestrators[one].0.cut_for(up_to(5000)),
-        _ => world.broker.restart(fastrand::bool()),
+        _ => world.broker.restart(),
     }
+}
+
+fn history(seed: u64) -> Result<String, String> {
+    let items = if seed % 5 == 0 { Items::ManyAndQuick } else { Items::Few };
+    simulate(seed, async || scenario(items, None).await)
 }
 
 #[test]
 fn the_promises_hold_through_any_faults() {
-    for_seeds(2000, |seed| simulate(seed, async || scenario(None).await).map(drop));
+    for_seeds(2000, |seed| history(seed).map(drop));
 }
 
 #[test]
 fn a_seed_always_gives_the_same_history() {
     for seed in 0..20 {
-        assert_eq!(simulate(seed, async || scenario(None).await), simulate(seed, async || scenario(None).await));
+        assert_eq!(history(seed), history(seed));
     }
 }
 
 #[test]
 fn taking_out_any_fence_breaks_a_promise() {
-    for fence in [Fence::Epoch, Fence::Claim, Fence::Report, Fence::Revoke, Fence::Lease, Fence::Quiet] {
-        let caught =
-            (0..5000).find_map(|seed| Some((seed, simulate(seed, async || scenario(Some(fence)).await).err()?)));
+    use fanfold_worker::fence::Fence::{GivenUp, Leader, Order, Width};
+    let of_store = [Fence::Epoch, Fence::Report, Fence::Revoke, Fence::Lease, Fence::Quiet];
+    for fence in of_store.into_iter().chain([Order, GivenUp, Leader, Width].map(Fence::OfWorker)) {
+        let items = if fence == Fence::OfWorker(Width) { Items::ManyAndQuick } else { Items::Few };
+        let broken = |seed| simulate(seed, async || scenario(items, Some(fence)).await).err();
+        let caught = (0..5000).find_map(|seed| Some((seed, broken(seed)?)));
         let (seed, broken) = caught.unwrap_or_else(|| panic!("nothing depends on the {fence:?} fence"));
         println!("without {fence:?}, seed {seed}: {}", broken.split(':').next().unwrap());
     }

@@ -14,13 +14,23 @@ pub fn up_to(ms: u64) -> Duration {
     Duration::from_millis(fastrand::u64(..=ms))
 }
 
-/// The chance that any one request or message meets a fault.
 #[derive(Clone, Default)]
-pub struct Weather(pub Arc<Mutex<f64>>);
+pub struct Weather {
+    /// The chance that any one request or message meets a fault.
+    pub faults: Arc<Mutex<f64>>,
+    /// The chance that a message meets one besides.
+    pub message_faults: Arc<Mutex<f64>>,
+    /// How long each takes to cross, one way.
+    pub delay: Arc<Mutex<Duration>>,
+}
 
 impl Weather {
+    pub fn strikes_message(&self) -> bool {
+        self.strikes() || fastrand::f64() < *self.message_faults.lock()
+    }
+
     pub fn strikes(&self) -> bool {
-        fastrand::f64() < *self.0.lock()
+        fastrand::f64() < *self.faults.lock()
     }
 }
 
@@ -46,9 +56,9 @@ impl Link {
 
     /// A crashed process's leftover tasks stop here for good.
     pub async fn cross(&self) {
-        let cut_until = *self.cut_until.lock();
-        if cut_until > Instant::now() {
-            sleep_until(cut_until).await;
+        let arrival = Instant::now().max(*self.cut_until.lock()) + *self.weather.delay.lock();
+        if arrival > Instant::now() {
+            sleep_until(arrival).await;
         }
         if self.crashed.is_cancelled() {
             std::future::pending().await

@@ -5,6 +5,7 @@
 mod batches;
 mod broker;
 mod faults;
+mod lines;
 mod link;
 mod observer;
 mod store;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use fanfold_common::Json;
-use fanfold_common::ids::{CandidateId, Digest, Path, RunId, RunKey, Token, WorkerId};
+use fanfold_common::ids::{CandidateId, Digest, Path, RunId, RunKey, Series, Token, WorkerId};
 use fanfold_common::records::*;
 use fanfold_common::run::{Bundle, Controls, Page, RowResult, Run, Spec};
 use fanfold_common::slot::Slot;
@@ -25,16 +25,15 @@ use crate::observer::Observer;
 pub enum Fence {
     /// Only the current leader writes.
     Epoch,
-    /// Only one worker gets a token, and only while it is admitted.
-    Claim,
     /// Only a token's owner reports.
     Report,
     /// Only a lapsed worker's tokens are revoked.
     Revoke,
     /// A worker that cannot renew its lease stops its items.
     Lease,
-    /// Nothing is admitted or claimed for one lease after the store has lost writes.
+    /// Nothing is admitted for one lease after the store has lost writes.
     Quiet,
+    OfWorker(fanfold_worker::fence::Fence),
 }
 
 pub struct Server {
@@ -47,6 +46,7 @@ pub struct Server {
 
 impl Server {
     pub fn new(removed: Option<Fence>, observer: Arc<Observer>) -> Self {
+        fanfold_worker::fence::REMOVED.set(if let Some(Fence::OfWorker(fence)) = removed { Some(fence) } else { None });
         let history = Mutex::new((SqliteStore::in_memory().unwrap(), CancellationToken::new()));
         Self { history, removed, observer, latest_session: None.into() }
     }
@@ -76,7 +76,7 @@ impl Server {
                 .iter()
                 .find(|report| report.fill.as_ref().is_some_and(|(address, _)| *address == admission.slot));
             if let (Some(stale), Some(Some(owner))) = (stale, owners.get(&token)) {
-                self.current().report(*owner, &[AttemptReport { token, ..stale.clone() }]).await?;
+                self.current().report(*owner, &[], &[AttemptReport { token, ..stale.clone() }]).await?;
             }
         }
         Ok(())
@@ -86,8 +86,7 @@ impl Server {
 pub struct SimulatedStore {
     pub server: Arc<Server>,
     pub link: Link,
-    /// Every token that this process has been granted.
-    pub claimed: Mutex<Vec<Token>>,
+    pub last_renewal: Mutex<Option<HeartbeatReply>>,
 }
 
 /// Sends a request over the link, with copies of the arguments that it borrows.
@@ -195,11 +194,11 @@ impl KeptRuns for SimulatedStore {
 #[async_trait]
 impl WorkerStore for SimulatedStore {
     async fn heartbeat(&self, beat: &Heartbeat) -> Result<HeartbeatReply> {
-        match remote!(self, server, [beat], server.current().heartbeat(&beat).await) {
-            Err(_) if self.server.lacks(Fence::Lease) && !beat.joining => {
-                Ok(HeartbeatReply::Renewed { running: self.claimed.lock().clone(), to_stop: Vec::new() })
-            }
-            reply => reply,
+        let reply = remote!(self, server, [beat], server.current().heartbeat(&beat).await);
+        let mut last_renewal = self.last_renewal.lock();
+        match (reply, &*last_renewal) {
+            (Err(_), Some(last)) if self.server.lacks(Fence::Lease) => Ok(last.clone()),
+            (reply, _) => reply.inspect(|reply| *last_renewal = Some(reply.clone())),
         }
     }
 
@@ -207,17 +206,9 @@ impl WorkerStore for SimulatedStore {
         remote!(self, server, [], server.current().leave(worker).await)
     }
 
-    async fn claim(&self, worker: WorkerId, tokens: &[Token], announce: bool) -> Result<Vec<bool>> {
-        let granted = remote!(self, server, [tokens], server.current().claim(worker, &tokens, announce).await)?;
-        self.claimed
-            .lock()
-            .extend(tokens.iter().zip(&granted).filter(|(_, is_granted)| **is_granted).map(|(token, _)| *token));
-        Ok(granted.into_iter().map(|is_granted| is_granted || self.server.lacks(Fence::Claim)).collect())
-    }
-
-    async fn report(&self, worker: WorkerId, reports: &[AttemptReport]) -> Result<()> {
-        remote!(self, server, [reports], {
-            server.current().report(worker, &reports).await?;
+    async fn report(&self, worker: WorkerId, started: &[Token], reports: &[AttemptReport]) -> Result<()> {
+        remote!(self, server, [started, reports], {
+            server.current().report(worker, &started, &reports).await?;
             if server.lacks(Fence::Report) {
                 server.report_unguarded(&reports).await?;
             }
@@ -300,6 +291,10 @@ impl SimulatedSession {
 
 #[async_trait]
 impl LeaderSession for SimulatedSession {
+    fn series(&self) -> Series {
+        self.session.series()
+    }
+
     async fn renew(&self) -> Result<()> {
         self.call(async |this| this.session.renew().await).await
     }
@@ -326,11 +321,11 @@ impl LeaderSession for SimulatedSession {
         }
     }
 
-    async fn revoke(&self, owner: Option<WorkerId>, reports: &[AttemptReport]) -> Result<()> {
+    async fn revoke(&self, owner: Option<WorkerId>, grounds: Grounds, reports: &[AttemptReport]) -> Result<()> {
         let reports = reports.to_vec();
         self.call(async move |Self { server, session, .. }| match owner {
-            Some(worker) if server.lacks(Fence::Revoke) => server.current().report(worker, &reports).await,
-            _ => session.revoke(owner, &reports).await,
+            Some(worker) if server.lacks(Fence::Revoke) => server.current().report(worker, &[], &reports).await,
+            _ => session.revoke(owner, grounds, &reports).await,
         })
         .await
     }

@@ -49,7 +49,7 @@ impl World {
         let store = SimulatedStore {
             server: server.clone(),
             link: Link::new(&Weather::default()),
-            claimed: Default::default(),
+            last_renewal: Default::default(),
         };
         let config = Config { concurrency: (cap as u32).try_into().ok(), lease: LEASE, ..Config::default() };
         let (broker, orchestrators, workers) = Default::default();
@@ -69,8 +69,13 @@ impl World {
 
     fn connect(&self) -> (Link, Arc<SimulatedStore>, Arc<SimulatedQueue>) {
         let link = Link::new(&self.broker.weather);
-        let store = SimulatedStore { server: self.server.clone(), link: link.clone(), claimed: Default::default() };
-        (link.clone(), Arc::new(store), Arc::new(SimulatedQueue(self.broker.clone(), link)))
+        let store =
+            SimulatedStore { server: self.server.clone(), link: link.clone(), last_renewal: Default::default() };
+        (
+            link.clone(),
+            Arc::new(store),
+            Arc::new(SimulatedQueue { broker: self.broker.clone(), link, returned: Default::default() }),
+        )
     }
 
     pub fn add_orchestrator(&mut self) {
@@ -84,6 +89,7 @@ impl World {
         let ((link, store, queue), shutdown) = (self.connect(), Shutdown::default());
         let executor = Arc::new(Calls {
             slots,
+            in_use: Default::default(),
             link: link.clone(),
             observer: self.observer.clone(),
             behaviour: self.behaviour.clone(),
@@ -112,6 +118,8 @@ impl World {
 
 struct Calls {
     slots: u32,
+    /// Each running call of `sleep` holds a clone.
+    in_use: Arc<()>,
     link: Link,
     observer: Arc<Observer>,
     behaviour: Behaviour,
@@ -144,6 +152,9 @@ impl Executor for Calls {
         let call = async {
             self.observer.call_starts(message);
             let _open = OpenCall(&self.observer, &message.slot);
+            let _slot = (message.queue == QueueName::Sleep).then(|| self.in_use.clone());
+            let in_use = Arc::strong_count(&self.in_use) - 1;
+            self.observer.expect(in_use <= self.slots as usize, "a worker's slots are passed", in_use);
             let (duration, failure) = (self.behaviour)(message, &serde_json::from_str(result.get()).unwrap());
             sleep(duration).await;
             failure.unwrap_or(Outcome::Succeeded(result))

@@ -1,16 +1,14 @@
-//! Renews a session's lease, and reconciles what the worker owns with what the store says that it owns.
+//! Renews a session's lease, and learns from the store who leads and what the worker owns.
 
 use std::sync::Arc;
 
-use fanfold_common::ids::Token;
-use fanfold_common::records::{AttemptReport, Heartbeat, HeartbeatReply};
+use fanfold_common::records::{Heartbeat, HeartbeatReply, Leader};
 use fanfold_runtime::backoff::{Backoff, until_answered};
 use fanfold_store::{Listener, Topic};
 use fanfold_telemetry::Part;
-use rustc_hash::FxHashMap;
 use tokio::time::{Instant, timeout_at};
 
-use crate::session::WorkerSession;
+use crate::session::{Lease, Listed, WorkerSession};
 
 /// Items are stopped when this much of the lease has passed, which leaves the rest for them to be gone.
 const USABLE_SHARE: f64 = 0.8;
@@ -18,16 +16,22 @@ const USABLE_SHARE: f64 = 0.8;
 struct Parts {
     store: Part,
     queue: Part,
+    leader: Part,
 }
 
 /// Returns when the lease has lapsed, or is about to.
 pub async fn keep_lease(session: &Arc<WorkerSession>) {
     let worker = &session.worker;
-    let health = Parts { store: worker.health.part("Redis"), queue: worker.health.part("RabbitMQ") };
+    let health = Parts {
+        store: worker.health.part("Redis"),
+        queue: worker.health.part("RabbitMQ"),
+        leader: worker.health.part("an orchestrator of its own release"),
+    };
+    health.leader.set(true);
     let mut backoff = Backoff::default();
     let mut stops = until_answered(|| worker.store.listen(Topic::Stops)).await;
     loop {
-        let valid_until = *session.valid_until.borrow();
+        let valid_until = session.lease.borrow().valid_until;
         let round = beat_and_wait(session, valid_until.is_none(), &mut stops, &mut backoff, &health);
         let is_live = match valid_until {
             Some(until) => timeout_at(until, round).await.unwrap_or_else(|_| session.is_valid()),
@@ -40,7 +44,7 @@ pub async fn keep_lease(session: &Arc<WorkerSession>) {
     }
 }
 
-/// Returns false if the store says that the lease has lapsed.
+/// Returns false if the session is over.
 async fn beat_and_wait(
     session: &Arc<WorkerSession>,
     joining: bool,
@@ -50,17 +54,24 @@ async fn beat_and_wait(
 ) -> bool {
     let lease = session.worker.lease;
     let sent = Instant::now();
-    let owned = session.owned();
-    let (offers, is_consuming) = session.offers();
-    let beat = Heartbeat { worker: session.id, lease, joining, offers };
+    session.lease.send_modify(|lease| lease.sent += 1);
+    let held = session.held();
+    let beat = Heartbeat { worker: session.id, lease, joining, registration: session.registration() };
     match session.worker.store.heartbeat(&beat).await {
         Ok(HeartbeatReply::Lapsed) => return false,
-        Ok(HeartbeatReply::Renewed { running, to_stop }) => {
-            session.valid_until.send_replace(Some(sent + lease.mul_f64(USABLE_SHARE)));
-            reconcile(session, owned, running, to_stop);
+        Ok(HeartbeatReply::Renewed { leader, to_run, to_stop }) => {
+            let series = if let Leader::Of(series) = leader { Some(series) } else { None };
+            if !session.reconcile(&held, Listed { leader: series, to_run, to_stop }) {
+                return false;
+            }
+            let valid_until = Some(sent + lease.mul_f64(USABLE_SHARE));
+            session.lease.send_modify(|lease| *lease = Lease { valid_until, answered: lease.sent, ..*lease });
             backoff.reset();
+            if health.leader.set(leader != Leader::Incompatible) && leader == Leader::Incompatible {
+                tracing::error!("the orchestrator is of a release that this worker cannot serve; upgrade the older");
+            }
             health.store.set(true);
-            health.queue.set(is_consuming);
+            health.queue.set(beat.registration.mailbox.is_some());
             tokio::select! {
                 biased;
                 () = session.beat.notified() => {}
@@ -73,22 +84,4 @@ async fn beat_and_wait(
         }
     }
     true
-}
-
-/// `owned` is from before the heartbeat was sent, so that a claim or a report in flight is no discrepancy.
-fn reconcile(
-    session: &Arc<WorkerSession>,
-    mut owned: FxHashMap<Token, bool>,
-    running: Vec<Token>,
-    to_stop: Vec<Token>,
-) {
-    to_stop.iter().for_each(|token| session.stop(*token));
-    for token in running.into_iter().chain(to_stop) {
-        // The store lists a token that is not here if it has forgotten the report. Handing it back frees its permit.
-        if owned.remove(&token).is_none() && session.own(token).is_some() {
-            session.report(AttemptReport::empty(token), None);
-        }
-    }
-    // The store has forgotten these claims, or has revoked them, so their permits may be given to others.
-    owned.into_iter().filter(|(_, is_claimed)| *is_claimed).for_each(|(token, _)| session.stop(token));
 }

@@ -1,34 +1,49 @@
-//! One attempt of a claimed item, up to its report.
+//! One attempt of an item, up to its report.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 use fanfold_common::failure::{Code, Failure};
 use fanfold_common::message::Message;
-use fanfold_common::records::{AttemptReport, Offer};
+use fanfold_common::records::AttemptReport;
 use fanfold_common::slot::{Outcome, Slot};
 use fanfold_common::trace::TraceParent;
 use fanfold_telemetry::traces::Span;
 use futures::FutureExt;
-use prometheus::Histogram;
+use tokio::sync::oneshot;
 use tokio::sync::oneshot::error::TryRecvError;
 use tokio::time::Instant;
 
 use crate::Execution;
-use crate::reporter::Receipt;
-use crate::session::{Stop, WorkerSession};
+use crate::fence::Fence;
+use crate::reporter::News;
+use crate::session::WorkerSession;
 
-pub async fn run(
-    session: Arc<WorkerSession>,
-    mut message: Message,
-    mut stop: Stop,
-    receipt: Receipt,
-    offer: Arc<Offer>,
-    durations: Histogram,
-) {
-    if stop.try_recv() != Err(TryRecvError::Empty) || !session.is_valid() {
-        return session.report(AttemptReport::empty(message.token), Some(receipt));
+pub struct Item {
+    pub message: Message,
+    /// Completes when it must stop.
+    pub stop: oneshot::Receiver<()>,
+}
+
+/// Runs an item that has a permit, and then each item of its line to which the permit passes.
+pub async fn run(session: Arc<WorkerSession>, first: Item) {
+    let mut next = Some(first);
+    while let Some(item) = next {
+        let line = item.message.line;
+        attempt(&session, item).await;
+        next = line.and_then(|line| session.next_in(line));
+        tokio::task::consume_budget().await;
     }
+}
+
+async fn attempt(session: &Arc<WorkerSession>, Item { mut message, mut stop }: Item) {
+    if stop.try_recv() != Err(TryRecvError::Empty) || !session.is_valid() {
+        return session.hand_back(message.token);
+    }
+    if message.announce {
+        session.tell(News::Started(message.token));
+    }
+    let (offer, durations) = &session.offers[&message.queue];
     let clock = session.worker.clock;
     let began = Instant::now();
     let started_ms = clock.now();
@@ -36,7 +51,7 @@ pub async fn run(
     message.trace = parent.map(TraceParent::child);
     let Execution { outcome, usage, output, signals } = tokio::select! {
         biased;
-        execution = execute(&session, &message) => execution,
+        execution = execute(session, &message) => execution,
         _ = stop => Outcome::Stopped.into(),
     };
     durations.observe(began.elapsed().as_secs_f64());
@@ -64,11 +79,16 @@ pub async fn run(
         Span { id, parent, name: path.without_indices(), started_ms, ended_ms: slot.ended_ms, attributes, error }
             .record();
     }
-    session.report(AttemptReport { token: message.token, fill: Some((message.slot, slot)) }, Some(receipt));
+    let has_failed = slot.outcome.failure().is_some();
+    session.tell(News::Ended(AttemptReport { token: message.token, fill: Some((message.slot, slot)) }));
+    // The leader hears of the failure before it hears of the items behind it, and so may decide not to run them.
+    if has_failed && Fence::Failure.stands() {
+        session.stop_lines(&message.queue);
+    }
 }
 
 async fn execute(session: &WorkerSession, message: &Message) -> Execution {
-    // A panic that ended the task would leave the token owned for as long as the worker lives.
+    // A panic that ended the task would leave the token held for as long as the worker lives.
     let execution = AssertUnwindSafe(session.worker.executor.execute(message)).catch_unwind().await;
     let panicked = || Failure::new(Code::HandlerDied, "the action panicked; see the worker's log");
     execution.unwrap_or_else(|_| Outcome::retryable(panicked()).into())

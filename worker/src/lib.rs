@@ -1,14 +1,16 @@
-//! Takes items from the queue, claims them in the store, runs their actions and reports the outcomes.
+//! Takes the items that the leader sends it, runs their actions and reports the outcomes.
 //!
 //! A worker lives through a series of *sessions*. Each has an identity and a lease, a `heartbeat` that renews the
-//! lease, and a `feed` for each queue. One `reporter` serves them all, because a result is worth reporting even after the
+//! lease, and a `mailbox`. One `reporter` serves them all, because a result is worth reporting even after the
 //! lease under which it was made has lapsed.
 
-mod acknowledgements;
 pub mod actions;
-mod feed;
+mod arrivals;
+pub mod fence;
 mod heartbeat;
 mod item;
+mod lines;
+mod mailbox;
 mod metrics;
 mod reporter;
 mod session;

@@ -1,26 +1,28 @@
-//! The fleet's queue. A process either publishes or consumes, never both: a broker alarm blocks a publishing
-//! connection whole, acknowledgements included.
+//! The fleet's queue. A mailbox is an exclusive queue, so it lives on the node that its worker is connected to, and goes
+//! with that connection. A process either publishes or consumes, never both: a broker alarm blocks a publishing
+//! connection whole.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use fanfold_common::action::QueueName;
+use fanfold_common::ids::MailboxId;
 use fanfold_common::trace::TraceParent;
-use futures::stream::{BoxStream, SelectAll};
+use futures::stream::ReadyChunks;
 use futures::{FutureExt, StreamExt};
-use lapin::options::{BasicAckOptions, QueueDeclareOptions};
+use lapin::options::{BasicConsumeOptions, BasicPublishOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable, ShortString};
-use lapin::{BasicProperties, Channel, Connection};
+use lapin::{BasicProperties, Channel, Connection, Consumer};
 use tokio::sync::Mutex;
 
-use super::{Broker, Delivery, Outgoing, Queue, Result, Subscription};
+use super::{Broker, Envelope, Queue, Result, Subscription};
 
+const MESSAGES_PER_READ: usize = 1024;
 const TRACE_HEADER: &str = "traceparent";
 
 pub struct AmqpQueue {
     broker: Broker,
-    namespace: String,
+    /// What the name of each mailbox begins with.
+    prefix: String,
     session: Mutex<Option<Arc<Session>>>,
 }
 
@@ -31,7 +33,7 @@ struct Session {
 
 impl AmqpQueue {
     pub async fn connect(broker: Broker, namespace: &str) -> Result<Self> {
-        let queue = Self { broker, namespace: namespace.into(), session: Mutex::default() };
+        let queue = Self { broker, prefix: format!("fanfold.{namespace}/worker."), session: Mutex::default() };
         queue.session().await?;
         Ok(queue)
     }
@@ -46,9 +48,9 @@ impl AmqpQueue {
         Ok(current.insert(Arc::new(Session { connection, publishing })).clone())
     }
 
-    /// Names are checked to be short when the configuration is read.
-    fn name(&self, queue: &QueueName) -> Result<ShortString> {
-        ShortString::try_new(format!("fanfold.{}/{queue}", self.namespace)).map_err(|error| self.broker.error(error))
+    /// The namespace is checked to be short when the configuration is read.
+    fn name(&self, mailbox: MailboxId) -> Result<ShortString> {
+        ShortString::try_new(format!("{}{mailbox}", self.prefix)).map_err(|error| self.broker.error(error))
     }
 }
 
@@ -61,36 +63,51 @@ impl Queue for AmqpQueue {
         }
     }
 
-    async fn publish(&self, messages: Vec<Outgoing>) -> Result<()> {
+    async fn publish(&self, mut messages: Vec<Envelope>) -> Result<()> {
         let session = self.session().await?;
+        let options = BasicPublishOptions { mandatory: true, immediate: false };
+        // The broker spends less on messages that follow one another to the same queue. The sort is stable.
+        messages.sort_by_key(|message| message.to);
         let mut sends = Vec::with_capacity(messages.len());
-        for same_queue in messages.chunk_by(|a, b| a.queue == b.queue) {
-            let name = self.name(&same_queue[0].queue)?;
-            sends.extend(same_queue.iter().map(|Outgoing { body, trace, .. }| {
+        for same_mailbox in messages.chunk_by(|a, b| a.to == b.to) {
+            let name = self.name(same_mailbox[0].to)?;
+            sends.extend(same_mailbox.iter().map(|Envelope { body, trace, .. }| {
                 let properties = trace.map(properties_with).unwrap_or_default();
-                session.publishing.basic_publish(Default::default(), name.clone(), Default::default(), body, properties)
+                session.publishing.basic_publish(Default::default(), name.clone(), options, body, properties)
             }));
         }
         // Each send is a round trip to lapin's thread, so they are started together, in order.
         self.broker.answer(futures::future::try_join_all(sends)).await.map(drop)
     }
 
-    async fn subscribe(&self, queue: &QueueName) -> Result<Box<dyn Subscription>> {
+    fn take_returned(&self) -> Vec<Envelope> {
+        let Some(session) = self.session.try_lock().ok().and_then(|session| session.clone()) else { return Vec::new() };
+        // With confirms off, this only empties lapin's list of returned messages.
+        let returned = session.publishing.wait_for_confirms().now_or_never().and_then(|returned| returned.ok());
+        let envelope = |message: lapin::message::BasicReturnMessage| {
+            let to = message.routing_key.as_str().strip_prefix(&self.prefix)?.parse().ok()?;
+            Some(Envelope { to, body: message.delivery.data, trace: None })
+        };
+        returned.into_iter().flatten().filter_map(envelope).collect()
+    }
+
+    async fn subscribe(&self, mailbox: MailboxId) -> Result<Box<dyn Subscription>> {
         let session = self.session().await?;
-        let name = self.name(queue)?;
+        let name = self.name(mailbox)?;
         let channel = self.broker.answer(session.connection.create_channel()).await?;
-        // Without this the virtual host's default applies, and a quorum queue would write every message to disk.
+        // Without this the virtual host's default applies, and a quorum queue cannot be exclusive.
         let mut arguments = FieldTable::default();
         arguments.insert("x-queue-type".into(), AMQPValue::LongString("classic".into()));
-        self.broker.answer(channel.queue_declare(name.clone(), QueueDeclareOptions::durable(), arguments)).await?;
-        let broker = self.broker.clone();
+        let options = QueueDeclareOptions { auto_delete: true, ..QueueDeclareOptions::exclusive() };
+        self.broker.answer(channel.queue_declare(name.clone(), options, arguments)).await?;
+        let options = BasicConsumeOptions { no_ack: true, ..Default::default() };
+        let consumer =
+            self.broker.answer(channel.basic_consume(name, Default::default(), options, Default::default())).await?;
         Ok(Box::new(AmqpSubscription {
-            broker,
-            channel,
-            name,
-            consumers: Default::default(),
-            unacknowledged: Default::default(),
-            received_through: 0,
+            broker: self.broker.clone(),
+            mailbox,
+            deliveries: consumer.ready_chunks(MESSAGES_PER_READ),
+            _channel: channel,
         }))
     }
 }
@@ -107,59 +124,20 @@ fn trace_in(properties: &BasicProperties) -> Option<TraceParent> {
 
 struct AmqpSubscription {
     broker: Broker,
-    channel: Channel,
-    name: ShortString,
-    /// A consumer's prefetch cannot change, so widening adds another consumer.
-    consumers: SelectAll<BoxStream<'static, Result<Delivery>>>,
-    /// Tags that may not be acknowledged yet, including any skipped because they still wait in another consumer.
-    unacknowledged: BTreeSet<u64>,
-    received_through: u64,
+    mailbox: MailboxId,
+    deliveries: ReadyChunks<Consumer>,
+    _channel: Channel,
 }
 
 #[async_trait]
 impl Subscription for AmqpSubscription {
-    async fn widen(&mut self, more: u16) -> Result<()> {
-        self.broker.answer(self.channel.basic_qos(more, Default::default())).await?;
-        let consume =
-            self.channel.basic_consume(self.name.clone(), Default::default(), Default::default(), Default::default());
-        let consumer = self.broker.answer(consume).await?;
-        let broker = self.broker.clone();
+    async fn receive(&mut self) -> Result<Vec<Envelope>> {
         // The stream just ends when the broker cancels a consumer, as it does when the queue is deleted.
-        let cancelled = futures::stream::iter([Err(broker.error("it cancelled the consumer"))]);
-        let deliveries = consumer.map(move |delivery| match delivery {
-            Ok(delivery) => {
-                Ok(Delivery { tag: delivery.delivery_tag, trace: trace_in(&delivery.properties), body: delivery.data })
-            }
-            Err(error) => Err(broker.error(error)),
-        });
-        self.consumers.push(deliveries.chain(cancelled).boxed());
-        Ok(())
-    }
-
-    async fn receive(&mut self) -> Result<Vec<Delivery>> {
-        let Some(first) = self.consumers.next().await else { return std::future::pending().await };
-        let mut deliveries = vec![first?];
-        while let Some(Some(next)) = self.consumers.next().now_or_never() {
-            deliveries.push(next?);
-        }
-        let newest = deliveries.iter().map(|delivery| delivery.tag).fold(self.received_through, u64::max);
-        self.unacknowledged.extend(self.received_through + 1..=newest);
-        self.received_through = newest;
-        Ok(deliveries)
-    }
-
-    /// One frame covers the tags below the oldest delivery that is still running. The rest take one each.
-    async fn acknowledge(&mut self, tags: &[u64]) -> Result<()> {
-        for tag in tags {
-            self.unacknowledged.remove(tag);
-        }
-        let oldest_running = self.unacknowledged.first().copied().unwrap_or(u64::MAX);
-        let prefix = tags.iter().filter(|tag| **tag < oldest_running).max().map(|tag| (*tag, true));
-        let others = tags.iter().filter(|tag| **tag > oldest_running).map(|tag| (*tag, false));
-        let acks = prefix
-            .into_iter()
-            .chain(others)
-            .map(|(tag, multiple)| self.channel.basic_ack(tag, BasicAckOptions { multiple }));
-        self.broker.answer(futures::future::try_join_all(acks)).await.map(drop)
+        let deliveries = self.deliveries.next().await.ok_or_else(|| self.broker.error("it cancelled the consumer"))?;
+        let envelope = |delivery: lapin::Result<lapin::message::Delivery>| {
+            let delivery = delivery.map_err(|error| self.broker.error(error))?;
+            Ok(Envelope { to: self.mailbox, trace: trace_in(&delivery.properties), body: delivery.data })
+        };
+        deliveries.into_iter().map(envelope).collect()
     }
 }

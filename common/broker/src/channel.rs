@@ -1,16 +1,18 @@
-//! Local mode's queue. It serves one worker, for which the leader admits no more than it has room for, so there is
-//! nothing to hold back or acknowledge.
+//! Local mode's queue.
 
 use async_trait::async_trait;
-use fanfold_common::action::QueueName;
+use fanfold_common::ids::MailboxId;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use super::{Delivery, Outgoing, Queue, Result, Subscription};
+use super::{Envelope, Queue, QueueError, Result, Subscription};
 
 #[derive(Default)]
-pub struct ChannelQueue(Mutex<FxHashMap<QueueName, UnboundedSender<Delivery>>>);
+pub struct ChannelQueue {
+    mailboxes: Mutex<FxHashMap<MailboxId, UnboundedSender<Envelope>>>,
+    returned: Mutex<Vec<Envelope>>,
+}
 
 #[async_trait]
 impl Queue for ChannelQueue {
@@ -18,39 +20,36 @@ impl Queue for ChannelQueue {
         Ok(())
     }
 
-    async fn publish(&self, messages: Vec<Outgoing>) -> Result<()> {
-        let subscribers = self.0.lock();
-        for Outgoing { queue, body, trace } in messages {
-            let _delivered =
-                subscribers.get(&queue).map(|subscriber| subscriber.send(Delivery { tag: 0, body, trace }));
-        }
+    async fn publish(&self, messages: Vec<Envelope>) -> Result<()> {
+        let mailboxes = self.mailboxes.lock();
+        let undelivered = |message: Envelope| match mailboxes.get(&message.to) {
+            Some(mailbox) => mailbox.send(message).err().map(|unsent| unsent.0),
+            None => Some(message),
+        };
+        self.returned.lock().extend(messages.into_iter().filter_map(undelivered));
         Ok(())
     }
 
-    async fn subscribe(&self, queue: &QueueName) -> Result<Box<dyn Subscription>> {
+    fn take_returned(&self) -> Vec<Envelope> {
+        std::mem::take(&mut self.returned.lock())
+    }
+
+    async fn subscribe(&self, mailbox: MailboxId) -> Result<Box<dyn Subscription>> {
         let (sender, receiver) = unbounded_channel();
-        self.0.lock().insert(queue.clone(), sender);
+        self.mailboxes.lock().insert(mailbox, sender);
         Ok(Box::new(ChannelSubscription(receiver)))
     }
 }
 
-struct ChannelSubscription(UnboundedReceiver<Delivery>);
+struct ChannelSubscription(UnboundedReceiver<Envelope>);
 
 #[async_trait]
 impl Subscription for ChannelSubscription {
-    async fn widen(&mut self, _more: u16) -> Result<()> {
-        Ok(())
-    }
-
-    async fn receive(&mut self) -> Result<Vec<Delivery>> {
-        let mut deliveries = Vec::new();
-        match self.0.recv_many(&mut deliveries, usize::MAX).await {
-            0 => Err(super::QueueError("another subscriber has taken the queue".into())),
-            _ => Ok(deliveries),
+    async fn receive(&mut self) -> Result<Vec<Envelope>> {
+        let mut messages = Vec::new();
+        match self.0.recv_many(&mut messages, usize::MAX).await {
+            0 => Err(QueueError("the queue is gone".into())),
+            _ => Ok(messages),
         }
-    }
-
-    async fn acknowledge(&mut self, _tags: &[u64]) -> Result<()> {
-        Ok(())
     }
 }

@@ -32,7 +32,7 @@ impl Broker {
         if uri.vhost.is_empty() {
             uri.vhost = "/".into();
         }
-        // The broker goes on feeding a frozen worker until it has missed two heartbeats.
+        // The broker keeps a frozen worker's mailbox until it has missed two heartbeats.
         uri.query.heartbeat.get_or_insert((config.lease.as_secs() / 2).clamp(1, 60) as u16);
         let ca = config.tls_ca().map_err(|error| QueueError(error.to_string()))?;
         Ok(Self(Arc::new(Settings { address: address.clone(), uri, ca })))

@@ -1,12 +1,12 @@
-//! Carries messages from the leader to workers. Messages are disposable: one that is lost is admitted again, and one
-//! that is repeated fails its claim. So a queue needs neither confirms nor persistence.
+//! Carries messages from the leader to each worker's mailbox, in order and at most once. Messages are disposable: one
+//! that is lost is admitted again. So a mailbox needs no confirms, acknowledgements or persistence.
 
 pub mod amqp;
 pub mod channel;
 mod connector;
 
 use async_trait::async_trait;
-use fanfold_common::action::QueueName;
+use fanfold_common::ids::MailboxId;
 use fanfold_common::trace::TraceParent;
 
 pub use self::connector::Broker;
@@ -17,15 +17,10 @@ pub struct QueueError(pub String);
 
 pub type Result<T> = std::result::Result<T, QueueError>;
 
-pub struct Outgoing {
-    pub queue: QueueName,
-    pub body: Vec<u8>,
-    pub trace: Option<TraceParent>,
-}
-
-pub struct Delivery {
-    /// Rises with each delivery of one subscription.
-    pub tag: u64,
+/// An encoded message, and the mailbox that it is for.
+#[derive(Clone)]
+pub struct Envelope {
+    pub to: MailboxId,
     pub body: Vec<u8>,
     pub trace: Option<TraceParent>,
 }
@@ -34,17 +29,16 @@ pub struct Delivery {
 pub trait Queue: Send + Sync {
     /// Connects if need be, and fails while a message could not be published.
     async fn check(&self) -> Result<()>;
-    async fn publish(&self, messages: Vec<Outgoing>) -> Result<()>;
-    /// Declares the queue. Nothing is delivered until the subscription is widened.
-    async fn subscribe(&self, queue: &QueueName) -> Result<Box<dyn Subscription>>;
+    async fn publish(&self, messages: Vec<Envelope>) -> Result<()>;
+    /// The messages that have come back since this was last asked, because their mailboxes were gone.
+    fn take_returned(&self) -> Vec<Envelope>;
+    /// Creates a mailbox.
+    async fn subscribe(&self, mailbox: MailboxId) -> Result<Box<dyn Subscription>>;
 }
 
-/// Dropping it returns every delivery that was not acknowledged. After an error it is of no more use.
+/// Dropping it deletes the mailbox, with all that is in it. After an error it is of no more use.
 #[async_trait]
 pub trait Subscription: Send {
-    /// Allows `more` further deliveries to be unacknowledged at once.
-    async fn widen(&mut self, more: u16) -> Result<()>;
-    /// Waits for a delivery, and returns all that have arrived. Cancelling the wait loses none.
-    async fn receive(&mut self) -> Result<Vec<Delivery>>;
-    async fn acknowledge(&mut self, tags: &[u64]) -> Result<()>;
+    /// Waits for a message, and returns all that have arrived. Cancelling the wait loses none.
+    async fn receive(&mut self) -> Result<Vec<Envelope>>;
 }

@@ -12,10 +12,10 @@ use std::ops::Range;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use fanfold_common::ids::{CandidateId, Digest, Path, RunId, RunKey, Token, WorkerId};
+use fanfold_common::ids::{CandidateId, Digest, Path, RunId, RunKey, Series, Token, WorkerId};
 use fanfold_common::records::{
-    AttemptReport, Commit, Cursor, FleetSnapshot, Heartbeat, HeartbeatReply, Notice, Recovered, Reply, Submitted,
-    Workers,
+    AttemptReport, Commit, Cursor, FleetSnapshot, Grounds, Heartbeat, HeartbeatReply, Notice, Recovered, Reply,
+    Submitted, Workers,
 };
 use fanfold_common::run::{Bundle, Controls, Page, RowResult, Run, Spec};
 use fanfold_common::slot::Slot;
@@ -42,6 +42,9 @@ pub enum StoreError {
     #[error("a stored record cannot be read by this version of fanfold ({0}); upgrade it")]
     Unreadable(String),
 }
+
+/// How long a worker that has left is told apart from one that was lost.
+const DEPARTURES_KEPT: Duration = Duration::from_secs(600);
 
 pub type Result<T> = std::result::Result<T, StoreError>;
 
@@ -106,12 +109,11 @@ pub trait Notifications: Send + Sync {
 pub trait WorkerStore: Notifications {
     /// Starts or renews a worker's lease. A lease that has lapsed is never renewed.
     async fn heartbeat(&self, beat: &Heartbeat) -> Result<HeartbeatReply>;
-    /// Ends a worker's lease now.
+    /// Ends a worker's lease now. It has reported every item that it started.
     async fn leave(&self, worker: WorkerId) -> Result<()>;
-    /// For each token, whether this worker now owns it. With `announce`, the leader hears of the claims.
-    async fn claim(&self, worker: WorkerId, tokens: &[Token], announce: bool) -> Result<Vec<bool>>;
-    /// For each token that this worker still owns: fills its slot, frees it and tells the leader, all at once.
-    async fn report(&self, worker: WorkerId, reports: &[AttemptReport]) -> Result<()>;
+    /// Tells the leader which items have `started`. Then, for each report whose token this worker still owns: fills its
+    /// slot, frees the token and tells the leader, all at once.
+    async fn report(&self, worker: WorkerId, started: &[Token], reports: &[AttemptReport]) -> Result<()>;
 }
 
 /// Who leads, which workers are live, and the live cap.
@@ -137,6 +139,8 @@ pub trait ReplyStore: Send + Sync {
 /// start another.
 #[async_trait]
 pub trait LeaderSession: Send + Sync {
+    /// What its tokens begin with. Workers learn it from their heartbeats.
+    fn series(&self) -> Series;
     async fn renew(&self) -> Result<()>;
     async fn resign(&self) -> Result<()>;
     /// What earlier leaders left unfinished.
@@ -144,8 +148,8 @@ pub trait LeaderSession: Send + Sync {
     async fn workers(&self) -> Result<Workers>;
     /// Waits for notices after `cursor`. They stay in the inbox until a commit says that they were applied.
     async fn notices(&self, cursor: Cursor) -> Result<(Cursor, Vec<Notice>)>;
-    /// Reports for `owner`, if its lease has run out. With no owner, takes back tokens that nobody has claimed.
-    async fn revoke(&self, owner: Option<WorkerId>, reports: &[AttemptReport]) -> Result<()>;
+    /// Reports in the place of `owner`, if the grounds hold.
+    async fn revoke(&self, owner: Option<WorkerId>, grounds: Grounds, reports: &[AttemptReport]) -> Result<()>;
     async fn commit(&self, commit: &Commit) -> Result<()>;
     /// Some of the runs that ended before `before_ms`.
     async fn ended_before(&self, before_ms: Millis) -> Result<Vec<RunId>>;

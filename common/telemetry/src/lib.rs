@@ -50,8 +50,9 @@ fn verdict(parts: &BTreeMap<Arc<str>, bool>) -> Result<(), String> {
 }
 
 impl Part {
-    pub fn set(&self, works: bool) {
-        self.0.0.send_if_modified(|parts| parts.insert(self.1.clone(), works) != Some(works));
+    /// Returns whether that is a change.
+    pub fn set(&self, works: bool) -> bool {
+        self.0.0.send_if_modified(|parts| parts.insert(self.1.clone(), works) != Some(works))
     }
 }
 

@@ -1,6 +1,6 @@
-//! The items that have a permit, from their admission until their report has been seen.
+//! The items that have been sent to workers, from their admission until their report has been seen.
 
-use fanfold_common::ids::{Path, RunKey, Token};
+use fanfold_common::ids::{Path, RunKey, Series, Token};
 use fanfold_common::records::Admission;
 use rustc_hash::FxHashMap;
 
@@ -8,12 +8,15 @@ use super::scheduler::{Call, Grant};
 use super::verdict::SUSPECT_LOSSES;
 use crate::node::NodeId;
 
+/// A leader starts a new session, and so a new series, well before it has given out every token of this one.
+const MOST_TOKENS: u32 = u32::MAX - (1 << 24);
+
 pub struct OpenAdmission {
     pub admission: Admission,
     /// The item that waits for the report, if any does.
     pub(crate) item: Option<NodeId>,
-    /// Whether an earlier leader admitted it, and so may never have published it.
-    pub is_inherited: bool,
+    /// Whether an earlier leader admitted it.
+    is_inherited: bool,
     pub(crate) call: Call,
     is_stopping: bool,
 }
@@ -22,12 +25,23 @@ pub(crate) fn grant_of(admission: &Admission) -> Grant {
     Grant {
         run: admission.slot.run,
         permit: admission.permit.clone(),
+        worker: admission.worker,
+        line: admission.line,
         is_suspect: admission.attempt.losses >= SUSPECT_LOSSES,
         reserved: admission.reserved.unwrap_or_default(),
     }
 }
 
+/// A line's width is not stored once its widest item has been reported, so each that is inherited counts as a permit.
+pub(crate) fn inherited_grant_of(admission: &Admission) -> Grant {
+    Grant { line: None, ..grant_of(admission) }
+}
+
 impl OpenAdmission {
+    pub(crate) fn grant(&self) -> Grant {
+        if self.is_inherited { inherited_grant_of(&self.admission) } else { grant_of(&self.admission) }
+    }
+
     /// An earlier leader may have asked for it to stop.
     pub(crate) fn may_be_stopping(&self) -> bool {
         self.is_stopping || self.is_inherited
@@ -38,8 +52,9 @@ impl OpenAdmission {
     }
 }
 
-#[derive(Default)]
 pub struct Admissions {
+    series: Series,
+    tokens_given: u32,
     by_token: FxHashMap<Token, OpenAdmission>,
     /// Admissions from an earlier leader or generation. The item at such a path waits for its report rather than
     /// running beside it.
@@ -48,6 +63,25 @@ pub struct Admissions {
 }
 
 impl Admissions {
+    pub fn new(series: Series) -> Self {
+        Self {
+            series,
+            tokens_given: 0,
+            by_token: Default::default(),
+            unassigned: Default::default(),
+            to_stop: Vec::new(),
+        }
+    }
+
+    pub fn new_token(&mut self) -> Token {
+        self.tokens_given = self.tokens_given.strict_add(1);
+        Token::new(self.series, self.tokens_given)
+    }
+
+    pub fn is_low_on_tokens(&self) -> bool {
+        self.tokens_given > MOST_TOKENS
+    }
+
     pub fn get(&self, token: Token) -> Option<&OpenAdmission> {
         self.by_token.get(&token)
     }

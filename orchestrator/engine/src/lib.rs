@@ -21,9 +21,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fanfold_common::action::QueueName;
-use fanfold_common::ids::{RunId, RunKey, Token, WorkerId};
+use fanfold_common::ids::{RunId, RunKey, Series, Token, WorkerId};
 use fanfold_common::money::Money;
-use fanfold_common::records::{Admission, Commit, Offer, QueueRecord, RunUpdate};
+use fanfold_common::records::{Admission, Commit, QueueRecord, RunUpdate};
 use fanfold_common::reuse::{Taken, Wanted};
 use fanfold_common::run::{DesiredState, Page, Run, Spec, State, Status};
 use fanfold_common::slot::{Outcome, Slot};
@@ -34,13 +34,13 @@ use indexmap::IndexMap;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 pub use self::admissions::OpenAdmission;
-use self::admissions::{Admissions, grant_of};
+use self::admissions::{Admissions, inherited_grant_of};
 use self::node::NodeId;
 use self::observation::Observation;
 pub use self::replay::{PlannedItem, Replay, Replayed};
 pub use self::run::StoredPage;
 use self::run::{LiveRun, Planning};
-pub use self::scheduler::Cap;
+pub use self::scheduler::{AddressedOffer, Cap};
 use self::scheduler::{Evidence, Scheduler};
 
 /// How long one run may plan, and how long actions may be rendered, before the others get a turn.
@@ -58,7 +58,7 @@ pub struct Turn {
 
 pub struct EncodedMessage {
     pub run: RunKey,
-    pub queue: QueueName,
+    pub worker: WorkerId,
     pub body: Vec<u8>,
 }
 
@@ -103,12 +103,12 @@ struct Context {
 }
 
 impl Engine {
-    /// Tokens and the jitter of retries are drawn from `random`.
-    pub fn new(Settings { cap, only_queues, retention }: Settings, random: fastrand::Rng) -> Self {
+    /// Its tokens are of `series`, and the jitter of retries is drawn from `random`.
+    pub fn new(Settings { cap, only_queues, retention }: Settings, series: Series, random: fastrand::Rng) -> Self {
         let context = Context {
             now: 0,
             scheduler: Scheduler::new(cap),
-            admissions: Admissions::default(),
+            admissions: Admissions::new(series),
             commit: Commit::default(),
             messages: Vec::new(),
             observations: Vec::new(),
@@ -148,7 +148,7 @@ impl Engine {
     }
 
     /// Takes the cap and the offers of all the live workers, and looks again at why each run waits.
-    pub fn set_offers<'o>(&mut self, cap: Cap, offers: impl Iterator<Item = &'o Offer>) {
+    pub fn set_offers<'o>(&mut self, cap: Cap, offers: impl Iterator<Item = AddressedOffer<'o>>) {
         let Context { scheduler, observations, now, .. } = &mut self.context;
         scheduler.set_cap(cap);
         scheduler.set_offers(offers);
@@ -165,13 +165,18 @@ impl Engine {
 
     /// Counts an earlier leader's admission against the limits.
     pub fn inherit(&mut self, token: Token, admission: Admission) {
-        let call = self.context.scheduler.acquire(&grant_of(&admission), self.context.now);
+        let call = self.context.scheduler.acquire(&inherited_grant_of(&admission), 0, self.context.now);
         self.context.admissions.open(token, admission, call, None);
     }
 
     pub fn inherit_queues(&mut self, queues: Vec<QueueRecord>) {
         queues.iter().for_each(|record| self.context.scheduler.queue_state(&record.queue).inherit(record));
         self.stored_queues = queues;
+    }
+
+    /// Whether it is time for a new engine, with a new series.
+    pub fn is_low_on_tokens(&self) -> bool {
+        self.context.admissions.is_low_on_tokens()
     }
 
     pub fn admission(&self, token: Token) -> Option<&OpenAdmission> {
@@ -232,11 +237,11 @@ impl Engine {
         self.context.commit.runs.push(RunUpdate { status: Some(status), ..RunUpdate::of(&spec) });
     }
 
-    pub fn claimed(&mut self, worker: WorkerId, token: Token) {
+    pub fn started(&mut self, worker: WorkerId, token: Token) {
         let Some(key) = self.admission(token).map(|open| open.admission.slot.run) else { return };
         self.touch(key);
         if let (Some(open), Some(run)) = (self.context.admissions.get(token), self.runs.get_mut(&key)) {
-            open.item.into_iter().for_each(|item| run.claimed(item, worker, &open.admission));
+            open.item.into_iter().for_each(|item| run.started(item, worker, &open.admission));
         }
     }
 
@@ -248,7 +253,7 @@ impl Engine {
         if open.may_be_stopping() {
             self.context.commit.stopped.push(token);
         }
-        let grant = grant_of(&open.admission);
+        let grant = open.grant();
         let offered_price = self.context.scheduler.queue_state(&grant.permit.queue).offered.limits.price;
         let used = Slot::used(slot.as_ref(), grant.reserved, open.admission.attempt.price.or(offered_price));
         if open.admission.reserved.is_some() {
@@ -335,10 +340,11 @@ impl Engine {
         let to_stop = self.context.admissions.take_stops();
         let began = stopwatch();
         while self.context.halt.is_none()
-            && let Some((key, item, queue)) = self.context.scheduler.next(self.context.now)
+            && let Some(choice) = self.context.scheduler.next(self.context.now)
         {
+            let key = choice.run;
             let run = self.runs.get_mut(&key).expect("a run that is unloaded leaves the scheduler");
-            run.admit(item, queue, &mut self.context);
+            run.admit(choice, &mut self.context);
             let is_late = stopwatch() - began > SLICE;
             let planning = self.touched.entry(key).or_insert(Planning::Done);
             if is_late || run.is_planning() {

@@ -25,7 +25,7 @@ pub async fn first_changed(handle: &RunHandle, run: &Run, program: &Program) -> 
     let answers = first_answers(handle, run, program).await?;
     let serving = match handle.file() {
         Some(_) => Vec::from_iter(handle.config.offers()),
-        None => handle.client.snapshot().await?.workers.live.into_iter().flat_map(|(_, offers)| offers).collect(),
+        None => handle.client.snapshot().await?.workers.offers().cloned().collect(),
     };
     for queue in answers.keys().chain(&program.queues) {
         let answer = answers.get(queue);

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use fanfold_broker::Outgoing;
-use fanfold_common::records::{AttemptReport, Commit, Cursor, Notice};
+use fanfold_broker::Envelope;
+use fanfold_common::records::{Commit, Cursor, Grounds, Notice, Workers};
 use fanfold_common::time::{Millis, millis};
 use fanfold_common::waiting::WaitReason;
 use fanfold_engine::{Cap, EncodedMessage, Engine, Settings, Turn};
@@ -18,6 +18,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::Orchestrator;
 use super::loader::Loader;
+use super::mailboxes::Mailboxes;
 use super::publisher::Publisher;
 use super::sweeper::{Sweeper, enforce_retention};
 
@@ -43,6 +44,9 @@ struct LeaderLoop<'o> {
     engine: Engine,
     loader: Loader,
     sweeper: Sweeper,
+    mailboxes: Mailboxes,
+    /// How many live workers speak another protocol, and whether all do.
+    incompatible_workers: (usize, bool),
     quiet_until: Millis,
     next_sweep: Millis,
     /// The notices up to here have been given to the engine, but not yet committed.
@@ -50,7 +54,7 @@ struct LeaderLoop<'o> {
     began: Instant,
 }
 
-/// Returns without an error only after `shutdown`.
+/// Returns without an error once it has resigned: after `shutdown`, or to begin a new series of tokens.
 pub async fn lead(
     orchestrator: &Orchestrator,
     session: Arc<dyn LeaderSession>,
@@ -114,9 +118,11 @@ impl<'o> LeaderLoop<'o> {
         let quiet_until = now + millis(recovered.quiet_for);
         let mut leader_loop = Self {
             orchestrator,
+            engine: Engine::new(settings, session.series(), fastrand::Rng::new()),
             session,
             publisher,
-            engine: Engine::new(settings, fastrand::Rng::new()),
+            mailboxes: Mailboxes::new(millis(*lease)),
+            incompatible_workers: (0, false),
             loader: Loader::new(store.clone()),
             sweeper: Sweeper::new(millis(*lease), now, quiet_until, follows_outage),
             quiet_until,
@@ -164,7 +170,7 @@ impl<'o> LeaderLoop<'o> {
                 self.applied = Some(cursor);
                 notices.extend(more);
             }
-            if shutdown.is_cancelled() {
+            if shutdown.is_cancelled() || self.engine.is_low_on_tokens() {
                 return self.turn(notices, TurnKind::Last).await;
             }
             self.turn(notices, TurnKind::Ordinary).await?;
@@ -212,7 +218,7 @@ impl<'o> LeaderLoop<'o> {
                 }
                 Notice::RunChanged(id) => drop(changed.insert(id)),
                 Notice::WorkersChanged => self.next_sweep = self.orchestrator.clock.now(),
-                Notice::Claimed(worker, token) => self.engine.claimed(worker, token),
+                Notice::Started(worker, token) => self.engine.started(worker, token),
                 Notice::Reported(token, slot) => self.engine.reported(token, slot),
                 Notice::Unreadable(token) => self.engine.reported_unreadable(token, unreadable("a worker's report")),
             }
@@ -225,40 +231,48 @@ impl<'o> LeaderLoop<'o> {
             Some(WaitReason::Handover)
         } else if self.orchestrator.clock.now() < self.quiet_until {
             Some(WaitReason::QuietPeriod)
+        } else if self.incompatible_workers.1 {
+            Some(WaitReason::IncompatibleWorkers)
         } else {
             self.publisher.outage().map(WaitReason::BrokerOutage)
         }
     }
 
     async fn commit_and_publish(&mut self, commit: Commit, messages: Vec<EncodedMessage>) -> Result<()> {
-        if !commit.to_stop.is_empty() {
-            // Whatever is not taken back here has been claimed, so the worker that owns it will hear of the stop.
-            self.session
-                .revoke(None, &Vec::from_iter(commit.to_stop.iter().copied().map(AttemptReport::empty)))
-                .await?;
-        }
         self.session.commit(&Commit { applied: self.applied.take(), ..commit }).await?;
-        // If the process dies here, nobody claims these admissions, and the next leader takes them back.
-        let outgoing = |EncodedMessage { run, queue, body }| Outgoing { queue, body, trace: traces::root_of(run) };
-        self.publisher.send(messages.into_iter().map(outgoing).collect());
+        // If the process dies here, the workers hand these admissions back once they see that it no longer leads.
+        let envelope = |EncodedMessage { run, worker, body }| {
+            Some(Envelope { to: self.mailboxes.of(worker)?, body, trace: traces::root_of(run) })
+        };
+        self.publisher.send(messages.into_iter().filter_map(envelope).collect());
         Ok(())
     }
 
     async fn sweep(&mut self) -> Result<()> {
+        let Orchestrator { queue, cap, limits, clock, metrics, .. } = self.orchestrator;
         let workers = self.session.workers().await?;
-        let now = self.orchestrator.clock.now();
+        let now = clock.now();
         self.next_sweep = now + SWEEP_INTERVAL_MS;
-        self.orchestrator.metrics.workers.set(workers.live.len() as i64);
-        let cap = workers.cap.map_or(self.orchestrator.cap, |cap| Cap::Set(cap.get() as usize));
-        self.orchestrator.metrics.concurrency_limit.set(cap.get() as i64);
-        self.engine
-            .set_offers(cap, self.orchestrator.limits.iter().chain(workers.live.iter().flat_map(|(_, offers)| offers)));
-        if self.publisher.has_lost_messages() {
-            self.sweeper.doubt_messages(now);
+        metrics.workers.set(workers.live.len() as i64);
+        let cap = workers.cap.map_or(*cap, |cap| Cap::Set(cap.get() as usize));
+        metrics.concurrency_limit.set(cap.get() as i64);
+        self.note_incompatible(&workers);
+        for (owner, reports) in self.mailboxes.take_back(queue.take_returned(), &self.engine, now) {
+            self.session.revoke(owner, Grounds::Undelivered, &reports).await?;
         }
+        self.mailboxes.update(&workers, now);
+        self.engine.set_offers(cap, limits.iter().map(|offer| (None, offer)).chain(self.mailboxes.offers(&workers)));
         for (owner, reports) in self.sweeper.overdue(&workers, &self.engine, now) {
-            self.session.revoke(owner, &reports).await?;
+            self.session.revoke(owner, Grounds::LeaseEnded, &reports).await?;
         }
         Ok(())
+    }
+
+    fn note_incompatible(&mut self, workers: &Workers) {
+        let count = workers.live.iter().filter(|(_, registration)| !registration.is_compatible()).count();
+        if count > self.incompatible_workers.0 {
+            tracing::error!(count, "workers of another release get no items; upgrade whichever side is older");
+        }
+        self.incompatible_workers = (count, count > 0 && count == workers.live.len());
     }
 }

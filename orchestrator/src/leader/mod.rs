@@ -5,6 +5,7 @@
 
 mod leader_loop;
 mod loader;
+mod mailboxes;
 mod publisher;
 mod sweeper;
 

@@ -1,10 +1,9 @@
 //! Publishes on a task of its own, so that a slow or blocked broker never keeps the leader from reports and cancels.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use fanfold_broker::{Outgoing, Queue};
+use fanfold_broker::{Envelope, Queue};
 use fanfold_runtime::backoff::Backoff;
 use fanfold_telemetry::Part;
 use parking_lot::Mutex;
@@ -14,31 +13,27 @@ use tokio_util::task::AbortOnDropHandle;
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 enum Request {
-    Publish(Vec<Outgoing>),
+    Publish(Vec<Envelope>),
     Flush(oneshot::Sender<()>),
 }
 
-#[derive(Default)]
-struct Condition {
-    outage: Mutex<Option<String>>,
-    has_lost_messages: AtomicBool,
-}
+type Outage = Arc<Mutex<Option<String>>>;
 
 pub struct Publisher {
     requests: mpsc::UnboundedSender<Request>,
-    condition: Arc<Condition>,
+    outage: Outage,
     _task: AbortOnDropHandle<()>,
 }
 
 impl Publisher {
     pub fn start(queue: Arc<dyn Queue>, health: Part) -> Self {
         let (requests, inbox) = mpsc::unbounded_channel();
-        let condition = Arc::<Condition>::default();
-        let task = tokio::spawn(publish(queue, inbox, condition.clone(), health));
-        Self { requests, condition, _task: AbortOnDropHandle::new(task) }
+        let outage = Outage::default();
+        let task = tokio::spawn(publish(queue, inbox, outage.clone(), health));
+        Self { requests, outage, _task: AbortOnDropHandle::new(task) }
     }
 
-    pub fn send(&self, messages: Vec<Outgoing>) {
+    pub fn send(&self, messages: Vec<Envelope>) {
         if !messages.is_empty() {
             let _task_lives = self.requests.send(Request::Publish(messages));
         }
@@ -53,30 +48,20 @@ impl Publisher {
 
     /// Why nothing can be published now.
     pub fn outage(&self) -> Option<String> {
-        self.condition.outage.lock().clone()
-    }
-
-    /// Whether the broker has failed since this was last asked.
-    pub fn has_lost_messages(&self) -> bool {
-        self.condition.has_lost_messages.swap(false, Ordering::Relaxed)
+        self.outage.lock().clone()
     }
 }
 
-async fn publish(
-    queue: Arc<dyn Queue>,
-    mut inbox: mpsc::UnboundedReceiver<Request>,
-    condition: Arc<Condition>,
-    health: Part,
-) {
+async fn publish(queue: Arc<dyn Queue>, mut inbox: mpsc::UnboundedReceiver<Request>, outage: Outage, health: Part) {
     let mut backoff = Backoff::default();
     let mut outcome = queue.check().await;
     loop {
         health.set(outcome.is_ok());
-        *condition.outage.lock() = outcome.as_ref().err().map(ToString::to_string);
+        *outage.lock() = outcome.as_ref().err().map(ToString::to_string);
         outcome = match outcome {
             Err(error) => {
+                // Their workers will find that these never came, and hand them back.
                 while inbox.try_recv().is_ok() {}
-                condition.has_lost_messages.store(true, Ordering::Relaxed);
                 backoff.after(error).await;
                 queue.check().await
             }

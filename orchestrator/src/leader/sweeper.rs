@@ -3,10 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use fanfold_common::action::QueueName;
 use fanfold_common::ids::WorkerId;
-use fanfold_common::records::{AttemptReport, Workers};
-use fanfold_common::slot::{Outcome, Slot};
+use fanfold_common::records::{Admission, AttemptReport, Workers};
+use fanfold_common::slot::{Attempt, Outcome, Slot};
 use fanfold_common::time::{Millis, millis};
 use fanfold_engine::{Engine, OpenAdmission};
 use fanfold_store::{LeaderSession, Result, StoreError};
@@ -19,9 +18,6 @@ const LONGEST_RETENTION_INTERVAL: Duration = Duration::from_secs(60);
 const SHORTEST_RETENTION_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Sweeper {
-    lease_ms: Millis,
-    /// An admission from this time or before may have no message.
-    messages_doubted_through: Millis,
     patient_until: Millis,
     /// Until then a lapsed lease is put down to the store's outage, and not held against the worker's items.
     blameless_until: Millis,
@@ -31,14 +27,10 @@ impl Sweeper {
     pub fn new(lease_ms: Millis, now: Millis, quiet_until: Millis, follows_outage: bool) -> Self {
         let patient_until = quiet_until.max(if follows_outage { now + RECONNECT_GRACE_MS } else { 0 });
         let blameless_until = if patient_until > now { patient_until + lease_ms } else { 0 };
-        Self { lease_ms, messages_doubted_through: 0, patient_until, blameless_until }
+        Self { patient_until, blameless_until }
     }
 
-    pub fn doubt_messages(&mut self, now: Millis) {
-        self.messages_doubted_through = now;
-    }
-
-    /// The reports to make for each lost worker and, under no worker, the tokens that nobody is going to claim.
+    /// The reports to make for each worker that is gone.
     pub fn overdue(
         &self,
         workers: &Workers,
@@ -46,26 +38,30 @@ impl Sweeper {
         now: Millis,
     ) -> BTreeMap<Option<WorkerId>, Vec<AttemptReport>> {
         let live = BTreeSet::from_iter(workers.live.iter().map(|(worker, _)| *worker));
-        let doubted_through = self.messages_doubted_through.max(now.saturating_sub(self.lease_ms));
-        let is_offered =
-            |queue: &QueueName| workers.live.iter().flat_map(|(_, offers)| offers).any(|offer| offer.queue == *queue);
         let mut overdue = BTreeMap::<_, Vec<_>>::new();
         for &(token, owner) in &workers.owners {
-            let Some(OpenAdmission { admission, is_inherited, .. }) = engine.admission(token) else { continue };
-            let may_have_no_message = *is_inherited || admission.at_ms <= doubted_through;
+            let Some(OpenAdmission { admission, .. }) = engine.admission(token) else { continue };
             let report = match owner {
-                None if may_have_no_message || !is_offered(&admission.permit.queue) => AttemptReport::empty(token),
-                None => continue,
-                Some(worker) if live.contains(&worker) || now < self.patient_until => continue,
-                Some(_) => {
-                    let outcome = if now < self.blameless_until { Outcome::Stopped } else { Outcome::Lost };
-                    let slot = Slot { worker: owner, ..Slot::by_leader(admission.attempt, now, outcome) };
-                    AttemptReport { token, fill: Some((admission.slot.clone(), slot)) }
+                Some(worker) if live.contains(&worker) => continue,
+                Some(worker) if !workers.departed.contains(&worker) => {
+                    if now < self.patient_until {
+                        continue;
+                    }
+                    AttemptReport { token, fill: Some((admission.slot.clone(), self.loss(admission, worker, now))) }
                 }
+                _ => AttemptReport::empty(token),
             };
             overdue.entry(owner).or_default().push(report);
         }
         overdue
+    }
+
+    /// Nobody knows which items of a line had started, so the loss is held against none of them.
+    fn loss(&self, admission: &Admission, worker: WorkerId, now: Millis) -> Slot {
+        let was_in_line = admission.line.is_some();
+        let outcome = if was_in_line || now < self.blameless_until { Outcome::Stopped } else { Outcome::Lost };
+        let attempt = Attempt { avoids_lines: admission.attempt.avoids_lines || was_in_line, ..admission.attempt };
+        Slot { worker: Some(worker), ..Slot::by_leader(attempt, now, outcome) }
     }
 }
 

@@ -25,9 +25,11 @@ fn try_read_entry(fields: &[(Vec<u8>, Vec<u8>)], notices: &mut Vec<Notice>) -> R
         }
         b"run" => notices.push(Notice::RunChanged(parse(subject)?)),
         b"workers" => notices.push(Notice::WorkersChanged),
-        b"claimed" => {
-            for (token, worker) in pairs {
-                notices.push(Notice::Claimed(parse(worker)?, parse(token)?));
+        b"started" => {
+            for (worker, tokens) in pairs {
+                for token in tokens.split(|byte| *byte == b' ') {
+                    notices.push(Notice::Started(parse(worker)?, parse(token)?));
+                }
             }
         }
         b"landed" => {

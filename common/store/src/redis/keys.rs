@@ -5,7 +5,7 @@ use fanfold_common::run::Page;
 
 pub struct Keys {
     prefix: String,
-    /// String, with an expiry: the leading candidate and its epoch.
+    /// String, with an expiry: the leading candidate, its epoch and its protocol.
     pub leader: String,
     /// Hash: which Redis process the last leader saw, and until when admissions wait after it changed.
     pub server: String,
@@ -13,13 +13,15 @@ pub struct Keys {
     pub inbox: String,
     /// Hash of cohorts of admissions. Only the leader writes it.
     pub admissions: String,
-    /// Hash of token to the worker that claimed it, or to the empty string. A token leaves it when it is reported.
+    /// Hash of token to the worker that owns it. A token leaves it when it is reported.
     pub owners: String,
     /// Set of tokens that their owners should stop.
     pub to_stop: String,
     /// Sorted set of workers, by the end of their leases.
     pub leases: String,
-    /// Hash of worker to its offers.
+    /// Sorted set of the workers that have left, by when to forget them.
+    pub departed: String,
+    /// Hash of worker to its registration.
     pub offers: String,
     /// String: what a new leader inherits of the queues.
     pub queues: String,
@@ -55,6 +57,7 @@ impl Keys {
             owners: key("holders"),
             to_stop: key("to_stop"),
             leases: key("leases"),
+            departed: key("departed"),
             offers: key("offers"),
             queues: key("holds"),
             cap: key("cap"),

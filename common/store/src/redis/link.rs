@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use redis::aio::MultiplexedConnection;
-use redis::{Cmd, FromRedisValue, InfoDict, RedisResult};
-use tokio::sync::{Mutex, OnceCell};
+use redis::{Cmd, FromRedisValue, RedisResult};
+use tokio::sync::Mutex;
 use url::Url;
 
 use super::script::Call;
@@ -18,12 +18,11 @@ pub struct Connection {
     server: Arc<Server>,
     socket: MultiplexedConnection,
     pub url: Url,
-    process: OnceCell<String>,
 }
 
 impl Connection {
     pub async fn open(server: &Arc<Server>, url: Url, timeout: Duration) -> Result<Self> {
-        Ok(Self { server: server.clone(), socket: server.connect(&url, timeout).await?, url, process: OnceCell::new() })
+        Ok(Self { server: server.clone(), socket: server.connect(&url, timeout).await?, url })
     }
 
     pub async fn query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T> {
@@ -36,14 +35,6 @@ impl Connection {
             Some("ERR" | "WRONGTYPE") => StoreError::Script(error.to_string()),
             _ => self.server.unavailable(error),
         })
-    }
-
-    async fn process(&self) -> Result<&String> {
-        let ask = async || {
-            let info: InfoDict = self.query(redis::cmd("INFO").arg("server")).await?;
-            Ok(info.get("run_id").unwrap_or_default())
-        };
-        self.process.get_or_try_init(ask).await
     }
 
     async fn call_loading<T: FromRedisValue>(&self, call: &Call) -> RedisResult<T> {
@@ -78,14 +69,6 @@ impl Link {
     pub async fn call<T: FromRedisValue>(&self, call: &Call) -> Result<T> {
         let connection = self.connection().await?;
         self.keep_if_sound(&connection, connection.call(call).await).await
-    }
-
-    /// For a script that must know the id of the Redis process which runs it. The id is fetched once for each
-    /// connection, because calling `INFO` from the script would take longer than the rest of the script.
-    pub async fn call_knowing_process<T: FromRedisValue>(&self, call: impl FnOnce(&str) -> Call) -> Result<T> {
-        let connection = self.connection().await?;
-        let answer = async { connection.call(&call(connection.process().await?)).await };
-        self.keep_if_sound(&connection, answer.await).await
     }
 
     /// Drops the connection if it leads anywhere but to `primary`.

@@ -8,6 +8,7 @@ mod link;
 mod script;
 mod server;
 mod session;
+mod workers;
 
 use std::num::NonZeroU32;
 use std::ops::Range;
@@ -39,10 +40,11 @@ use self::link::Link;
 use self::script::{CHUNK, Id};
 use self::server::Server;
 use self::session::RedisSession;
+use self::workers::{read_leader, read_workers, session_name, workers_call};
 use crate::notifier::Notifier;
 use crate::{
-    FleetStore, LeaderSession, Listener, Notifications, ReplyStore, Result, RunReader, RunWriter, StoreError, Topic,
-    WorkerStore, decode, decode_run,
+    DEPARTURES_KEPT, FleetStore, LeaderSession, Listener, Notifications, ReplyStore, Result, RunReader, RunWriter,
+    StoreError, Topic, WorkerStore, decode, decode_run,
 };
 
 const UPLOAD_EXPIRY: Duration = Duration::from_secs(3600);
@@ -340,58 +342,45 @@ impl RunReader for RedisStore {
 impl WorkerStore for RedisStore {
     async fn heartbeat(&self, beat: &Heartbeat) -> Result<HeartbeatReply> {
         let keys = &self.keys;
-        let mut call = script::HEARTBEAT.on(&[&keys.leases, &keys.offers, &keys.owners, &keys.to_stop, &keys.inbox]);
-        call.arg((Id(beat.worker.hex()), millis(beat.lease), beat.joining, encode(&beat.offers)));
+        let mut call =
+            script::HEARTBEAT.on(&[&keys.leases, &keys.offers, &keys.owners, &keys.to_stop, &keys.inbox, &keys.leader]);
+        call.arg((Id(beat.worker.hex()), millis(beat.lease), beat.joining, encode(&beat.registration)));
         Ok(match self.leases.call(&call).await? {
-            Some((running, to_stop)) => {
-                HeartbeatReply::Renewed { running: parse_all(running)?, to_stop: parse_all(to_stop)? }
-            }
+            Some((leader, to_run, to_stop)) => HeartbeatReply::Renewed {
+                leader: read_leader(leader)?,
+                to_run: parse_all(to_run)?,
+                to_stop: parse_all(to_stop)?,
+            },
             None => HeartbeatReply::Lapsed,
         })
     }
 
     async fn leave(&self, worker: WorkerId) -> Result<()> {
         let keys = &self.keys;
-        self.leases.call(script::LEAVE.on(&[&keys.leases, &keys.offers, &keys.inbox]).arg(Id(worker.hex()))).await
+        let mut call = script::LEAVE.on(&[&keys.leases, &keys.offers, &keys.departed, &keys.inbox]);
+        self.leases.call(call.arg((Id(worker.hex()), millis(DEPARTURES_KEPT)))).await
     }
 
-    async fn claim(&self, worker: WorkerId, tokens: &[Token], announce: bool) -> Result<Vec<bool>> {
-        let mut granted = Vec::with_capacity(tokens.len());
-        for chunk in tokens.chunks(CHUNK) {
-            let call = |process: &str| {
-                let Keys { owners, leases, inbox, server, .. } = &*self.keys;
-                let mut call = script::CLAIM.on(&[owners, leases, inbox, server]);
-                call.arg((
-                    Id(worker.hex()),
-                    announce,
-                    process,
-                    Vec::from_iter(chunk.iter().map(|token| Id(token.hex()))),
-                ));
-                call
-            };
-            let answers: Option<Vec<bool>> = self.data.call_knowing_process(call).await?;
-            granted.extend(answers.unwrap_or_else(|| vec![false; chunk.len()]));
-        }
-        Ok(granted)
-    }
-
-    async fn report(&self, worker: WorkerId, reports: &[AttemptReport]) -> Result<()> {
+    async fn report(&self, worker: WorkerId, started: &[Token], reports: &[AttemptReport]) -> Result<()> {
         let mut call = script::REPORT.on(&[&self.keys.owners, &self.keys.inbox]);
-        self.data.call(call.arg(Id(worker.hex())).reports(&self.keys, reports)).await
+        let started = Vec::from_iter(started.iter().map(Token::to_string)).join(" ");
+        self.data.call(call.arg((Id(worker.hex()), started)).reports(&self.keys, reports)).await
     }
 }
 
 #[async_trait]
 impl FleetStore for RedisStore {
     async fn lead(&self, candidate: CandidateId, lease: Duration) -> Result<Option<Box<dyn LeaderSession>>> {
-        let name = format!("{candidate} {}", Epoch::random());
+        let epoch = Epoch::random();
+        let name = session_name(candidate, epoch);
         let mut call = script::LEAD.on(&[&self.keys.leader]);
         let won: bool = self.leases.call(call.arg((candidate.to_string(), &name, millis(lease)))).await?;
         let was_in_use = self.seen_in_use.swap(true, Ordering::Relaxed);
         if !won {
             return Ok(None);
         }
-        Ok(Some(Box::new(RedisSession::open(&self.server, &self.keys, name, lease, was_in_use).await?)))
+        let session = RedisSession::open(&self.server, &self.keys, name, epoch.series(), lease, was_in_use).await?;
+        Ok(Some(Box::new(session)))
     }
 
     async fn has_leader(&self) -> Result<bool> {
@@ -399,12 +388,13 @@ impl FleetStore for RedisStore {
     }
 
     async fn snapshot(&self) -> Result<FleetSnapshot> {
-        let workers = session::read_workers(self.data.call(&session::workers_call(&self.keys)).await?)?;
+        let workers = read_workers(self.data.call(&workers_call(&self.keys)).await?)?;
         let held = FxHashSet::from_iter(workers.owners.iter().map(|(token, _)| *token));
         let cohorts: Vec<Vec<u8>> = self.data.query(cmd("HVALS").arg(&self.keys.admissions)).await?;
         let admissions =
             cohorts.iter().flat_map(|stored| read_cohort(stored)).filter(|(token, _)| held.contains(token));
-        Ok(FleetSnapshot { workers, admissions: admissions.filter_map(|(_, admission)| admission.ok()).collect() })
+        let admissions = admissions.filter_map(|(token, admission)| Some((token, admission.ok()?))).collect();
+        Ok(FleetSnapshot { workers, admissions })
     }
 
     async fn set_cap(&self, cap: Option<NonZeroU32>) -> Result<()> {

@@ -36,7 +36,6 @@ scripts! {
     ERASE = "erase.lua",
     HEARTBEAT = "heartbeat.lua",
     LEAVE = "leave.lua",
-    CLAIM = "claim.lua",
     REPORT = "report.lua",
     REVOKE = "revoke.lua",
     LIMIT = "limit.lua",

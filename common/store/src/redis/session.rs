@@ -1,14 +1,13 @@
 //! A leader's session. It has its own connections, which never reconnect, so it ends with the Redis process it began on.
 
-use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use fanfold_common::ids::{RunId, Token, WorkerId};
-use fanfold_common::records::{AttemptReport, Commit, Cursor, Notice, Offer, Recovered, RunUpdate, Workers};
+use fanfold_common::encode;
+use fanfold_common::ids::{RunId, Series, Token, WorkerId};
+use fanfold_common::records::{AttemptReport, Commit, Cursor, Grounds, Notice, Recovered, RunUpdate, Workers};
 use fanfold_common::time::{Millis, millis};
-use fanfold_common::{Json, encode};
 use fanfold_runtime::clock::Clock;
 use parking_lot::Mutex;
 use redis::{ToRedisArgs, cmd};
@@ -21,6 +20,7 @@ use super::keys::Keys;
 use super::link::Connection;
 use super::script::{CHUNK, Call, Id};
 use super::server::Server;
+use super::workers::{read_workers, workers_call};
 use super::{data_timeout, parse, parse_all, script};
 use crate::reuse::encode_pointers;
 use crate::{LeaderSession, Result, StoreError, Topic, decode};
@@ -32,6 +32,7 @@ pub struct RedisSession {
     server: Arc<Server>,
     keys: Arc<Keys>,
     name: String,
+    series: Series,
     lease: Duration,
     was_in_use: bool,
     writes: Connection,
@@ -46,6 +47,7 @@ impl RedisSession {
         server: &Arc<Server>,
         keys: &Arc<Keys>,
         name: String,
+        series: Series,
         lease: Duration,
         was_in_use: bool,
     ) -> Result<Self> {
@@ -58,6 +60,7 @@ impl RedisSession {
             server,
             keys,
             name,
+            series,
             lease,
             was_in_use,
             writes,
@@ -82,7 +85,8 @@ impl RedisSession {
             cohorts.open(cohort, members.iter().map(|(token, _)| *token));
             commands.add(("HSET", &keys.admissions, Id(cohort.hex()), encode(&members)));
         }
-        commands.add_each("HSET", &keys.owners, admitted, |(token, _)| (Id(token.hex()), ""));
+        let owned = Vec::from_iter(admitted.iter().filter_map(|(token, admission)| Some((token, admission.worker?))));
+        commands.add_each("HSET", &keys.owners, &owned, |(token, worker)| (Id(token.hex()), Id(worker.hex())));
     }
 
     /// The owners are read before the inbox, so a token that is reported meanwhile is in both, and never in neither.
@@ -160,30 +164,12 @@ async fn call_fenced(connection: &Connection, call: &Call) -> Result<()> {
     connection.call::<bool>(call).await?.then_some(()).ok_or(StoreError::Deposed)
 }
 
-type StoredWorkers = (Vec<(String, String)>, Vec<(String, String)>, Option<u32>);
-
-pub fn workers_call(keys: &Keys) -> Call {
-    script::WORKERS.on(&[&keys.leases, &keys.offers, &keys.owners, &keys.cap])
-}
-
-pub fn read_workers((workers, owners, cap): StoredWorkers) -> Result<Workers> {
-    let workers = workers.into_iter().map(|(worker, offers)| Ok((parse(worker)?, read_offers(&offers))));
-    let owners = owners.into_iter().map(|(token, worker)| Ok((parse(token)?, worker.parse().ok())));
-    Ok(Workers {
-        live: workers.collect::<Result<_>>()?,
-        owners: owners.collect::<Result<_>>()?,
-        cap: cap.and_then(NonZeroU32::new),
-    })
-}
-
-/// An offer that a later version wrote is left out, so that the worker's other offers still count.
-fn read_offers(stored: &str) -> Vec<Offer> {
-    let offers: Vec<Json> = decode(stored.as_bytes()).unwrap_or_default();
-    offers.iter().filter_map(|offer| decode(offer.get().as_bytes()).ok()).collect()
-}
-
 #[async_trait]
 impl LeaderSession for RedisSession {
+    fn series(&self) -> Series {
+        self.series
+    }
+
     async fn renew(&self) -> Result<()> {
         let mut commands = self.fenced();
         commands.add(("PEXPIRE", &self.keys.leader, millis(self.lease)));
@@ -246,10 +232,11 @@ impl LeaderSession for RedisSession {
         Ok((cursor, notices))
     }
 
-    async fn revoke(&self, owner: Option<WorkerId>, reports: &[AttemptReport]) -> Result<()> {
+    async fn revoke(&self, owner: Option<WorkerId>, grounds: Grounds, reports: &[AttemptReport]) -> Result<()> {
         let keys = &self.keys;
         let mut call = script::REVOKE.on(&[&keys.leader, &keys.owners, &keys.inbox, &keys.leases]);
         call.arg((&self.name, owner.map(|worker| worker.to_string()).unwrap_or_default()));
+        call.arg(grounds == Grounds::Undelivered);
         call_fenced(&self.writes, call.reports(keys, reports)).await
     }
 

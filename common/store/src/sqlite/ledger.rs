@@ -7,17 +7,20 @@ use std::time::Duration;
 
 use fanfold_common::ids::{CandidateId, Epoch, Token, WorkerId};
 use fanfold_common::records::{
-    Admission, AttemptReport, Commit, Cursor, Heartbeat, HeartbeatReply, Notice, Offer, QueueRecord, Reply, Workers,
+    Admission, AttemptReport, Commit, Cursor, Heartbeat, HeartbeatReply, Leader, Notice, QueueRecord, Registration,
+    Reply, Workers,
 };
 use rustc_hash::FxHashMap;
 use tokio::time::Instant;
 
-use crate::{Result, StoreError};
+use crate::{DEPARTURES_KEPT, Result, StoreError};
 
 #[derive(Clone, Default)]
 pub struct Ledger {
     leader: Option<(CandidateId, Epoch, Instant)>,
-    workers: BTreeMap<WorkerId, (Instant, Vec<Offer>)>,
+    workers: BTreeMap<WorkerId, (Instant, Registration)>,
+    /// The workers that have left, and when to forget them.
+    departed: BTreeMap<WorkerId, Instant>,
     pub admissions: FxHashMap<Token, Admission>,
     owners: FxHashMap<Token, Option<WorkerId>>,
     to_stop: BTreeSet<Token>,
@@ -30,7 +33,7 @@ pub struct Ledger {
     pub quiet_period: Option<QuietPeriod>,
 }
 
-/// After a store has lost writes, it gives no token for one lease.
+/// After a store has lost writes, nothing is admitted for one lease.
 #[derive(Clone, Copy)]
 pub enum QuietPeriod {
     #[cfg_attr(not(feature = "simulation"), expect(dead_code, reason = "a real ledger ends with its workers"))]
@@ -59,34 +62,20 @@ impl Ledger {
         if !beat.joining && !self.is_live(beat.worker) {
             return HeartbeatReply::Lapsed;
         }
-        let before = self.workers.insert(beat.worker, (Instant::now() + beat.lease, beat.offers.clone()));
-        if before.is_none_or(|(_, offers)| offers != beat.offers) {
+        let before = self.workers.insert(beat.worker, (Instant::now() + beat.lease, beat.registration.clone()));
+        if before.is_none_or(|(_, registration)| registration != beat.registration) {
             self.post(Notice::WorkersChanged);
         }
         let owned = self.owners.iter().filter(|(_, owner)| **owner == Some(beat.worker)).map(|(token, _)| *token);
-        let (to_stop, running) = owned.partition(|token| self.to_stop.contains(token));
-        HeartbeatReply::Renewed { running, to_stop }
+        let (to_stop, to_run) = owned.partition(|token| self.to_stop.contains(token));
+        let leader = self.leader().map_or(Leader::Nobody, |(_, epoch)| Leader::Of(epoch.series()));
+        HeartbeatReply::Renewed { leader, to_run, to_stop }
     }
 
     pub fn leave(&mut self, worker: WorkerId) {
         self.workers.remove(&worker);
+        self.departed.insert(worker, Instant::now() + DEPARTURES_KEPT);
         self.post(Notice::WorkersChanged);
-    }
-
-    pub fn claim(&mut self, worker: WorkerId, tokens: &[Token], announce: bool) -> Vec<bool> {
-        let may_claim = self.is_live(worker) && !self.is_quiet();
-        let claim = |token: &Token| match self.owners.get_mut(token).filter(|_| may_claim) {
-            Some(owner @ None) => {
-                *owner = Some(worker);
-                if announce {
-                    self.inbox.push_back(Notice::Claimed(worker, *token));
-                }
-                true
-            }
-            Some(owner) => *owner == Some(worker),
-            None => false,
-        };
-        tokens.iter().map(claim).collect()
     }
 
     /// Frees the tokens that `owner` owns, and returns their reports.
@@ -106,15 +95,13 @@ impl Ledger {
         until - Instant::now()
     }
 
-    fn is_quiet(&self) -> bool {
-        self.quiet_period.is_some_and(|period| !matches!(period, QuietPeriod::Until(end) if end <= Instant::now()))
-    }
-
     pub fn workers(&mut self) -> Workers {
         self.workers.retain(|_, (until, _)| *until > Instant::now());
+        self.departed.retain(|_, until| *until > Instant::now());
         Workers {
             cap: self.cap,
-            live: self.workers.iter().map(|(worker, (_, offers))| (*worker, offers.clone())).collect(),
+            live: self.workers.iter().map(|(worker, (_, registration))| (*worker, registration.clone())).collect(),
+            departed: self.departed.keys().copied().collect(),
             owners: self.owners.iter().map(|(token, owner)| (*token, *owner)).collect(),
         }
     }
@@ -137,7 +124,7 @@ impl Ledger {
         commit.closed.iter().for_each(|token| drop(self.admissions.remove(token)));
         commit.stopped.iter().for_each(|token| _ = self.to_stop.remove(token));
         self.admissions.extend(commit.admitted.iter().cloned());
-        self.owners.extend(commit.admitted.iter().map(|(token, _)| (*token, None)));
+        self.owners.extend(commit.admitted.iter().map(|(token, admission)| (*token, admission.worker)));
         self.to_stop.extend(&commit.to_stop);
         commit.queues.iter().for_each(|queues| self.queues.clone_from(queues));
     }

@@ -151,6 +151,9 @@ impl SqliteStore {
 
     /// Stores reports whose tokens have been [freed](Ledger::free_owned), and then tells the leader.
     async fn store_reports(&self, reports: Vec<AttemptReport>) -> Result<()> {
+        if reports.is_empty() {
+            return Ok(());
+        }
         self.offload(move |store| {
             store.write(|tables| tables.fill(reports.iter().filter_map(|report| report.fill.as_ref())))?;
             let notices = reports.into_iter().map(|it| Notice::Reported(it.token, it.fill.map(|(_, slot)| slot)));
@@ -282,11 +285,10 @@ impl WorkerStore for SqliteStore {
         Ok(())
     }
 
-    async fn claim(&self, worker: WorkerId, tokens: &[Token], announce: bool) -> Result<Vec<bool>> {
-        Ok(self.note(|ledger| ledger.claim(worker, tokens, announce)))
-    }
-
-    async fn report(&self, worker: WorkerId, reports: &[AttemptReport]) -> Result<()> {
+    async fn report(&self, worker: WorkerId, started: &[Token], reports: &[AttemptReport]) -> Result<()> {
+        if !started.is_empty() {
+            self.note(|ledger| started.iter().for_each(|token| ledger.post(Notice::Started(worker, *token))));
+        }
         let owned = self.0.ledger.lock().free_owned(Some(worker), reports);
         self.store_reports(owned).await
     }
@@ -311,7 +313,7 @@ impl FleetStore for SqliteStore {
 
     async fn snapshot(&self) -> Result<FleetSnapshot> {
         let mut ledger = self.0.ledger.lock();
-        Ok(FleetSnapshot { workers: ledger.workers(), admissions: ledger.admissions.values().cloned().collect() })
+        Ok(FleetSnapshot { workers: ledger.workers(), admissions: ledger.admissions.clone().into_iter().collect() })
     }
 
     async fn set_cap(&self, cap: Option<NonZeroU32>) -> Result<()> {

@@ -2,8 +2,8 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use fanfold_common::ids::{CandidateId, Epoch, RunId, WorkerId};
-use fanfold_common::records::{AttemptReport, Commit, Cursor, Notice, Recovered, RunUpdate, Workers};
+use fanfold_common::ids::{CandidateId, Epoch, RunId, Series, WorkerId};
+use fanfold_common::records::{AttemptReport, Commit, Cursor, Grounds, Notice, Recovered, RunUpdate, Workers};
 use fanfold_common::time::Millis;
 
 use super::SqliteStore;
@@ -68,6 +68,10 @@ fn write_updates(store: &SqliteStore, tables: &Tables, updates: &[RunUpdate]) ->
 
 #[async_trait]
 impl LeaderSession for SqliteSession {
+    fn series(&self) -> Series {
+        self.epoch.series()
+    }
+
     async fn renew(&self) -> Result<()> {
         self.extend(self.lease)
     }
@@ -105,10 +109,10 @@ impl LeaderSession for SqliteSession {
         }
     }
 
-    async fn revoke(&self, owner: Option<WorkerId>, reports: &[AttemptReport]) -> Result<()> {
+    async fn revoke(&self, owner: Option<WorkerId>, grounds: Grounds, reports: &[AttemptReport]) -> Result<()> {
         let owned = self.fenced(|ledger| {
-            let is_live = owner.is_some_and(|worker| ledger.is_live(worker));
-            Ok(if is_live { Vec::new() } else { ledger.free_owned(owner, reports) })
+            let is_mistaken = grounds == Grounds::LeaseEnded && owner.is_some_and(|worker| ledger.is_live(worker));
+            Ok(if is_mistaken { Vec::new() } else { ledger.free_owned(owner, reports) })
         })?;
         self.store.store_reports(owned).await
     }

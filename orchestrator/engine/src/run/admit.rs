@@ -3,10 +3,10 @@
 use fanfold_common::action::{Demand, QueueName};
 use fanfold_common::encode;
 use fanfold_common::event::EventKind;
-use fanfold_common::ids::{Token, WorkerId};
+use fanfold_common::ids::WorkerId;
 use fanfold_common::message::Message;
 use fanfold_common::money::Usage;
-use fanfold_common::records::{Admission, Permit};
+use fanfold_common::records::Admission;
 use fanfold_common::slot::Attempt;
 use fanfold_common::time::millis;
 use fanfold_language::queued::Rendered;
@@ -18,13 +18,15 @@ use crate::admissions::grant_of;
 use crate::events::Source;
 use crate::node::NodeId;
 use crate::observation::Observation;
+use crate::scheduler::Choice;
 use crate::{Context, EncodedMessage};
 
 impl LiveRun {
     /// Admits an item that the scheduler has chosen.
-    pub fn admit(&mut self, id: NodeId, queue: QueueName, context: &mut Context) {
+    pub fn admit(&mut self, choice: Choice<NodeId>, context: &mut Context) {
+        let (id, queue) = (choice.item, choice.permit.queue.clone());
         self.apply(id, Event::Choose, context);
-        let ItemState::Chosen(Position { lane, since, .. }) = self.items[id].state().clone() else {
+        let ItemState::Chosen(Position { since, .. }) = self.items[id].state().clone() else {
             unreachable!("an item that is ready can be chosen");
         };
         let (Rendered { action, timeout, .. }, attempt, reserved) = match self.prepare(id, &queue, context) {
@@ -41,13 +43,16 @@ impl LiveRun {
                 return context.scheduler.set_open(self.spec.key, false);
             }
         };
-        let token = Token::drawn_from(&mut context.random);
+        let token = context.admissions.new_token();
+        let line = context.scheduler.line_for(&choice, token);
         let slot = self.address(id);
         self.record_pointer(id, None, context);
         self.apply(id, Event::Admit(token), context);
         let message = Message {
             format: Message::FORMAT,
             token,
+            queue: queue.clone(),
+            line,
             slot,
             attempt,
             timeout_ms: timeout.map(millis),
@@ -57,11 +62,13 @@ impl LiveRun {
             trace: None,
         };
         let waited_ms = context.now.saturating_sub(since);
-        context.observations.push(Observation::Admitted { queue: queue.clone(), waited_ms });
-        context.messages.push(EncodedMessage { run: self.spec.key, queue: queue.clone(), body: encode(&message) });
-        let permit = Permit { queue, gates: lane.gates };
-        let admission = Admission { slot: message.slot, at_ms: context.now, attempt, permit, reserved };
-        let call = context.scheduler.acquire(&grant_of(&admission), context.now);
+        context.observations.push(Observation::Admitted { queue, waited_ms });
+        let body = encode(&message);
+        let Choice { run, permit, worker, .. } = choice;
+        let admission =
+            Admission { slot: message.slot, at_ms: context.now, worker: Some(worker), line, attempt, permit, reserved };
+        let call = context.scheduler.acquire(&grant_of(&admission), body.len(), context.now);
+        context.messages.push(EncodedMessage { run, worker, body });
         context.admissions.open(token, admission.clone(), call, Some(id));
         context.commit.admitted.push((token, admission));
     }
@@ -87,9 +94,10 @@ impl LiveRun {
         Ok((rendered, Attempt { price, ..attempt }, reserved))
     }
 
-    pub fn claimed(&mut self, id: NodeId, by: WorkerId, admission: &Admission) {
-        if self.items.contains(id) {
-            self.items.transition(id, Event::Claim(by));
+    /// A worker that had no answer from the store says so twice.
+    pub fn started(&mut self, id: NodeId, by: WorkerId, admission: &Admission) {
+        if self.items.get(id).is_some_and(|item| matches!(item.state(), ItemState::Admitted { worker: None, .. })) {
+            self.items.transition(id, Event::Start(by));
             let source = Source { attempt: admission.attempt.number, worker: Some(by) };
             self.planner.events.record(EventKind::Started, &admission.slot.path, source, None, None);
         }

@@ -141,7 +141,8 @@ impl LiveRun {
             None => (item.first_queue.clone(), item.spares.clone()),
         };
         let is_suspect = item.attempt.is_some_and(|(attempt, _)| attempt.losses >= SUSPECT_LOSSES);
-        Lane { queue, spares, patience, gates: self.node(id).item().0.policy.gates.clone(), is_suspect }
+        let avoids_lines = item.attempt.is_some_and(|(attempt, _)| attempt.avoids_lines || attempt.losses > 0);
+        Lane { queue, spares, patience, gates: self.node(id).item().0.policy.gates.clone(), is_suspect, avoids_lines }
     }
 
     pub(super) fn fire_timers(&mut self, context: &mut Context) {

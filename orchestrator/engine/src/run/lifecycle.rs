@@ -28,7 +28,7 @@ pub enum ItemState {
     Ready(Position),
     /// The scheduler has given it out, and the budget has yet to allow it.
     Chosen(Position),
-    /// It has a permit. The worker is known once its claim has been announced.
+    /// It has a permit, or a place in a line. The worker is noted once it has said that the item has started.
     Admitted {
         token: Token,
         worker: Option<WorkerId>,
@@ -58,7 +58,7 @@ pub enum Event {
     /// The budget does not allow it yet.
     PutBack,
     Admit(Token),
-    Claim(WorkerId),
+    Start(WorkerId),
     Report,
     BackOff {
         until: Millis,
@@ -180,7 +180,7 @@ impl Items {
             (Ready(position), Event::Choose) => (Some(Chosen(position)), None),
             // A planned item takes over the admission that an earlier leader made for it.
             (Chosen(_) | Planned, Event::Admit(token)) => (Some(Admitted { token, worker: None }), None),
-            (Admitted { token, .. }, Event::Claim(worker)) => (Some(Admitted { token, worker: Some(worker) }), None),
+            (Admitted { token, .. }, Event::Start(worker)) => (Some(Admitted { token, worker: Some(worker) }), None),
             (Admitted { .. }, Event::Report) => (Some(Reported), None),
             (Planned | Reported | Parked, Event::BackOff { until }) => (Some(BackingOff { until }), None),
             (Planned | LookingUp | Reported, Event::Park) => (Some(Parked), None),
@@ -311,12 +311,13 @@ mod tests {
             patience: Patience::SpendsAttempts,
             gates: [].into(),
             is_suspect: false,
+            avoids_lines: false,
         };
         Position { lane, order: Order::new(0, Default::default()), since: 7 }
     }
 
     fn token() -> Token {
-        Token::drawn_from(&mut fastrand::Rng::with_seed(1))
+        1.into()
     }
 
     #[test]

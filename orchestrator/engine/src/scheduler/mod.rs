@@ -1,11 +1,15 @@
 //! Decides which item goes next. Every limit is applied here, before a message is published, so that
-//! running ≤ admitted ≤ cap, and an item that waits has no permit.
+//! running ≤ permits ≤ cap, and an item that waits has no permit.
 
+mod choice;
 mod demand;
 mod fair_order;
 mod health;
+mod lines;
 mod pacer;
+mod permits;
 mod queue_state;
+mod slots;
 #[cfg(test)]
 mod tests;
 mod throttle;
@@ -18,18 +22,20 @@ use std::sync::Arc;
 
 use fanfold_common::action::QueueName;
 use fanfold_common::found_limit::FoundLimit;
-use fanfold_common::ids::RunKey;
+use fanfold_common::ids::{RunKey, WorkerId};
 use fanfold_common::limits::{DEFAULT_CAP, DEFAULT_QUEUE_CONCURRENCY};
-use fanfold_common::money::{Money, Usage};
-use fanfold_common::records::{Offer, Permit, QueueRecord};
-use fanfold_common::slot::Slot;
+use fanfold_common::money::Money;
+use fanfold_common::records::{Offer, QueueRecord};
 use fanfold_common::time::Millis;
 use fanfold_common::waiting::Obstacle;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
+pub use self::choice::Choice;
 use self::fair_order::{Entry, FairOrder};
 pub use self::health::{Blame, Evidence, Patience};
+use self::lines::Lines;
+pub use self::permits::Grant;
 pub use self::queue_state::{Call, QueueState};
 
 /// The longest remaining path first, and then plan order.
@@ -53,6 +59,8 @@ pub struct Lane {
     pub gates: Arc<[u32]>,
     /// Whether it may be what kills workers. Only one such item runs at a time, so none is blamed for another.
     pub is_suspect: bool,
+    /// Whether it must have a permit to itself, so that the loss of its worker can be held against it.
+    pub avoids_lines: bool,
 }
 
 impl Lane {
@@ -81,14 +89,8 @@ impl Cap {
     }
 }
 
-/// What an admitted item has taken, to be given back when it is reported.
-#[derive(Clone, Debug)]
-pub struct Grant {
-    pub run: RunKey,
-    pub permit: Permit,
-    pub is_suspect: bool,
-    pub reserved: Usage,
-}
+/// An offer, and the worker to which its items go. With no worker it only states limits.
+pub type AddressedOffer<'o> = (Option<WorkerId>, &'o Offer);
 
 /// A run's own limits.
 #[derive(Clone, Debug, Default)]
@@ -104,6 +106,8 @@ struct RunQueue<Item> {
     limits: RunLimits,
     is_open: bool,
     permits: usize,
+    /// Its admissions that wait in a line.
+    in_line: usize,
     permits_by_gate: FxHashMap<u32, u32>,
     reserved: Money,
     /// Queues whose next item the budget holds back, until something is reported or the offers are read again.
@@ -136,6 +140,7 @@ pub struct Scheduler<Item> {
     queue_states: FxHashMap<QueueName, QueueState>,
     run_queues: FxHashMap<RunKey, RunQueue<Item>>,
     fair_order: FairOrder,
+    lines: Lines,
 }
 
 impl<Item> Scheduler<Item> {
@@ -148,6 +153,7 @@ impl<Item> Scheduler<Item> {
             queue_states: Default::default(),
             run_queues: Default::default(),
             fair_order: Default::default(),
+            lines: Default::default(),
         }
     }
 
@@ -172,6 +178,10 @@ impl<Item> Scheduler<Item> {
         self.run_queues.get(&run).map_or(0, |run_queue| run_queue.permits)
     }
 
+    pub fn in_line_of(&self, run: RunKey) -> usize {
+        self.run_queues.get(&run).map_or(0, |run_queue| run_queue.in_line)
+    }
+
     pub fn reserved_by(&self, run: RunKey) -> Money {
         self.run_queues.get(&run).map_or(Money::ZERO, |run_queue| run_queue.reserved)
     }
@@ -189,14 +199,21 @@ impl<Item> Scheduler<Item> {
     }
 
     /// Takes the offers of all the live workers.
-    pub fn set_offers<'o>(&mut self, offers: impl Iterator<Item = &'o Offer>) {
+    pub fn set_offers<'o>(&mut self, offers: impl Iterator<Item = AddressedOffer<'o>>) {
         let mut by_queue = FxHashMap::<_, Vec<_>>::default();
-        for offer in offers {
+        let mut workers = FxHashSet::default();
+        for (worker, offer) in offers {
             self.queue_state(&offer.queue);
-            by_queue.entry(&offer.queue).or_default().push(offer);
+            by_queue.entry(&offer.queue).or_default().push((worker, offer));
+            workers.extend(worker);
         }
+        self.lines.retain_workers(|worker| workers.contains(worker));
         for (queue, queue_state) in &mut self.queue_states {
-            queue_state.set_offers(by_queue.get(queue).map_or(&[], Vec::as_slice), self.cap);
+            let offers = by_queue.get(queue).map_or(&[][..], Vec::as_slice);
+            queue_state.set_offers(offers, self.cap);
+            if queue_state.slots.set(offers.iter().filter_map(|(worker, offer)| Some(((*worker)?, offer.slots)))) {
+                self.lines.close_all();
+            }
         }
         self.run_queues.values_mut().for_each(|run_queue| run_queue.over_budget.clear());
     }
@@ -240,6 +257,7 @@ impl<Item> Scheduler<Item> {
         for (lane, items) in lanes {
             self.count_waiting(&lane, -(items.len() as isize));
         }
+        self.lines.forget_run(run);
         if self.permits_of(run) == 0 {
             self.run_queues.remove(&run);
         }
@@ -272,43 +290,6 @@ impl<Item> Scheduler<Item> {
         }
     }
 
-    /// Removes and returns the item that should go now, if any may, with the queue that it should go to. It has no
-    /// permit until [`acquire`](Self::acquire).
-    pub fn next(&mut self, now: Millis) -> Option<(RunKey, Item, QueueName)> {
-        let has_room =
-            |state: &QueueState| state.is_wanted() && state.obstacle(Patience::SpendsAttempts, now).is_none();
-        if self.permits >= self.cap() || !self.queue_states.values().any(has_room) {
-            return None;
-        }
-        let (run, at) = self.fair_order.find(|run| {
-            let run_queue = &self.run_queues[&run];
-            let clear = run_queue
-                .lanes
-                .iter()
-                .enumerate()
-                .filter(|(_, (lane, _))| self.obstacle(run_queue, lane, now).is_none());
-            clear.min_by_key(|(_, (_, items))| items.keys().next()).map(|(at, _)| at)
-        })?;
-        let lane = self.run_queues[&run].lanes[at].0.clone();
-        let queue = self.route(&lane, now).clone();
-        // Every other probe is the last item, in case it is a stretch of bad rows that fails and not the server.
-        let outage = self.queue_states[&queue].health.outage().filter(|_| lane.patience != Patience::SpendsAttempts);
-        let takes_last = outage.is_some_and(|outage| outage.failed_probes % 2 == 1);
-        self.served += 1;
-        let served = self.served;
-        let taken = self.change(run, |run_queue| {
-            run_queue.last_served = served;
-            let (_, items) = &mut run_queue.lanes[at];
-            let taken = if takes_last { items.pop_last() } else { items.pop_first() };
-            if items.is_empty() {
-                run_queue.lanes.swap_remove(at);
-            }
-            taken
-        });
-        self.count_waiting(&lane, -1);
-        taken.map(|(_, item)| (run, item, queue))
-    }
-
     /// The first of a lane's queues that is neither down nor throttled or, if all are, the likeliest to answer.
     fn route<'l>(&self, lane: &'l Lane, now: Millis) -> &'l QueueName {
         if lane.spares.is_empty() {
@@ -321,31 +302,6 @@ impl<Item> Scheduler<Item> {
             queue_state.is_offered() && !queue_state.health.is_refusing()
         };
         available.or_else(|| lane.queues().find(is_hopeful)).unwrap_or(&lane.queue)
-    }
-
-    pub fn acquire(&mut self, Grant { run, permit, is_suspect, reserved }: &Grant, now: Millis) -> Call {
-        self.permits += 1;
-        self.suspect_permits += usize::from(*is_suspect);
-        self.change(*run, |run_queue| {
-            run_queue.permits += 1;
-            run_queue.reserved += reserved.cost;
-            permit.gates.iter().for_each(|gate| *run_queue.permits_by_gate.entry(*gate).or_default() += 1);
-        });
-        self.queue_state(&permit.queue).acquire(reserved.tokens(), now)
-    }
-
-    /// A call that never started has no slot.
-    pub fn release(&mut self, grant: &Grant, call: Call, slot: Option<&Slot>, evidence: Evidence, now: Millis) {
-        let Grant { run, permit, is_suspect, reserved } = grant;
-        self.permits -= 1;
-        self.suspect_permits -= usize::from(*is_suspect);
-        self.queue_state(&permit.queue).release(call, slot, *reserved, evidence, now);
-        self.change(*run, |run_queue| {
-            run_queue.permits -= 1;
-            run_queue.reserved -= reserved.cost;
-            run_queue.over_budget.clear();
-            permit.gates.iter().for_each(|gate| *run_queue.permits_by_gate.entry(*gate).or_default() -= 1);
-        });
     }
 
     /// The gravest obstacle before any of a run's waiting items.
@@ -387,6 +343,7 @@ impl<Item> Scheduler<Item> {
             limits: Default::default(),
             is_open: false,
             permits: 0,
+            in_line: 0,
             permits_by_gate: Default::default(),
             reserved: Default::default(),
             over_budget: Default::default(),

@@ -8,17 +8,18 @@ use fanfold_common::found_limit::FoundLimit;
 use fanfold_common::ids::Fingerprint;
 use fanfold_common::limits::DEFAULT_QUEUE_CONCURRENCY;
 use fanfold_common::money::Usage;
-use fanfold_common::records::{Limits, Offer, QueueRecord};
+use fanfold_common::records::{Limits, QueueRecord};
 use fanfold_common::signals::Trouble;
 use fanfold_common::slot::{Outcome, Slot};
 use fanfold_common::time::Millis;
 use fanfold_common::waiting::{Obstacle, OutageKind};
 
-use super::Cap;
 use super::health::{Blame, Evidence, Health, Patience};
 use super::pacer::{CATCH_UP_MS, Pacer};
+use super::slots::Slots;
 use super::throttle::{SHORTEST_PAUSE_MS, Throttle};
 use super::tuning::Tuner;
+use super::{AddressedOffer, Cap};
 
 /// After a 429 that names no wait. A provider's is shorter, because its limit is looked for and so is met often.
 const FIRST_PAUSE_MS: Millis = 1000;
@@ -34,6 +35,8 @@ pub struct Call {
     pub admitted_ms: Millis,
     /// How many were in flight before it.
     pub others: usize,
+    /// Whether it was admitted to wait in a line.
+    pub waits: bool,
 }
 
 #[derive(Default)]
@@ -42,6 +45,7 @@ pub struct QueueState {
     pub(super) waiting: usize,
     pub(super) waiting_as_spare: usize,
     pub(super) permits: usize,
+    pub(super) slots: Slots,
     pub offered: Offered,
     pub health: Health,
     pub throttle: Throttle,
@@ -58,8 +62,8 @@ pub struct QueueState {
 /// What the offers of the live workers come to.
 #[derive(Default)]
 pub struct Offered {
-    /// The sum of their slots.
-    room: usize,
+    /// Whether any of them takes items.
+    has_workers: bool,
     is_provider: bool,
     keeps_to_default: bool,
     pub limits: Limits,
@@ -72,25 +76,28 @@ pub struct Offered {
 }
 
 impl Offered {
-    fn add(&mut self, offer: &Offer) {
-        self.has_mixed_versions |= self.room > 0 && self.version != offer.version;
-        self.version = offer.version.clone();
-        if let Some(new) = offer.fingerprint.filter(|new| offer.slots > 0 && !self.fingerprints.contains(new)) {
+    fn add(&mut self, (worker, offer): AddressedOffer) {
+        let takes_items = worker.is_some() && offer.slots > 0;
+        if takes_items || !self.has_workers {
+            self.has_mixed_versions |= self.has_workers && self.version != offer.version;
+            self.version = offer.version.clone();
+        }
+        if let Some(new) = offer.fingerprint.filter(|new| takes_items && !self.fingerprints.contains(new)) {
             self.fingerprints = self.fingerprints.iter().copied().chain([new]).collect();
         }
-        self.room += offer.slots as usize;
+        self.has_workers |= takes_items;
         self.is_provider = matches!(offer.queue, QueueName::Provider(_));
         self.limits = self.limits.strictest(offer.limits);
     }
 }
 
 impl QueueState {
-    pub(super) fn set_offers(&mut self, offers: &[&Offer], cap: Cap) {
+    pub(super) fn set_offers(&mut self, offers: &[AddressedOffer], cap: Cap) {
         self.offered = Offered::default();
-        offers.iter().for_each(|offer| self.offered.add(offer));
-        if let Some(offer) = offers.iter().find(|offer| offer.slots > 0) {
+        offers.iter().for_each(|offer| self.offered.add(*offer));
+        if let Some((_, offer)) = offers.iter().find(|(worker, _)| worker.is_some()) {
             let is_source =
-                |(version, fingerprint): &(_, _)| offers.iter().any(|it| it.is_source_of(version, *fingerprint));
+                |(version, fingerprint): &(_, _)| offers.iter().any(|(_, it)| it.is_source_of(version, *fingerprint));
             if self.source.take_if(|source| !is_source(source)).is_some() {
                 self.health = Health::default();
                 self.tuner = Tuner::starting_from(FoundLimit::default());
@@ -103,7 +110,14 @@ impl QueueState {
     }
 
     pub fn is_offered(&self) -> bool {
-        self.offered.room > 0
+        self.offered.has_workers
+    }
+
+    /// An item in a line starts when its worker sees fit, so nothing that is paced or probed may wait in one. Nor may a
+    /// call to a model, which is too slow to gain by it and costs too much to repeat.
+    pub(super) fn allows_lines(&self, now: Millis) -> bool {
+        let is_troubled = self.health.outage().is_some() || self.throttle.is_lasting() || now < self.opens_at();
+        !self.offered.is_provider && self.offered.limits.rpm.is_none() && !self.tuner.has_a_limit() && !is_troubled
     }
 
     pub fn found_limit(&self) -> FoundLimit {
@@ -164,7 +178,7 @@ impl QueueState {
             .or(rpm.filter(|_| now < self.requests.opens_at()).map(Obstacle::Rpm))
             .or_else(|| self.tuner.obstacle(self.permits, now))
             .or(is_at_default.then_some(Obstacle::DefaultConcurrency))
-            .or((self.permits >= self.offered.room).then_some(Obstacle::WorkersFull))
+            .or((!self.slots.any_is_free()).then_some(Obstacle::WorkersFull))
     }
 
     fn opens_at(&self) -> Millis {
@@ -177,13 +191,13 @@ impl QueueState {
         probes.into_iter().flatten().chain([self.opens_at()]).filter(|at| *at > now).min()
     }
 
-    pub(super) fn acquire(&mut self, tokens: u64, now: Millis) -> Call {
-        let call = Call { number: self.next_call, admitted_ms: now, others: self.permits };
+    /// Its permit is counted afterwards.
+    pub(super) fn begin_call(&mut self, tokens: u64, now: Millis) -> Call {
+        let call = Call { number: self.next_call, admitted_ms: now, others: self.permits, waits: false };
         if self.throttle.is_lasting() && self.permits == 0 {
             self.trial_call = Some(call.number);
         }
         self.next_call += 1;
-        self.permits += 1;
         if let Some(rpm) = self.offered.limits.rpm {
             self.requests.take(1, rpm.get().into(), CATCH_UP_MS, now);
         }
@@ -195,8 +209,8 @@ impl QueueState {
         call
     }
 
-    /// Frees a call's permit, and learns from its slot. A call that never started has none.
-    pub(super) fn release(
+    /// Learns from a call's slot, once its permit is free. A call that never started has none.
+    pub(super) fn end_call(
         &mut self,
         call: Call,
         slot: Option<&Slot>,
@@ -204,7 +218,6 @@ impl QueueState {
         evidence: Evidence,
         now: Millis,
     ) {
-        self.permits -= 1;
         self.trial_call.take_if(|trial| *trial == call.number);
         match slot {
             Some(slot) => {
@@ -310,5 +323,36 @@ impl QueueState {
     pub fn clear_holds(&mut self, now: Millis) {
         self.throttle = Throttle::default();
         self.health.clear(now);
+    }
+}
+
+/// For tests of one queue, with one worker and no scheduler around it.
+#[cfg(test)]
+impl QueueState {
+    pub(super) fn offered_by_one(offer: &fanfold_common::records::Offer, cap: Cap) -> Self {
+        let mut queue_state = Self::default();
+        queue_state.set_offers(&[(Some(0.into()), offer)], cap);
+        queue_state.slots.set([(0.into(), offer.slots)].into_iter());
+        queue_state
+    }
+
+    pub(super) fn acquire(&mut self, tokens: u64, now: Millis) -> Call {
+        let call = self.begin_call(tokens, now);
+        self.permits += 1;
+        self.slots.count(0.into(), 1);
+        call
+    }
+
+    pub(super) fn release(
+        &mut self,
+        call: Call,
+        slot: Option<&Slot>,
+        reserved: Usage,
+        evidence: Evidence,
+        now: Millis,
+    ) {
+        self.permits -= 1;
+        self.slots.count(0.into(), -1);
+        self.end_call(call, slot, reserved, evidence, now);
     }
 }

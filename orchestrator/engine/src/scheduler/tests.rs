@@ -1,7 +1,7 @@
 use fanfold_common::ids::Digest;
-use fanfold_common::money::Tokens;
-use fanfold_common::records::Limits;
-use fanfold_common::slot::{Attempt, Outcome};
+use fanfold_common::money::{Tokens, Usage};
+use fanfold_common::records::{Limits, Permit};
+use fanfold_common::slot::{Attempt, Outcome, Slot};
 use fanfold_common::to_json;
 use proptest::prelude::*;
 
@@ -16,6 +16,10 @@ fn offer(queue: QueueName, slots: u32, concurrency: u32, rpm: u32) -> Offer {
     Offer { limits, ..Offer::new(queue, slots) }
 }
 
+fn from_one_worker(offers: &[Offer]) -> impl Iterator<Item = AddressedOffer<'_>> {
+    offers.iter().map(|offer| (Some(0.into()), offer))
+}
+
 fn lane(kind: usize) -> Lane {
     let queue = if kind == 1 { QueueName::Service("crm".into()) } else { QueueName::Sleep };
     Lane {
@@ -24,6 +28,7 @@ fn lane(kind: usize) -> Lane {
         patience: Patience::SpendsAttempts,
         gates: if kind == 2 { [0].into() } else { [].into() },
         is_suspect: kind == 3,
+        avoids_lines: false,
     }
 }
 
@@ -39,7 +44,14 @@ fn open_run<Item>(scheduler: &mut Scheduler<Item>, priority: i32, jobs: u32) -> 
 
 fn grant(run: RunKey, kind: usize) -> Grant {
     let Lane { queue, gates, is_suspect, .. } = lane(kind);
-    Grant { run, permit: Permit { queue, gates }, is_suspect, reserved: Usage::default() }
+    Grant {
+        run,
+        permit: Permit { queue, gates },
+        worker: Some(0.into()),
+        line: None,
+        is_suspect,
+        reserved: Usage::default(),
+    }
 }
 
 fn in_plan_order(index: usize) -> Order {
@@ -65,7 +77,7 @@ proptest! {
         finishes in prop::collection::vec(any::<prop::sample::Index>(), 100),
     ) {
         let mut scheduler = Scheduler::new(Cap::Set(cap));
-        scheduler.set_offers([offer(lane(0).queue, slots, 0, 0), offer(lane(1).queue, 99, SERVICE_CONCURRENCY, 0)].iter());
+        scheduler.set_offers(from_one_worker(&[offer(lane(0).queue, slots, 0, 0), offer(lane(1).queue, 99, SERVICE_CONCURRENCY, 0)]));
         let keys = Vec::from_iter(runs.iter().map(|(priority, jobs, _)| open_run(&mut scheduler, *priority, *jobs)));
         let mut waiting = Vec::new();
         let mut running = Vec::<Item>::new();
@@ -90,11 +102,11 @@ proptest! {
                 };
                 let claim = |item: &Item| (Reverse(runs[item.run].0), permits(item));
                 let best = waiting.iter().filter(fits).map(claim).min();
-                let chosen = scheduler.next(0).map(|(_, item, _)| item);
+                let chosen = scheduler.next(0).map(|choice| choice.item);
                 prop_assert_eq!(chosen.as_ref().map(claim), best);
                 let Some(chosen) = chosen else { break };
                 prop_assert_eq!(Some(&chosen), waiting.iter().filter(fits).find(|item| item.run == chosen.run));
-                calls.push(scheduler.acquire(&grant(keys[chosen.run], chosen.kind), 0));
+                calls.push(scheduler.acquire(&grant(keys[chosen.run], chosen.kind), 0, 0));
                 waiting.retain(|item| *item != chosen);
                 running.push(chosen);
             }
@@ -117,7 +129,7 @@ fn start_times(scheduler: &mut Scheduler<()>, count: usize, mut now: Millis) -> 
     let mut times = Vec::new();
     while times.len() < count {
         if scheduler.next(now).is_some() {
-            let call = scheduler.acquire(&grant(run, 1), now);
+            let call = scheduler.acquire(&grant(run, 1), 0, now);
             scheduler.release(&grant(run, 1), call, None, Evidence::Ignored, now);
             times.push(now);
         } else {
@@ -130,14 +142,14 @@ fn start_times(scheduler: &mut Scheduler<()>, count: usize, mut now: Millis) -> 
 #[test]
 fn rpm_is_paced_evenly() {
     let mut scheduler = Scheduler::new(Cap::Set(9));
-    scheduler.set_offers([offer(lane(1).queue, 9, 0, 600), offer(lane(1).queue, 9, 0, 6000)].iter());
+    scheduler.set_offers(from_one_worker(&[offer(lane(1).queue, 9, 0, 600), offer(lane(1).queue, 9, 0, 6000)]));
     assert_eq!(start_times(&mut scheduler, 4, 1000), [1000, 1095, 1195, 1295]);
 }
 
 #[test]
 fn a_429_without_a_usable_wait_doubles_the_hold_once_a_round() {
     let mut scheduler = Scheduler::new(Cap::Set(9));
-    scheduler.set_offers([offer(lane(1).queue, 9, 0, 0)].iter());
+    scheduler.set_offers(from_one_worker(&[offer(lane(1).queue, 9, 0, 0)]));
     for (at, retry_after, opens) in
         [(0, None, 1000), (10, None, 1010), (1010, Some(u64::MAX), 3010), (3010, Some(0), 3110)]
     {
@@ -149,9 +161,9 @@ fn a_429_without_a_usable_wait_doubles_the_hold_once_a_round() {
 #[test]
 fn tpm_is_used_in_full_and_never_passed_however_generous_the_reservations() {
     for (reserved, latency_ms) in [(100, 50), (1100, 50), (1100, 3000), (60, 500)] {
-        let mut queue_state = QueueState::default();
         let limits = Limits { tpm: 60_000.try_into().ok(), ..Limits::default() };
-        queue_state.set_offers(&[&Offer { limits, ..Offer::new(QueueName::Sleep, 999) }], Cap::Set(999));
+        let mut queue_state =
+            QueueState::offered_by_one(&Offer { limits, ..Offer::new(QueueName::Sleep, 999) }, Cap::Set(999));
         let mut slot = Slot::by_leader(Attempt::first(Digest::of(b""), 0), 0, Outcome::Succeeded(to_json(&1)));
         slot.usage = Some(Tokens { input_tokens: 50, output_tokens: 50 });
         let mut reports = std::collections::VecDeque::new();
@@ -175,7 +187,7 @@ fn tpm_is_used_in_full_and_never_passed_however_generous_the_reservations() {
 #[test]
 fn the_runs_of_one_intake_queue_count_as_one() {
     let mut scheduler = Scheduler::new(Cap::Set(6));
-    scheduler.set_offers([offer(lane(0).queue, 9, 0, 0)].iter());
+    scheduler.set_offers(from_one_worker(&[offer(lane(0).queue, 9, 0, 0)]));
     for (name, created_ms) in [("newer", Some(2)), ("older", Some(1)), ("newest", Some(3)), ("alone", None)] {
         let run = open_run(&mut scheduler, 0, 0);
         scheduler.set_limits(
@@ -186,8 +198,8 @@ fn the_runs_of_one_intake_queue_count_as_one() {
             .for_each(|index| scheduler.add(run, &lane(0), in_plan_order(index), name));
     }
     let mut served = Vec::new();
-    while let Some((run, name, _)) = scheduler.next(0) {
-        scheduler.acquire(&grant(run, 0), 0);
+    while let Some(Choice { run, item: name, .. }) = scheduler.next(0) {
+        scheduler.acquire(&grant(run, 0), 0, 0);
         served.push(name);
     }
     served.sort_unstable();
@@ -198,7 +210,7 @@ fn the_runs_of_one_intake_queue_count_as_one() {
 fn slots_are_wanted_up_to_every_limit_even_with_no_workers() {
     for (cap, jobs, wanted) in [(100, 0, [GATE as usize, 3]), (100, 4, [2, 2]), (1, 1, [1, 0])] {
         let mut scheduler = Scheduler::new(Cap::Set(cap));
-        scheduler.set_offers([offer(lane(1).queue, 0, 3, 0)].iter());
+        scheduler.set_offers(from_one_worker(&[offer(lane(1).queue, 0, 3, 0)]));
         let run = open_run(&mut scheduler, 0, jobs);
         (0..20).for_each(|index| scheduler.add(run, &lane(2 - index % 2), in_plan_order(index), ()));
         assert_eq!(Vec::from_iter(scheduler.loads(0).values().map(|load| load.wanted)), wanted);

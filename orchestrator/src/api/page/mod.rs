@@ -79,9 +79,10 @@ pub async fn overview(
     let ((runs, next), snapshot) =
         futures::try_join!(client.runs(position.before.as_deref(), RUNS_PER_PAGE), client.snapshot())?;
     let workers = &snapshot.workers;
-    let live = workers.live.iter().map(|(id, offers)| {
-        let offers = Vec::from_iter(offers.iter().map(|offer| format!("{} × {}", offer.queue, offer.slots)));
-        json!({ "id": id, "offers": offers, "running": workers.owners.iter().filter(|(_, owner)| *owner == Some(*id)).count() })
+    let running = snapshot.running();
+    let live = workers.live.iter().map(|(id, registration)| {
+        let offers = Vec::from_iter(registration.offers.iter().map(|offer| format!("{} × {}", offer.queue, offer.slots)));
+        json!({ "id": id, "offers": offers, "running": running.iter().filter(|admission| admission.worker == Some(*id)).count() })
     });
     let context = json!({
         "title": "Runs",
@@ -89,7 +90,7 @@ pub async fn overview(
         "runs": Vec::from_iter(runs.iter().map(summary)),
         "next": next,
         "cap": workers.cap.map_or(cap, |cap| cap.get() as usize),
-        "held": snapshot.admissions.len(),
+        "held": running.len(),
         "has_leader": client.has_leader().await?,
         "workers": Vec::from_iter(live),
     });
@@ -108,7 +109,7 @@ pub async fn run(
     let rows = history.page(page).await?;
     // Planning a large run again takes a while, and a leader may share this thread.
     let drawing = tokio::task::spawn_blocking(move || {
-        let timeline = Timeline::of(&run, rows, &snapshot.admissions, Clock::system().now());
+        let timeline = Timeline::of(&run, rows, &snapshot.running(), Clock::system().now());
         let context = json!({
             "title": run.spec.id,
             "refreshes": !run.is_inactive() && timeline.is_small(),

@@ -42,7 +42,7 @@ impl Bar {
 }
 
 impl Timeline {
-    pub fn of(run: &Run, rows: impl Iterator<Item = RowHistory>, admissions: &[Admission], now: Millis) -> Self {
+    pub fn of(run: &Run, rows: impl Iterator<Item = RowHistory>, admissions: &[&Admission], now: Millis) -> Self {
         let ours = admissions.iter().filter(|admission| admission.slot.run == run.spec.key);
         let running = FxHashMap::from_iter(ours.map(|admission| (&admission.slot.path, admission.at_ms)));
         let mut bars = Vec::<Bar>::new();

@@ -1,20 +1,20 @@
--- Starts or renews a worker's lease, and lists what it holds.
--- KEYS: leases, offers, owners, to_stop, inbox
--- ARGV: worker, the lease in ms, "1" if it is joining, its offers
--- Replies: {tokens to go on with, tokens to stop} | nil if the lease has lapsed
-local leases, offers, owners, to_stop, inbox = unpack(KEYS)
-local worker, lease_ms, joining, offered = unpack(ARGV)
+-- Starts or renews a worker's lease, and lists what it owns.
+-- KEYS: leases, offers, owners, to_stop, inbox, leader
+-- ARGV: worker, the lease in ms, "1" if it is joining, its registration
+-- Replies: {the leader's session or nil, tokens to run, tokens to stop} | nil if the lease has lapsed
+local leases, offers, owners, to_stop, inbox, leader = unpack(KEYS)
+local worker, lease_ms, joining, registration = unpack(ARGV)
 
 if joining ~= "1" and not lease_is_live(leases, worker) then return nil end
 redis.call("ZADD", leases, now_ms() + lease_ms, worker)
-if redis.call("HGET", offers, worker) ~= offered then
-  redis.call("HSET", offers, worker, offered)
+if redis.call("HGET", offers, worker) ~= registration then
+  redis.call("HSET", offers, worker, registration)
   redis.call("XADD", inbox, "*", "workers", "")
 end
-local running, stopping, owned = {}, {}, redis.call("HGETALL", owners)
+local to_run, stopping, owned = {}, {}, redis.call("HGETALL", owners)
 for i = 1, #owned, 2 do
   if owned[i + 1] == worker then
-    table.insert(redis.call("SISMEMBER", to_stop, owned[i]) == 1 and stopping or running, owned[i])
+    table.insert(redis.call("SISMEMBER", to_stop, owned[i]) == 1 and stopping or to_run, owned[i])
   end
 end
-return {running, stopping}
+return {redis.call("GET", leader), to_run, stopping}

@@ -1,6 +1,6 @@
 -- Starts a session, unless another candidate's is live. A candidate may replace its own.
 -- KEYS: leader
--- ARGV: candidate, session (the candidate and an epoch), the lease in ms
+-- ARGV: candidate, session (the candidate, an epoch and the protocol), the lease in ms
 -- Replies: 1 | 0
 local leader, candidate, session, lease_ms = KEYS[1], unpack(ARGV)
 

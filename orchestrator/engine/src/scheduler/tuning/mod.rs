@@ -61,6 +61,11 @@ impl Tuner {
         searched.into_iter().chain(self.congestion.as_ref().and_then(Congestion::window)).min()
     }
 
+    /// Whether the server has stated a limit, or shown one by its 429s.
+    pub fn has_a_limit(&self) -> bool {
+        self.congestion.is_some() || !self.stated.limit().is_empty()
+    }
+
     /// The time for three calls at the rate that 429s have shown.
     pub fn useful_pause_ms(&self) -> Millis {
         self.congestion.as_ref().and_then(Congestion::rpm).map_or(0, |rpm| (3.0 * 60_000.0 / rpm) as Millis)

@@ -138,7 +138,12 @@ mod tests {
     fn a_line_of_very_slow_calls_is_not_made_longer() {
         for (each_ms, window) in [(1000, 64), (15_000, 32)] {
             let mut search = Search::default();
-            let calls = Vec::from_iter((0..32).map(|number| Call { number, admitted_ms: 0, others: number as usize }));
+            let calls = Vec::from_iter((0..32).map(|number| Call {
+                number,
+                admitted_ms: 0,
+                others: number as usize,
+                waits: false,
+            }));
             calls.iter().for_each(|call| search.admitted(*call));
             calls.iter().for_each(|call| search.answered(*call, (call.number + 1) * each_ms, None));
             assert_eq!(search.window(), window);

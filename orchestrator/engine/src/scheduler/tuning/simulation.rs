@@ -91,8 +91,7 @@ impl Provider {
     fn measure(&self, seed: u64) -> Measured {
         let calls = ((self.per_second() * 120.0) as usize).max(1500);
         let mut random = fastrand::Rng::with_seed(seed);
-        let mut queue = QueueState::default();
-        queue.set_offers(&[&Offer::new(QueueName::Provider("p".into()), 1024)], Cap::Default);
+        let mut queue = QueueState::offered_by_one(&Offer::new(QueueName::Provider("p".into()), 1024), Cap::Default);
         let reserved = Usage::at(None, PROMPT, MAX_TOKENS);
         let bucket = self.per_second() * if let Limit::Requests(_, seconds) = self.limit { seconds } else { 1.0 };
         let mut left = bucket.max(1.0);
@@ -263,8 +262,7 @@ fn a_few_stray_429s_do_not_wear_the_rate_down() {
 
 #[test]
 fn a_limit_from_429s_is_forgotten_once_no_item_waits() {
-    let mut queue = QueueState::default();
-    queue.set_offers(&[&Offer::new(QueueName::Provider("p".into()), 1024)], Cap::Set(100));
+    let mut queue = QueueState::offered_by_one(&Offer::new(QueueName::Provider("p".into()), 1024), Cap::Set(100));
     let outcome = Outcome::Throttled { failure: Failure::new(Code::HttpStatus, "429"), retry_after_ms: None };
     let refusal = Slot::by_leader(Attempt::first(Digest::of(b""), 0), START, outcome);
     let [_, second] = [(); 2].map(|()| queue.acquire(0, START));
