@@ -136,7 +136,7 @@ pub fn strike_a_process(world: &mut World) {
 }
 
 fn history(seed: u64) -> Result<String, String> {
-    let items = if seed % 5 == 0 { Items::ManyAndQuick } else { Items::Few };
+    let items = if seed.is_multiple_of(5) { Items::ManyAndQuick } else { Items::Few };
     simulate(seed, async || scenario(items, None).await)
 }
 

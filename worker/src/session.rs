@@ -194,11 +194,12 @@ impl WorkerSession {
         let is_missing = |token: &Token| !held.contains_key(token) && !held_before.contains(token);
         let patience = if mailbox.is_some() { self.worker.lease.mul_f64(0.4) } else { Duration::ZERO };
         let mut unseen = arrivals.give_up_lost(to_run.iter().copied().filter(is_missing).collect(), patience);
-        for token in to_stop.into_iter().filter(is_missing) {
+        for token in to_stop.iter().copied().filter(is_missing) {
             arrivals.give_up(token);
             unseen.push(token);
         }
-        // The others are to stop, or else the store has forgotten or revoked them and their permits may go elsewhere.
+        to_stop.into_iter().for_each(|token| _ = held.entry(token).and_modify(|running| *running = None));
+        // The store has forgotten or revoked the rest, so their permits may go elsewhere.
         let to_run = FxHashSet::from_iter(to_run);
         for (token, running) in held.iter_mut() {
             let would_be_listed = held_before.contains(token) || !arrivals.is_from_the_leader(*token);
