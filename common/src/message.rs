@@ -37,12 +37,12 @@ pub struct Message {
 pub const LONGEST_WAIT_IN_LINE_MS: Millis = 100;
 
 /// Items at one worker that count against the same limits and share some permits. They start in the order of their
-/// tokens, each as soon as fewer than `width` of them are running.
+/// tokens, each as soon as fewer of them are running than its `width`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Line {
     /// The token of its first item.
     pub id: Token,
-    /// It never falls.
+    /// It never falls from one item to the next.
     pub width: u32,
 }
 

@@ -44,7 +44,7 @@ pub struct Admission {
 }
 
 /// One unit of the cap, and of each other limit that an item counts against.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Permit {
     pub queue: QueueName,
     /// The steps around the item that have a `concurrency`.

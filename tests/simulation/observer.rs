@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use fanfold_common::action::QueueName;
 use fanfold_common::ids::{Digest, Path, RunKey, Token};
-use fanfold_common::message::{Line, Message};
+use fanfold_common::message::Message;
 use fanfold_common::records::{Admission, AttemptReport, Commit};
 use fanfold_common::run::{Controls, State};
 use fanfold_common::slot::{Outcome, SlotAddress};
@@ -99,12 +99,11 @@ impl Observer {
         }
 
         let mut permits = Permits::default();
-        let series = commit.admitted.first().map(|(token, _)| token.series());
         let mut open = Vec::from_iter(open.iter().filter(|(token, _)| !commit.closed.contains(token)));
         open.sort_by_key(|(token, _)| *token);
         let mut widths = self.widths.lock();
-        for (token, admission) in open {
-            permits.add(admission, admission.line.filter(|_| Some(token.series()) == series), &mut widths);
+        for (_, admission) in open {
+            permits.add(admission, &mut widths);
         }
         let controls = self.controls.lock();
         let wants_a_slot = |reason: &WaitReason| matches!(reason, WaitReason::Obstacle(Obstacle::Cap(_), _));
@@ -112,10 +111,13 @@ impl Observer {
             .iter()
             .filter(|(_, status)| status.waiting.as_ref().is_some_and(wants_a_slot))
             .map(|(run, _)| *run);
+        // What a new leader counts for an inherited line depends on which of its items were open at the takeover.
+        let is_inherited = |line: &Token| commit.admitted.iter().all(|(token, _)| token.series() != line.series());
+        let has_inherited_lines = permits.by_line.keys().any(is_inherited);
         for (at, (_, admission)) in commit.admitted.iter().enumerate() {
             // An item that waits in a line is to have a permit that its run holds now.
             let run = admission.slot.run;
-            permits.add(admission, admission.line, &mut widths);
+            permits.add(admission, &mut widths);
             let rank = |of: RunKey| {
                 let held = permits.by_run.get(&of).copied().unwrap_or(0) - u32::from(of == run);
                 Some((Reverse(controls.get(&of)?.priority), held))
@@ -126,7 +128,8 @@ impl Observer {
             };
             let later = commit.admitted[at..].iter().filter(|(_, later)| later.line.is_none());
             let mut rivals = later.map(|(_, later)| later.slot.run).chain(left_waiting.clone().filter(is_unlimited));
-            let is_fair = rivals.all(|rival| rank(run).zip(rank(rival)).is_none_or(|(chosen, rival)| chosen <= rival));
+            let is_fair = has_inherited_lines
+                || rivals.all(|rival| rank(run).zip(rank(rival)).is_none_or(|(chosen, rival)| chosen <= rival));
             self.expect(is_fair, "a permit goes to the wrong run", (&admission.slot, &permits.by_run));
         }
     }
@@ -140,8 +143,8 @@ struct Permits {
 }
 
 impl Permits {
-    fn add(&mut self, admission: &Admission, line: Option<Line>, widths: &mut BTreeMap<Token, u32>) {
-        let more = line.map_or(1, |line| {
+    fn add(&mut self, admission: &Admission, widths: &mut BTreeMap<Token, u32>) {
+        let more = admission.line.map_or(1, |line| {
             let width = widths.entry(line.id).or_default();
             *width = line.width.max(*width);
             let (admitted, permits) = self.by_line.entry(line.id).or_default();

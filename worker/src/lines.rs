@@ -24,7 +24,6 @@ pub struct Lines {
 
 struct LineState {
     queue: QueueName,
-    width: u32,
     running: u32,
     /// Each with the time at which it is handed back.
     waiting: VecDeque<(Instant, Item)>,
@@ -38,17 +37,16 @@ impl Lines {
     pub fn add(&mut self, line: Line, item: Item) {
         self.latest = Some(item.message.token);
         let queue = &item.message.queue;
-        let new = || LineState { queue: queue.clone(), width: 0, running: 0, waiting: VecDeque::new() };
+        let new = || LineState { queue: queue.clone(), running: 0, waiting: VecDeque::new() };
         let state = self.by_id.entry(line.id).or_insert_with(new);
-        state.width = state.width.max(line.width);
         state.waiting.push_back((Instant::now() + LONGEST_WAIT, item));
     }
 
     /// The first item of a line, if it has a permit free for it. The item then counts as running.
     pub fn start(&mut self, line: Line) -> Option<Item> {
         let state = self.by_id.get_mut(&line.id)?;
-        let has_a_permit = state.running < state.width || !Fence::Width.stands();
-        let (_, item) = state.waiting.pop_front_if(|_| has_a_permit)?;
+        let has_a_permit = |item: &Item| item.message.line.is_some_and(|line| state.running < line.width);
+        let (_, item) = state.waiting.pop_front_if(|(_, item)| has_a_permit(item) || !Fence::Width.stands())?;
         state.running += 1;
         Some(item)
     }

@@ -139,9 +139,7 @@ impl WorkerSession {
             Some(line) if state.lines.is_stopped(line, &item.message.queue) => self.hand_back(token),
             Some(line) => {
                 state.lines.add(line, item);
-                while let Some(item) = state.lines.start(line) {
-                    tokio::spawn(item::run(self.clone(), item));
-                }
+                self.start_all(&mut state.lines, line);
                 self.lined_up.notify_one();
             }
         }
@@ -156,10 +154,18 @@ impl WorkerSession {
     }
 
     /// Passes the permit of an item that has ended to the next in its line.
-    pub fn next_in(&self, line: Line) -> Option<Item> {
+    pub fn next_in(self: &Arc<Self>, line: Line) -> Option<Item> {
         let lines = &mut self.state.lock().lines;
         lines.end(line);
-        lines.start(line)
+        let next = lines.start(line);
+        self.start_all(lines, line);
+        next
+    }
+
+    fn start_all(self: &Arc<Self>, lines: &mut Lines, line: Line) {
+        while let Some(item) = lines.start(line) {
+            tokio::spawn(item::run(self.clone(), item));
+        }
     }
 
     pub fn stop_lines(self: &Arc<Self>, queue: &QueueName) {

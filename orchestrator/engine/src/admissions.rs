@@ -32,16 +32,7 @@ pub(crate) fn grant_of(admission: &Admission) -> Grant {
     }
 }
 
-/// A line's width is not stored once its widest item has been reported, so each that is inherited counts as a permit.
-pub(crate) fn inherited_grant_of(admission: &Admission) -> Grant {
-    Grant { line: None, ..grant_of(admission) }
-}
-
 impl OpenAdmission {
-    pub(crate) fn grant(&self) -> Grant {
-        if self.is_inherited { inherited_grant_of(&self.admission) } else { grant_of(&self.admission) }
-    }
-
     /// An earlier leader may have asked for it to stop.
     pub(crate) fn may_be_stopping(&self) -> bool {
         self.is_stopping || self.is_inherited

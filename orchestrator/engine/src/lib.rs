@@ -34,7 +34,7 @@ use indexmap::IndexMap;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 pub use self::admissions::OpenAdmission;
-use self::admissions::{Admissions, inherited_grant_of};
+use self::admissions::{Admissions, grant_of};
 use self::node::NodeId;
 use self::observation::Observation;
 pub use self::replay::{PlannedItem, Replay, Replayed};
@@ -165,7 +165,7 @@ impl Engine {
 
     /// Counts an earlier leader's admission against the limits.
     pub fn inherit(&mut self, token: Token, admission: Admission) {
-        let call = self.context.scheduler.acquire(&inherited_grant_of(&admission), 0, self.context.now);
+        let call = self.context.scheduler.acquire(&grant_of(&admission), 0, self.context.now);
         self.context.admissions.open(token, admission, call, None);
     }
 
@@ -253,7 +253,7 @@ impl Engine {
         if open.may_be_stopping() {
             self.context.commit.stopped.push(token);
         }
-        let grant = open.grant();
+        let grant = grant_of(&open.admission);
         let offered_price = self.context.scheduler.queue_state(&grant.permit.queue).offered.limits.price;
         let used = Slot::used(slot.as_ref(), grant.reserved, open.admission.attempt.price.or(offered_price));
         if open.admission.reserved.is_some() {

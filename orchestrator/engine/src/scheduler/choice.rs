@@ -34,7 +34,7 @@ impl<Item> Scheduler<Item> {
     pub fn line_for(&mut self, Choice { run, permit, worker, way, .. }: &Choice<Item>, token: Token) -> Option<Line> {
         match way {
             Way::Alone => None,
-            Way::MayWidenALine => self.lines.widened(*run, permit, *worker, token),
+            Way::MayWidenALine => self.lines.join(*run, permit, *worker, token),
             Way::WaitsIn(line) => Some(*line),
         }
     }
@@ -74,7 +74,7 @@ impl<Item> Scheduler<Item> {
                 let item = self.take(run, at, false)?;
                 return Some(Choice { run, item, permit, worker, way: Way::WaitsIn(line) });
             }
-            self.lines.pass();
+            self.lines.skip();
         }
     }
 

@@ -34,7 +34,7 @@ const WEIGHT: f64 = 1.0 / 32.0;
 #[derive(Default)]
 pub struct Lines {
     by_id: FxHashMap<Token, LineState>,
-    kinds: FxHashMap<RunKey, Vec<Kind>>,
+    kinds: Kinds,
     /// For each worker, the time from an admission to its report, less the item's own.
     round_trips_ms: FxHashMap<WorkerId, f64>,
     /// The lines that have changed since they were last found to need no more items.
@@ -51,8 +51,8 @@ pub struct LineState {
 }
 
 /// What is known of a run's items that count against the same limits.
+#[derive(Default)]
 struct Kind {
-    permit: Permit,
     successes_in_a_row: usize,
     measured: usize,
     mean_ms: f64,
@@ -68,6 +68,15 @@ impl LineState {
     }
 }
 
+#[derive(Default)]
+struct Kinds(FxHashMap<RunKey, FxHashMap<Permit, Kind>>);
+
+impl Kinds {
+    fn get(&mut self, run: RunKey, permit: &Permit) -> Option<&mut Kind> {
+        self.0.get_mut(&run)?.get_mut(permit)
+    }
+}
+
 impl Kind {
     fn is_quick(&self) -> bool {
         self.successes_in_a_row >= FEWEST_SUCCESSES && self.mean_ms <= MOST_WORK_MS
@@ -79,28 +88,24 @@ impl Kind {
 }
 
 impl Lines {
-    fn kind(&mut self, run: RunKey, permit: &Permit) -> Option<&mut Kind> {
-        self.kinds.get_mut(&run)?.iter_mut().find(|kind| kind.permit == *permit)
-    }
-
     /// The line for an item that brings a permit to `worker`, if such items are quick. `token` would begin a new one.
-    pub fn widened(&mut self, run: RunKey, permit: &Permit, worker: WorkerId, token: Token) -> Option<Line> {
-        let id = *self.kind(run, permit).filter(|kind| kind.is_quick())?.open.entry(worker).or_insert(token);
+    pub fn join(&mut self, run: RunKey, permit: &Permit, worker: WorkerId, token: Token) -> Option<Line> {
+        let id = *self.kinds.get(run, permit).filter(|kind| kind.is_quick())?.open.entry(worker).or_insert(token);
         let width = self.by_id.get(&id).map_or(1, |line| line.width + u32::from(line.admitted >= line.width as usize));
         Some(Line { id, width })
     }
 
-    /// Counts an admission. Returns whether the line takes a further permit.
-    pub fn add(&mut self, line: Line, run: RunKey, permit: &Permit, worker: WorkerId) -> bool {
+    /// Counts an admission. Returns how many further permits its line takes, which only when inherited can be several.
+    pub fn add(&mut self, line: Line, run: RunKey, permit: &Permit, worker: WorkerId) -> isize {
         let new = || LineState { run, permit: permit.clone(), worker, width: 0, admitted: 0 };
         let state = self.by_id.entry(line.id).or_insert_with(new);
         let before = state.permits();
-        state.width = line.width;
+        state.width = state.width.max(line.width);
         state.admitted += 1;
-        let takes_permit = state.permits() > before;
-        self.waiting += usize::from(!takes_permit);
+        let taken = (state.permits() - before) as isize;
+        self.waiting = self.waiting.strict_add_signed(1 - taken);
         self.changed.insert(line.id);
-        takes_permit
+        taken
     }
 
     pub fn has_waiting(&self, id: Token) -> bool {
@@ -119,7 +124,7 @@ impl Lines {
         } else if slot.is_some_and(|slot| matches!(slot.outcome, Outcome::Succeeded(_))) {
             self.changed.insert(id);
         } else {
-            // Its worker has stopped it, and hands back whatever else comes for it.
+            // Its worker may have stopped it, and would then hand back whatever else came for it.
             self.close(id);
         }
         passes_permit
@@ -128,30 +133,23 @@ impl Lines {
     /// Adds nothing more to a line.
     fn close(&mut self, id: Token) {
         let LineState { run, permit, worker, .. } = &self.by_id[&id];
-        let kind = self.kinds.get_mut(run).and_then(|kinds| kinds.iter_mut().find(|kind| kind.permit == *permit));
-        if let Some(kind) = kind.filter(|kind| kind.open.get(worker) == Some(&id)) {
+        if let Some(kind) = self.kinds.get(*run, permit).filter(|kind| kind.open.get(worker) == Some(&id)) {
             kind.open.remove(worker);
         }
     }
 
     /// Lets every line run out, so that its permits are shared out afresh.
     pub fn close_all(&mut self) {
-        self.kinds.values_mut().flatten().for_each(|kind| kind.open.clear());
+        self.kinds.0.values_mut().flat_map(FxHashMap::values_mut).for_each(|kind| kind.open.clear());
     }
 
     pub fn note_message(&mut self, run: RunKey, permit: &Permit, bytes: usize) {
-        self.kind(run, permit).into_iter().for_each(|kind| kind.note_bytes(bytes));
+        self.kinds.get(run, permit).into_iter().for_each(|kind| kind.note_bytes(bytes));
     }
 
     /// Learns from an attempt. One that never started has no slot.
     pub fn measure(&mut self, run: RunKey, permit: &Permit, call: Call, slot: Option<&Slot>, now: Millis) {
-        if self.kind(run, permit).is_none() {
-            let open = FxHashMap::default();
-            let kind =
-                Kind { permit: permit.clone(), successes_in_a_row: 0, measured: 0, mean_ms: 0.0, bytes: 0, open };
-            self.kinds.entry(run).or_default().push(kind);
-        }
-        let kind = self.kind(run, permit).expect("it has just been added");
+        let kind = self.kinds.0.entry(run).or_default().entry(permit.clone()).or_default();
         let Some(slot @ Slot { outcome: Outcome::Succeeded(_), worker: Some(worker), .. }) = slot else {
             kind.successes_in_a_row = 0;
             return;
@@ -169,11 +167,11 @@ impl Lines {
         }
     }
 
-    /// A line that has room for another item to wait. It is the same one until it is full or [passed](Self::pass).
+    /// A line that has room for another item to wait. It is the same one until it is full or [skipped](Self::skip).
     pub fn with_room(&mut self) -> Option<(Line, &LineState)> {
         while let Some(&id) = self.changed.last().filter(|_| self.waiting < MOST_WAITING_IN_ALL) {
             let Some(state) = self.by_id.get(&id) else {
-                self.pass();
+                self.skip();
                 continue;
             };
             match state.admitted.checked_sub(state.width as usize) {
@@ -184,19 +182,19 @@ impl Lines {
                 // Some of its permits have gone elsewhere, and its worker would use them again for a further item.
                 None => self.close(id),
             }
-            self.pass();
+            self.skip();
         }
         None
     }
 
     /// Leaves the line that [`with_room`](Self::with_room) gave as it is, until it next changes.
-    pub fn pass(&mut self) {
+    pub fn skip(&mut self) {
         self.changed.pop();
     }
 
     /// How many items may wait in a line.
     fn depth(&self, id: Token, LineState { run, permit, worker, width, .. }: &LineState) -> usize {
-        let kind = self.kinds.get(run).into_iter().flatten().find(|kind| kind.permit == *permit);
+        let kind = self.kinds.0.get(run).and_then(|kinds| kinds.get(permit));
         let Some(kind) = kind.filter(|kind| kind.is_quick() && kind.open.get(worker) == Some(&id)) else { return 0 };
         let round_trip_ms = self.round_trips_ms.get(worker).copied().unwrap_or(0.0) + UNSEEN_MS;
         let work_ms = (ROUND_TRIPS_AHEAD * round_trip_ms).min(MOST_WORK_MS);
@@ -205,7 +203,7 @@ impl Lines {
     }
 
     pub fn forget_run(&mut self, run: RunKey) {
-        self.kinds.remove(&run);
+        self.kinds.0.remove(&run);
     }
 
     pub fn retain_workers(&mut self, is_live: impl Fn(&WorkerId) -> bool) {

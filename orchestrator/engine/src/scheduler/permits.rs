@@ -23,17 +23,17 @@ pub struct Grant {
 impl<Item> Scheduler<Item> {
     pub fn acquire(&mut self, grant: &Grant, message_bytes: usize, now: Millis) -> Call {
         let Grant { run, permit, worker, line, is_suspect, reserved } = grant;
-        let takes_permit = line.zip(*worker).is_none_or(|(line, worker)| self.lines.add(line, *run, permit, worker));
+        let taken = line.zip(*worker).map_or(1, |(line, worker)| self.lines.add(line, *run, permit, worker));
         let waits = line.is_some_and(|line| self.lines.has_waiting(line.id));
         self.lines.note_message(*run, permit, message_bytes);
         let call = Call { waits, ..self.queue_state(&permit.queue).begin_call(reserved.tokens(), now) };
         self.suspect_permits += usize::from(*is_suspect);
         self.change(*run, |run_queue| {
-            run_queue.in_line += usize::from(!takes_permit);
+            run_queue.in_line = run_queue.in_line.strict_add_signed(1 - taken);
             run_queue.reserved += reserved.cost;
         });
-        if takes_permit {
-            self.count_permit(*run, permit, *worker, 1);
+        if taken > 0 {
+            self.count_permit(*run, permit, *worker, taken);
         }
         call
     }
