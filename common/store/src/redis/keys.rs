@@ -41,7 +41,7 @@ pub struct Keys {
     pub with_pointers: String,
     /// Pub/sub channel of the runs that have changed.
     pub run_channel: String,
-    /// Pub/sub channel that announces a stop. It is apart, so that workers are not woken by every run.
+    /// Pub/sub channel that announces a stop or a new leader. It is apart, so that workers are not woken by every run.
     pub stop_channel: String,
 }
 

@@ -374,7 +374,8 @@ impl FleetStore for RedisStore {
         let epoch = Epoch::random();
         let name = session_name(candidate, epoch);
         let mut call = script::LEAD.on(&[&self.keys.leader]);
-        let won: bool = self.leases.call(call.arg((candidate.to_string(), &name, millis(lease)))).await?;
+        call.arg((candidate.to_string(), &name, millis(lease), &self.keys.stop_channel, encode(&Topic::Stops)));
+        let won: bool = self.leases.call(&call).await?;
         let was_in_use = self.seen_in_use.swap(true, Ordering::Relaxed);
         if !won {
             return Ok(None);

@@ -304,6 +304,7 @@ impl FleetStore for SqliteStore {
         }
         let epoch = Epoch::random();
         ledger.set_leader(candidate, epoch, lease);
+        self.0.notifier.notify(Topic::Stops);
         Ok(Some(Box::new(SqliteSession::new(self.clone(), candidate, epoch, lease, foreign_version))))
     }
 
