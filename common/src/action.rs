@@ -184,6 +184,12 @@ impl fmt::Display for QueueName {
 }
 
 impl QueueName {
+    /// Whether its items start only once the store knows it. A call to a model is charged if its worker is lost, so
+    /// one that was never made must be told apart.
+    pub fn records_starts(&self) -> bool {
+        matches!(self, Self::Provider(_))
+    }
+
     /// The section of the configuration that makes a worker offer it.
     pub fn section(&self) -> Option<String> {
         match self {

@@ -1,6 +1,6 @@
 //! What goes into and comes out of a store's operations.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::num::{NonZeroU32, NonZeroU64};
 use std::sync::Arc;
 use std::time::Duration;
@@ -161,6 +161,8 @@ pub struct Workers {
     pub departed: Vec<WorkerId>,
     /// Every token that has not been reported, with its owner. In format 1 a token may have none yet.
     pub owners: Vec<(Token, Option<WorkerId>)>,
+    /// Those of them whose owners have said that they have started.
+    pub started: BTreeSet<Token>,
     /// The live cap, which overrides the configured one.
     pub cap: Option<NonZeroU32>,
 }

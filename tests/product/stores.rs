@@ -153,6 +153,16 @@ on_both_stores! {
         assert_eq!((stage.reported().await, stage.values().await), (vec![returned, delivered], vec![]));
     }
 
+    async fn a_start_is_recorded_for_its_owner_until_the_report(stage) {
+        let (first, second, other) = (stage.admit("a").await, stage.admit("b").await, stage.worker().await);
+        stage.store.report(stage.owner, &[first], &[]).await.unwrap();
+        stage.store.report(other, &[second], &[]).await.unwrap();
+        assert_eq!(stage.session.workers().await.unwrap().started, [first].into());
+        stage.store.report(stage.owner, &[], &[stage.report(first, "a", "")]).await.unwrap();
+        stage.store.report(stage.owner, &[first], &[]).await.unwrap();
+        assert!(stage.session.workers().await.unwrap().started.is_empty());
+    }
+
     async fn a_worker_that_leaves_is_told_apart_from_one_that_is_lost(stage) {
         stage.beat(WorkerId::random(), Duration::from_millis(1), true).await;
         stage.store.leave(stage.owner).await.unwrap();

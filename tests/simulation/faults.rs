@@ -129,7 +129,8 @@ pub fn strike_a_process(world: &mut World) {
             if fault == 3 { link.crashed } else { shutdown }.cancel();
             world.add_orchestrator();
         }
-        5..=6 => world.workers[one].0.cut_for(up_to(5000)),
+        5 => world.workers[one].0.cut_for(up_to(5000)),
+        6 => world.workers[one].0.cut_store_for(up_to(5000)),
         7 => world.orchestrators[one].0.cut_for(up_to(5000)),
         _ => world.broker.restart(),
     }
@@ -178,6 +179,26 @@ fn an_item_that_runs_for_hours_runs_once_and_takes_one_slot() {
         Ok(())
     });
     verdict.unwrap();
+}
+
+/// One of two workers is cut off before a run begins, and is sent half of its calls.
+async fn pay_through_a_partition(removed: Option<Fence>) -> Verdict {
+    let mut world = World::new(4, removed, Arc::new(|_, _| (Duration::from_millis(200), None)));
+    world.add_orchestrator();
+    (0..2).for_each(|_| world.add_worker(4));
+    sleep(Duration::from_secs(1)).await;
+    world.workers[0].0.cut_store_for(Duration::from_secs(60));
+    let workflow = "steps: {a: {for_each: '{{ input }}', llm: {prompt: 'p{{ item }}', max_tokens: 1}}}";
+    let (run, _) = world.finish(world.submit(workflow, &plan(4), Options::default()).await).await?;
+    let paid = (world.observer.calls.lock().len(), run.status.spent.output_tokens);
+    if paid == (4, 4) { Ok(()) } else { Err(format!("calls and tokens charged: {paid:?}")) }
+}
+
+#[test]
+fn a_worker_that_is_cut_off_makes_no_call_to_a_model_and_none_is_charged() {
+    simulate(0, async || pay_through_a_partition(None).await).unwrap();
+    let fence = Fence::OfWorker(fanfold_worker::fence::Fence::Start);
+    simulate(0, async || pay_through_a_partition(Some(fence)).await).unwrap_err();
 }
 
 #[test]

@@ -38,6 +38,7 @@ impl Weather {
 pub struct Link {
     weather: Weather,
     cut_until: Arc<Mutex<Instant>>,
+    store_cut_until: Arc<Mutex<Instant>>,
     pub crashed: CancellationToken,
 }
 
@@ -46,12 +47,18 @@ impl Link {
         Self {
             weather: weather.clone(),
             cut_until: Arc::new(Mutex::new(Instant::now())),
+            store_cut_until: Arc::new(Mutex::new(Instant::now())),
             crashed: CancellationToken::new(),
         }
     }
 
     pub fn cut_for(&self, duration: Duration) {
         *self.cut_until.lock() = Instant::now() + duration;
+    }
+
+    /// The broker stays within reach.
+    pub fn cut_store_for(&self, duration: Duration) {
+        *self.store_cut_until.lock() = Instant::now() + duration;
     }
 
     /// A crashed process's leftover tasks stop here for good.
@@ -73,7 +80,7 @@ impl Link {
         let (link, lost) = (self.clone(), || StoreError::Unavailable("lost".into()));
         let exchange = tokio::spawn(async move {
             link.cross().await;
-            if link.weather.strikes() {
+            if link.weather.strikes() || *link.store_cut_until.lock() > Instant::now() {
                 return Err(lost());
             }
             if link.weather.strikes() {

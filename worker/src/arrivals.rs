@@ -1,4 +1,4 @@
-//! Which messages a session may still run. A worker asks the store nothing before it starts an item, so this is what
+//! Which messages a session may still run. A worker does not ask the store whether an item may start, so this is what
 //! keeps a late or repeated message from running an item whose permit has gone to another.
 
 use std::time::Duration;

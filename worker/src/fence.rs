@@ -1,4 +1,4 @@
-//! The checks by which a worker keeps the promises with no round trip. The simulation takes out each in turn, to show
+//! The checks by which a worker keeps the promises. The simulation takes out each in turn, to show
 //! that a promise depends on it.
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -9,6 +9,8 @@ pub enum Fence {
     GivenUp,
     /// A message is refused once its leader has been replaced.
     Leader,
+    /// A call to a model is made only once the store knows of it.
+    Start,
     /// No more of a line's items run at once than its width.
     Width,
     /// A failure stops the lines of its queue.

@@ -37,11 +37,8 @@ pub async fn run(session: Arc<WorkerSession>, first: Item) {
 }
 
 async fn attempt(session: &Arc<WorkerSession>, Item { mut message, mut stop }: Item) {
-    if stop.try_recv() != Err(TryRecvError::Empty) || !session.is_valid() {
+    if !may_start(session, &message, &mut stop).await {
         return session.hand_back(message.token);
-    }
-    if message.announce {
-        session.tell(News::Started(message.token));
     }
     let (offer, durations) = &session.offers[&message.queue];
     let clock = session.worker.clock;
@@ -85,6 +82,25 @@ async fn attempt(session: &Arc<WorkerSession>, Item { mut message, mut stop }: I
     if has_failed && Fence::Failure.stands() {
         session.stop_lines(&message.queue);
     }
+}
+
+/// Tells the store of the start if it needs to know.
+async fn may_start(session: &Arc<WorkerSession>, message: &Message, stop: &mut oneshot::Receiver<()>) -> bool {
+    if stop.try_recv() != Err(TryRecvError::Empty) || !session.is_valid() {
+        return false;
+    }
+    let must_wait = message.queue.records_starts() && Fence::Start.stands();
+    if !must_wait && !message.announce {
+        return true;
+    }
+    let (recorded, record) = oneshot::channel();
+    session.tell(News::Started(message.token, recorded));
+    !must_wait
+        || tokio::select! {
+            biased;
+            _ = stop => false,
+            _ = record => session.is_valid(),
+        }
 }
 
 async fn execute(session: &WorkerSession, message: &Message) -> Execution {

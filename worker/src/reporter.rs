@@ -8,6 +8,7 @@ use fanfold_common::records::AttemptReport;
 use fanfold_runtime::backoff::until_answered;
 use fanfold_store::WorkerStore;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::oneshot;
 
 use crate::session::WorkerSession;
 
@@ -16,7 +17,8 @@ const BATCH_BYTES: usize = 8 * MIB;
 
 #[expect(clippy::large_enum_variant, reason = "nearly all news is of an end")]
 pub enum News {
-    Started(Token),
+    /// The sender is answered once the store has it.
+    Started(Token, oneshot::Sender<()>),
     Ended(AttemptReport),
 }
 
@@ -46,11 +48,15 @@ async fn report(store: Arc<dyn WorkerStore>, mut queued: UnboundedReceiver<Pendi
         let mut queued = gathered.drain(..).peekable();
         while let Some(session) = queued.peek().map(|(session, _)| session.clone()) {
             let mut started = Vec::new();
+            let mut waiting = Vec::new();
             let mut reports = Vec::new();
             let mut bytes = 0;
             while let Some((_, news)) = queued.next_if(|(from, _)| from.id == session.id && bytes < BATCH_BYTES) {
                 match news {
-                    News::Started(token) => started.push(token),
+                    News::Started(token, recorded) => {
+                        started.push(token);
+                        waiting.push(recorded);
+                    }
                     News::Ended(report) => {
                         bytes += report.fill.as_ref().map_or(0, |(_, slot)| slot.result_bytes());
                         reports.push(report);
@@ -58,6 +64,7 @@ async fn report(store: Arc<dyn WorkerStore>, mut queued: UnboundedReceiver<Pendi
                 }
             }
             until_answered(|| store.report(session.id, &started, &reports)).await;
+            waiting.into_iter().for_each(|recorded| _ = recorded.send(()));
             session.release(reports.iter().map(|report| report.token));
         }
     }

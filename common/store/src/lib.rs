@@ -111,8 +111,8 @@ pub trait WorkerStore: Notifications {
     async fn heartbeat(&self, beat: &Heartbeat) -> Result<HeartbeatReply>;
     /// Ends a worker's lease now. It has reported every item that it started.
     async fn leave(&self, worker: WorkerId) -> Result<()>;
-    /// Tells the leader which items have `started`. Then, for each report whose token this worker still owns: fills its
-    /// slot, frees the token and tells the leader, all at once.
+    /// Records which items have `started`, and tells the leader. Then, for each report whose token this worker still
+    /// owns: fills its slot, frees the token and tells the leader, all at once.
     async fn report(&self, worker: WorkerId, started: &[Token], reports: &[AttemptReport]) -> Result<()>;
 }
 

@@ -41,12 +41,13 @@ impl Sweeper {
         let mut overdue = BTreeMap::<_, Vec<_>>::new();
         for &(token, owner) in &workers.owners {
             let Some(OpenAdmission { admission, .. }) = engine.admission(token) else { continue };
+            // In format 1, a token had an owner only once it had started.
+            let would_be_recorded = admission.permit.queue.records_starts() && admission.worker.is_some();
+            let may_have_started = !would_be_recorded || workers.started.contains(&token);
             let report = match owner {
-                Some(worker) if live.contains(&worker) => continue,
-                Some(worker) if !workers.departed.contains(&worker) => {
-                    if now < self.patient_until {
-                        continue;
-                    }
+                Some(worker) if workers.departed.contains(&worker) => AttemptReport::empty(token),
+                Some(worker) if live.contains(&worker) || now < self.patient_until => continue,
+                Some(worker) if may_have_started => {
                     AttemptReport { token, fill: Some((admission.slot.clone(), self.loss(admission, worker, now))) }
                 }
                 _ => AttemptReport::empty(token),

@@ -15,6 +15,8 @@ pub struct Keys {
     pub admissions: String,
     /// Hash of token to the worker that owns it. A token leaves it when it is reported.
     pub owners: String,
+    /// Set of the tokens whose owners have said that they have started.
+    pub started: String,
     /// Set of tokens that their owners should stop.
     pub to_stop: String,
     /// Sorted set of workers, by the end of their leases.
@@ -55,6 +57,7 @@ impl Keys {
             inbox: key("inbox"),
             admissions: key("admissions"),
             owners: key("holders"),
+            started: key("started"),
             to_stop: key("to_stop"),
             leases: key("leases"),
             departed: key("departed"),

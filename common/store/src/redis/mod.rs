@@ -362,7 +362,7 @@ impl WorkerStore for RedisStore {
     }
 
     async fn report(&self, worker: WorkerId, started: &[Token], reports: &[AttemptReport]) -> Result<()> {
-        let mut call = script::REPORT.on(&[&self.keys.owners, &self.keys.inbox]);
+        let mut call = script::REPORT.on(&[&self.keys.owners, &self.keys.started, &self.keys.inbox]);
         let started = Vec::from_iter(started.iter().map(Token::to_string)).join(" ");
         self.data.call(call.arg((Id(worker.hex()), started)).reports(&self.keys, reports)).await
     }

@@ -234,7 +234,7 @@ impl LeaderSession for RedisSession {
 
     async fn revoke(&self, owner: Option<WorkerId>, grounds: Grounds, reports: &[AttemptReport]) -> Result<()> {
         let keys = &self.keys;
-        let mut call = script::REVOKE.on(&[&keys.leader, &keys.owners, &keys.inbox, &keys.leases]);
+        let mut call = script::REVOKE.on(&[&keys.leader, &keys.owners, &keys.started, &keys.inbox, &keys.leases]);
         call.arg((&self.name, owner.map(|worker| worker.to_string()).unwrap_or_default()));
         call.arg(grounds == Grounds::Undelivered);
         call_fenced(&self.writes, call.reports(keys, reports)).await

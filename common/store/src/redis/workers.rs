@@ -11,19 +11,20 @@ use super::script::Call;
 use super::{parse, parse_all, script};
 use crate::{Result, decode};
 
-type StoredWorkers = (Vec<(String, String)>, Vec<String>, Vec<(String, String)>, Option<u32>);
+type StoredWorkers = (Vec<(String, String)>, Vec<String>, Vec<(String, String)>, Vec<String>, Option<u32>);
 
 pub fn workers_call(keys: &Keys) -> Call {
-    script::WORKERS.on(&[&keys.leases, &keys.offers, &keys.departed, &keys.owners, &keys.cap])
+    script::WORKERS.on(&[&keys.leases, &keys.offers, &keys.departed, &keys.owners, &keys.started, &keys.cap])
 }
 
-pub fn read_workers((live, departed, owners, cap): StoredWorkers) -> Result<Workers> {
+pub fn read_workers((live, departed, owners, started, cap): StoredWorkers) -> Result<Workers> {
     let live = live.into_iter().map(|(worker, stored)| Ok((parse(worker)?, read_registration(&stored))));
     let owners = owners.into_iter().map(|(token, worker)| Ok((parse(token)?, worker.parse().ok())));
     Ok(Workers {
         live: live.collect::<Result<_>>()?,
         departed: parse_all(departed)?,
         owners: owners.collect::<Result<_>>()?,
+        started: parse_all(started)?.into_iter().collect(),
         cap: cap.and_then(NonZeroU32::new),
     })
 }

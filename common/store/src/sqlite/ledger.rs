@@ -23,6 +23,7 @@ pub struct Ledger {
     departed: BTreeMap<WorkerId, Instant>,
     pub admissions: FxHashMap<Token, Admission>,
     owners: FxHashMap<Token, Option<WorkerId>>,
+    started: BTreeSet<Token>,
     to_stop: BTreeSet<Token>,
     pub queues: Vec<QueueRecord>,
     pub cap: Option<NonZeroU32>,
@@ -78,10 +79,19 @@ impl Ledger {
         self.post(Notice::WorkersChanged);
     }
 
+    pub fn start(&mut self, worker: WorkerId, token: Token) {
+        if self.owners.get(&token) == Some(&Some(worker)) {
+            self.started.insert(token);
+            self.post(Notice::Started(worker, token));
+        }
+    }
+
     /// Frees the tokens that `owner` owns, and returns their reports.
     pub fn free_owned(&mut self, owner: Option<WorkerId>, reports: &[AttemptReport]) -> Vec<AttemptReport> {
         let mut frees = |token| self.owners.get(&token) == Some(&owner) && self.owners.remove(&token).is_some();
-        reports.iter().filter(|report| frees(report.token)).cloned().collect()
+        let freed = Vec::from_iter(reports.iter().filter(|report| frees(report.token)).cloned());
+        freed.iter().for_each(|report| _ = self.started.remove(&report.token));
+        freed
     }
 
     /// How long the quiet period lasts from now. A leader's first look after a restart begins it.
@@ -100,6 +110,7 @@ impl Ledger {
         self.departed.retain(|_, until| *until > Instant::now());
         Workers {
             cap: self.cap,
+            started: self.started.clone(),
             live: self.workers.iter().map(|(worker, (_, registration))| (*worker, registration.clone())).collect(),
             departed: self.departed.keys().copied().collect(),
             owners: self.owners.iter().map(|(token, owner)| (*token, *owner)).collect(),

@@ -287,7 +287,7 @@ impl WorkerStore for SqliteStore {
 
     async fn report(&self, worker: WorkerId, started: &[Token], reports: &[AttemptReport]) -> Result<()> {
         if !started.is_empty() {
-            self.note(|ledger| started.iter().for_each(|token| ledger.post(Notice::Started(worker, *token))));
+            self.note(|ledger| started.iter().for_each(|token| ledger.start(worker, *token)));
         }
         let owned = self.0.ledger.lock().free_owned(Some(worker), reports);
         self.store_reports(owned).await

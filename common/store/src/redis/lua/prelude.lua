@@ -22,8 +22,9 @@ end
 -- its run's bundle key, its slots key, a count, that many tokens, and a path and a slot for each.
 -- An empty slot fills nothing.
 -- The notice is one string, of tokens and slots between NUL bytes, which JSON cannot hold.
-local function report(owners, inbox, owner, first)
+local function report(owners, started, inbox, owner, first)
   local args, at, notice, noted = ARGV, first, {}, 0
+  local has_started = redis.call("EXISTS", started) == 1
   while at <= #args do
     local bundle, slots, count = args[at], args[at + 1], tonumber(args[at + 2])
     local reported, fills, freed, filled = {}, {}, 0, 0
@@ -38,6 +39,7 @@ local function report(owners, inbox, owner, first)
     end
     if filled > 0 and redis.call("EXISTS", bundle) == 1 then redis.call("HSET", slots, unpack(fills)) end
     if freed > 0 then redis.call("HDEL", owners, unpack(reported)) end
+    if freed > 0 and has_started then redis.call("SREM", started, unpack(reported)) end
     at = at + 3 * (count + 1)
   end
   if noted > 0 then redis.call("XADD", inbox, "*", "landed", table.concat(notice, "\0")) end

@@ -1,9 +1,12 @@
 -- Reports what a worker still owns. Its lease is not checked: until a token is revoked, nobody else can run the item,
 -- and the result has been paid for. A repeat only tells the leader again of what has started.
--- KEYS: owners, inbox
+-- KEYS: owners, started, inbox
 -- ARGV: worker, the tokens that have started with spaces between them, the reports
-local owners, inbox = unpack(KEYS)
-local worker, started = ARGV[1], ARGV[2]
+local owners, started, inbox = unpack(KEYS)
+local worker, tokens = ARGV[1], ARGV[2]
 
-if started ~= "" then redis.call("XADD", inbox, "*", "started", "", worker, started) end
-report(owners, inbox, worker, 3)
+for token in string.gmatch(tokens, "%S+") do
+  if redis.call("HGET", owners, token) == worker then redis.call("SADD", started, token) end
+end
+if tokens ~= "" then redis.call("XADD", inbox, "*", "started", "", worker, tokens) end
+report(owners, started, inbox, worker, 3)
