@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use fanfold_broker::{Envelope, Queue, QueueError, Result, Subscription};
@@ -15,6 +16,8 @@ use crate::link::{Link, Weather, up_to};
 pub struct Broker {
     pub weather: Weather,
     pub published: Arc<Mutex<usize>>,
+    /// How long it keeps what is published before it routes it.
+    pub latency: Arc<Mutex<Duration>>,
     mailboxes: Arc<Mutex<BTreeMap<MailboxId, Vec<Envelope>>>>,
     changed: Arc<Notify>,
 }
@@ -60,6 +63,10 @@ impl Queue for SimulatedQueue {
     async fn publish(&self, messages: Vec<Envelope>) -> Result<()> {
         let Self { broker, link, returned } = self;
         link.cross().await;
+        let latency = *broker.latency.lock();
+        if !latency.is_zero() {
+            tokio::time::sleep(latency).await;
+        }
         *broker.published.lock() += messages.len();
         for message in messages {
             match broker.weather.strikes_message().then(|| fastrand::u8(..3)) {

@@ -12,7 +12,7 @@ use tokio::time::sleep;
 
 use crate::link::up_to;
 use crate::store::Fence;
-use crate::world::World;
+use crate::world::{LEASE, World};
 use crate::{Verdict, for_seeds, simulate};
 
 pub const WORKFLOW: &str = "
@@ -199,6 +199,20 @@ fn a_worker_that_is_cut_off_makes_no_call_to_a_model_and_none_is_charged() {
     simulate(0, async || pay_through_a_partition(None).await).unwrap();
     let fence = Fence::OfWorker(fanfold_worker::fence::Fence::Start);
     simulate(0, async || pay_through_a_partition(Some(fence)).await).unwrap_err();
+}
+
+#[test]
+fn a_broker_that_takes_a_whole_lease_still_carries_a_run() {
+    let verdict: Verdict = simulate(0, async || {
+        let mut world = World::new(2, None, Arc::new(|_, _| (Duration::ZERO, None)));
+        *world.broker.latency.lock() = LEASE;
+        world.add_orchestrator();
+        world.add_worker(2);
+        let (run, _) = world.finish(world.submit(WORKFLOW, &plan(6), Options::default()).await).await?;
+        assert_eq!((run.status.state, world.observer.calls.lock().len()), (State::Succeeded, 7));
+        Ok(())
+    });
+    verdict.unwrap();
 }
 
 #[test]

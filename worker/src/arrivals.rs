@@ -9,6 +9,9 @@ use tokio::time::Instant;
 
 use crate::fence::Fence;
 
+/// How many times as long a message is waited for, once one has come late.
+const SLOW_BROKER_PATIENCE: u32 = 8;
+
 #[derive(Default)]
 pub struct Arrivals {
     /// The leader that the latest heartbeat showed.
@@ -19,7 +22,16 @@ pub struct Arrivals {
     /// Tokens that the store lists and whose messages are still expected, and since when.
     expected: FxHashMap<Token, Instant>,
     /// Tokens that were handed back before their messages came.
-    given_up: FxHashSet<Token>,
+    given_up: FxHashMap<Token, GivenUp>,
+    /// When a message that was thought lost last came after all. Giving up as soon again would only add to the load on
+    /// a broker that is slow.
+    last_late: Option<Instant>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum GivenUp {
+    Lost,
+    Unwanted,
 }
 
 impl Arrivals {
@@ -27,7 +39,8 @@ impl Arrivals {
         self.leader == Some(token.series())
     }
 
-    pub fn knows_the_leader_of(&self, token: Token) -> bool {
+    /// False for a leader that no heartbeat has shown, which may be a new one.
+    pub fn can_judge(&self, token: Token) -> bool {
         self.is_from_the_leader(token) || self.former_leaders.contains(&token.series())
     }
 
@@ -52,13 +65,17 @@ impl Arrivals {
             return !Fence::Order.stands();
         }
         self.latest = Some((token, Instant::now()));
-        !(self.given_up.remove(&token) && Fence::GivenUp.stands())
+        let given_up = self.given_up.remove(&token);
+        if given_up == Some(GivenUp::Lost) {
+            self.last_late = Some(Instant::now());
+        }
+        given_up.is_none() || !Fence::GivenUp.stands()
     }
 
     /// Refuses a token's message from now on.
-    pub fn give_up(&mut self, token: Token) {
+    pub fn give_up(&mut self, token: Token, why: GivenUp) {
         if self.is_from_the_leader(token) {
-            self.given_up.insert(token);
+            self.given_up.insert(token, why);
         } else {
             self.former_leaders.insert(token.series());
         }
@@ -68,20 +85,23 @@ impl Arrivals {
     /// would be refused, or are still missing after nothing at all has come for `patience`.
     pub fn give_up_lost(&mut self, missing: Vec<Token>, patience: Duration) -> Vec<Token> {
         let now = Instant::now();
+        let slow_patience = SLOW_BROKER_PATIENCE * patience;
+        let patience =
+            if self.last_late.is_some_and(|at| now - at < 2 * slow_patience) { slow_patience } else { patience };
         let expected = std::mem::take(&mut self.expected);
         let mut lost = Vec::new();
         for token in missing {
             let since = expected.get(&token).copied().unwrap_or(now);
             let quiet_since = self.latest.map_or(since, |(_, at)| at.max(since));
             if !self.is_from_the_leader(token) || self.is_overtaken(token) || now - quiet_since >= patience {
-                self.give_up(token);
+                self.give_up(token, GivenUp::Lost);
                 lost.push(token);
             } else {
                 self.expected.insert(token, since);
             }
         }
         if let Some((latest, _)) = self.latest {
-            self.given_up.retain(|token| *token > latest);
+            self.given_up.retain(|token, _| *token > latest);
         }
         lost
     }

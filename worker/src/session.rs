@@ -15,7 +15,7 @@ use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use crate::arrivals::Arrivals;
+use crate::arrivals::{Arrivals, GivenUp};
 use crate::item::Item;
 use crate::lines::Lines;
 use crate::reporter::{News, Reporter};
@@ -124,7 +124,7 @@ impl WorkerSession {
     /// Starts a message's item or puts it in its line, unless it comes too late.
     pub async fn take(self: &Arc<Self>, message: Message) {
         let token = message.token;
-        if !self.state.lock().arrivals.knows_the_leader_of(token) {
+        if !self.state.lock().arrivals.can_judge(token) {
             self.renew_now().await;
         }
         let state = &mut *self.state.lock();
@@ -201,7 +201,7 @@ impl WorkerSession {
         let patience = if mailbox.is_some() { self.worker.lease.mul_f64(0.4) } else { Duration::ZERO };
         let mut unseen = arrivals.give_up_lost(to_run.iter().copied().filter(is_missing).collect(), patience);
         for token in to_stop.iter().copied().filter(is_missing) {
-            arrivals.give_up(token);
+            arrivals.give_up(token, GivenUp::Unwanted);
             unseen.push(token);
         }
         to_stop.into_iter().for_each(|token| _ = held.entry(token).and_modify(|running| *running = None));

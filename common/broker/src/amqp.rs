@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use fanfold_common::ids::MailboxId;
+use fanfold_common::limits::MIB;
 use fanfold_common::trace::TraceParent;
 use futures::stream::ReadyChunks;
 use futures::{FutureExt, StreamExt};
@@ -66,8 +67,11 @@ impl Queue for AmqpQueue {
     async fn publish(&self, mut messages: Vec<Envelope>) -> Result<()> {
         let session = self.session().await?;
         let options = BasicPublishOptions { mandatory: true, immediate: false };
-        // The broker spends less on messages that follow one another to the same queue. The sort is stable.
-        messages.sort_by_key(|message| message.to);
+        // The broker spends less on messages that follow one another to the same queue. The sort is stable. Large
+        // ones stay mixed, or a worker might hear nothing for so long that it gave its own up.
+        if messages.iter().map(|message| message.body.len()).sum::<usize>() < MIB {
+            messages.sort_by_key(|message| message.to);
+        }
         let mut sends = Vec::with_capacity(messages.len());
         for same_mailbox in messages.chunk_by(|a, b| a.to == b.to) {
             let name = self.name(same_mailbox[0].to)?;
