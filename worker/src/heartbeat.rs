@@ -1,6 +1,7 @@
 //! Renews a session's lease, and learns from the store who leads and what the worker owns.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use fanfold_common::records::{Heartbeat, HeartbeatReply, Leader};
 use fanfold_runtime::backoff::{Backoff, until_answered};
@@ -39,7 +40,7 @@ pub async fn keep_lease(session: &Arc<WorkerSession>) {
         };
         if !is_live {
             health.store.set(false);
-            return tracing::warn!(worker = %session.id, "the lease has lapsed; stopping every item and joining again");
+            return tracing::warn!(worker = %session.id, "the lease has lapsed, or Redis has lost writes; stopping every item and joining again");
         }
     }
 }
@@ -54,6 +55,7 @@ async fn beat_and_wait(
 ) -> bool {
     let lease = session.worker.lease;
     let sent = Instant::now();
+    let ends_by_wall_clock = Some(SystemTime::now() + lease);
     session.lease.send_modify(|lease| lease.sent += 1);
     let held = session.held();
     let beat = Heartbeat { worker: session.id, lease, joining, registration: session.registration() };
@@ -65,7 +67,9 @@ async fn beat_and_wait(
                 return false;
             }
             let valid_until = Some(sent + lease.mul_f64(USABLE_SHARE));
-            session.lease.send_modify(|lease| *lease = Lease { valid_until, answered: lease.sent, ..*lease });
+            session.lease.send_modify(|lease| {
+                *lease = Lease { valid_until, ends_by_wall_clock, answered: lease.sent, ..*lease }
+            });
             backoff.reset();
             if health.leader.set(leader != Leader::Incompatible) && leader == Leader::Incompatible {
                 tracing::error!("the orchestrator is of a release that this worker cannot serve; upgrade the older");

@@ -86,7 +86,7 @@ async fn attempt(session: &Arc<WorkerSession>, Item { mut message, mut stop }: I
 
 /// Tells the store of the start if it needs to know.
 async fn may_start(session: &Arc<WorkerSession>, message: &Message, stop: &mut oneshot::Receiver<()>) -> bool {
-    if stop.try_recv() != Err(TryRecvError::Empty) || !session.is_valid() {
+    if stop.try_recv() != Err(TryRecvError::Empty) || !session.may_start_items() {
         return false;
     }
     let must_wait = message.queue.records_starts() && Fence::Start.stands();
@@ -99,7 +99,7 @@ async fn may_start(session: &Arc<WorkerSession>, message: &Message, stop: &mut o
         || tokio::select! {
             biased;
             _ = stop => false,
-            _ = record => session.is_valid(),
+            _ = record => session.may_start_items(),
         }
 }
 

@@ -1,7 +1,7 @@
 //! A worker's time under one identity and one lease, and the items that it holds.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use fanfold_common::PROTOCOL;
 use fanfold_common::action::QueueName;
@@ -42,6 +42,8 @@ pub struct WorkerSession {
 pub struct Lease {
     /// No item may run past this. It is absent until the first heartbeat has been answered.
     pub valid_until: Option<Instant>,
+    /// When the lease ends by the wall clock, which unlike the other runs on while the machine is suspended.
+    pub ends_by_wall_clock: Option<SystemTime>,
     /// How many heartbeats have been sent, and which of them was the last to be answered.
     pub sent: u64,
     pub answered: u64,
@@ -109,6 +111,11 @@ impl WorkerSession {
     /// A process that was frozen can wake with a message in hand before it notices that its lease is gone.
     pub fn is_valid(&self) -> bool {
         !self.end.is_cancelled() && self.lease.borrow().valid_until.is_some_and(|until| Instant::now() < until)
+    }
+
+    /// A step of the wall clock can make this false as well. That only sends items back until the next heartbeat.
+    pub fn may_start_items(&self) -> bool {
+        self.is_valid() && self.lease.borrow().ends_by_wall_clock.is_some_and(|end| SystemTime::now() < end)
     }
 
     pub fn set_mailbox(&self, mailbox: Option<MailboxId>) {
