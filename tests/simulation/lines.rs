@@ -111,6 +111,31 @@ fn one_at_a_time_nothing_starts_after_a_failure() {
     assert!(simulate(0, async || fail_in_line(Some(Fence::OfWorker(OnFailure))).await).is_err());
 }
 
+#[test]
+fn a_429_stops_the_lines_of_other_runs_and_an_ordinary_failure_does_not() {
+    let failure = || Failure::new(Code::HttpStatus, "");
+    let refusal = Outcome::Throttled { failure: failure(), retry_after_ms: Some(60_000) };
+    for (outcome, stops) in [(refusal, true), (Outcome::Failed(failure()), false)] {
+        let verdict: Verdict = simulate(0, async || {
+            let call = move |index| (if index == 9999 { 50 } else { 1 }, (index == 9999).then(|| outcome.clone()));
+            let (mut world, starts) = fleet(4, 4, None, call);
+            world.workers.pop().unwrap().1.drain();
+            let _large = world.submit(&workflow(), &plan(900), Options::default()).await;
+            until_started(&starts, 200).await;
+            let before = *world.broker.published.lock() - starts.lock().len();
+            let _other = world.submit(&workflow(), &serde_json::json!([9999]), Options::default()).await;
+            sleep(ms(10_000)).await;
+            let starts = starts.lock();
+            let ended = starts.iter().find(|start| start.index == 9999).unwrap().at + ms(50);
+            let later = starts.iter().filter(|start| start.at > ended).count();
+            let messages = *world.broker.published.lock();
+            let is_right = before > 4 && if stops { later <= 4 } else { messages == 902 };
+            require(is_right, || format!("{later} start later, of {messages} messages"))
+        });
+        verdict.unwrap();
+    }
+}
+
 async fn wait_behind_a_slow_item(removed: Option<Fence>) -> Verdict {
     let (world, starts) = fleet(2, 1, removed, |index| (if index == 100 { 60_000 } else { 1 }, None));
     world.finish(world.submit(&workflow(), &plan(200), Options::default()).await).await?;

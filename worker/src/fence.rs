@@ -13,7 +13,7 @@ pub enum Fence {
     Start,
     /// No more of a line's items run at once than its width.
     Width,
-    /// A failure stops the lines of its queue.
+    /// A failure stops the lines of its run, and a refusal those of its queue.
     Failure,
     /// An item that has waited too long in a line is handed back.
     Wait,

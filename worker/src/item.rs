@@ -16,6 +16,7 @@ use tokio::time::Instant;
 
 use crate::Execution;
 use crate::fence::Fence;
+use crate::lines::Scope;
 use crate::reporter::News;
 use crate::session::WorkerSession;
 
@@ -76,12 +77,20 @@ async fn attempt(session: &Arc<WorkerSession>, Item { mut message, mut stop }: I
         Span { id, parent, name: path.without_indices(), started_ms, ended_ms: slot.ended_ms, attributes, error }
             .record();
     }
-    let has_failed = slot.outcome.failure().is_some();
+    let to_stop = lines_to_stop(&message, &slot);
     session.tell(News::Ended(AttemptReport { token: message.token, fill: Some((message.slot, slot)) }));
     // The leader hears of the failure before it hears of the items behind it, and so may decide not to run them.
-    if has_failed && Fence::Failure.stands() {
-        session.stop_lines(&message.queue);
+    to_stop.into_iter().for_each(|scope| session.stop_lines(scope));
+}
+
+/// A failure may end its run. One that may be the server's holds up other runs' items too.
+fn lines_to_stop(message: &Message, slot: &Slot) -> Vec<Scope> {
+    if slot.outcome.failure().is_none() || !Fence::Failure.stands() {
+        return Vec::new();
     }
+    let is_refusal = matches!(slot.outcome, Outcome::Throttled { .. } | Outcome::Blocked(_) | Outcome::Forbidden(_));
+    let queue = (is_refusal || slot.signals.trouble.is_some()).then(|| Scope::Queue(message.queue.clone()));
+    [Scope::Run(message.slot.run)].into_iter().chain(queue).collect()
 }
 
 /// Tells the store of the start if it needs to know.

@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::arrivals::{Arrivals, GivenUp};
 use crate::item::Item;
-use crate::lines::Lines;
+use crate::lines::{Lines, Scope};
 use crate::reporter::{News, Reporter};
 use crate::{Shutdown, Worker, heartbeat, item, mailbox};
 
@@ -90,7 +90,7 @@ impl WorkerSession {
         tracing::info!(worker = %self.id, "joining");
         let work = async {
             tokio::join!(mailbox::receive(&self), self.closing.run_until_cancelled(self.expire_lines()));
-            self.offers.keys().for_each(|queue| self.stop_lines(queue));
+            self.offers.keys().for_each(|queue| self.stop_lines(Scope::Queue(queue.clone())));
             self.all_reported().await;
             self.end.cancel();
         };
@@ -143,7 +143,7 @@ impl WorkerSession {
         let item = Item { message, stop };
         match item.message.line {
             None => drop(tokio::spawn(item::run(self.clone(), item))),
-            Some(line) if state.lines.is_stopped(line, &item.message.queue) => self.hand_back(token),
+            Some(line) if state.lines.is_stopped(line, &item.message) => self.hand_back(token),
             Some(line) => {
                 state.lines.add(line, item);
                 self.start_all(&mut state.lines, line);
@@ -175,8 +175,8 @@ impl WorkerSession {
         }
     }
 
-    pub fn stop_lines(self: &Arc<Self>, queue: &QueueName) {
-        let waiting = self.state.lock().lines.stop(queue);
+    pub fn stop_lines(self: &Arc<Self>, scope: Scope) {
+        let waiting = self.state.lock().lines.stop(scope);
         waiting.into_iter().for_each(|token| self.hand_back(token));
     }
 
@@ -185,7 +185,7 @@ impl WorkerSession {
         loop {
             let expiry = self.state.lock().lines.next_expiry();
             match expiry {
-                Some((at, queue)) if at <= Instant::now() => self.stop_lines(&queue),
+                Some((at, run)) if at <= Instant::now() => self.stop_lines(Scope::Run(run)),
                 Some((at, _)) => sleep_until(at).await,
                 None => self.lined_up.notified().await,
             }
