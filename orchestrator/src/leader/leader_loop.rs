@@ -45,8 +45,9 @@ struct LeaderLoop<'o> {
     loader: Loader,
     sweeper: Sweeper,
     mailboxes: Mailboxes,
-    /// How many live workers speak another protocol, and whether all do.
-    incompatible_workers: (usize, bool),
+    /// How many live workers speak another protocol.
+    incompatible_workers: usize,
+    has_only_incompatible_workers: bool,
     quiet_until: Millis,
     next_sweep: Millis,
     /// The notices up to here have been given to the engine, but not yet committed.
@@ -122,7 +123,8 @@ impl<'o> LeaderLoop<'o> {
             session,
             publisher,
             mailboxes: Mailboxes::new(millis(*lease)),
-            incompatible_workers: (0, false),
+            incompatible_workers: 0,
+            has_only_incompatible_workers: false,
             loader: Loader::new(store.clone()),
             sweeper: Sweeper::new(millis(*lease), now, quiet_until, follows_outage),
             quiet_until,
@@ -231,7 +233,7 @@ impl<'o> LeaderLoop<'o> {
             Some(WaitReason::Handover)
         } else if self.orchestrator.clock.now() < self.quiet_until {
             Some(WaitReason::QuietPeriod)
-        } else if self.incompatible_workers.1 {
+        } else if self.has_only_incompatible_workers {
             Some(WaitReason::IncompatibleWorkers)
         } else {
             self.publisher.outage().map(WaitReason::BrokerOutage)
@@ -270,9 +272,10 @@ impl<'o> LeaderLoop<'o> {
 
     fn note_incompatible(&mut self, workers: &Workers) {
         let count = workers.live.iter().filter(|(_, registration)| !registration.is_compatible()).count();
-        if count > self.incompatible_workers.0 {
+        if count > self.incompatible_workers {
             tracing::error!(count, "workers of another release get no items; upgrade whichever side is older");
         }
-        self.incompatible_workers = (count, count > 0 && count == workers.live.len());
+        self.incompatible_workers = count;
+        self.has_only_incompatible_workers = count > 0 && count == workers.live.len();
     }
 }
