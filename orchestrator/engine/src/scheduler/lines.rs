@@ -18,7 +18,7 @@ use super::queue_state::Call;
 /// Items that take longer on average have no line, and no line holds more work than this.
 const MOST_WORK_MS: f64 = LONGEST_WAIT_IN_LINE_MS as f64 / 2.0;
 /// How much work waits in a line.
-const ROUND_TRIPS_AHEAD: f64 = 2.0;
+const ROUND_TRIPS_AHEAD: f64 = 3.0;
 /// Times are read in whole milliseconds, so this much of a round trip can go unseen.
 const UNSEEN_MS: f64 = 0.5;
 /// With more items waiting, batches are no cheaper and other runs are held up for longer.
