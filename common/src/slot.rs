@@ -82,6 +82,10 @@ impl Slot {
         matches!(self.outcome, Outcome::Succeeded(_)) || self.usage.is_some_and(|tokens| tokens.output_tokens > 0)
     }
 
+    pub fn took_ms(&self) -> Millis {
+        self.ended_ms.saturating_sub(self.started_ms)
+    }
+
     pub fn result_bytes(&self) -> usize {
         if let Outcome::Succeeded(json) = &self.outcome { json.get().len() } else { 0 }
     }

@@ -74,7 +74,7 @@ impl LiveRun {
         let admitted_ms = if let Origin::Worker(call) = origin { Some(call.admitted_ms) } else { None };
         let source = (origin != Origin::Store).then_some(Source { attempt: slot.attempt.number, worker: slot.worker });
         let ended_ms = if source.is_some() { context.now } else { slot.ended_ms.min(context.now) };
-        let took_ms = slot.worker.map(|_| slot.ended_ms.saturating_sub(slot.started_ms));
+        let took_ms = slot.worker.map(|_| slot.took_ms());
         let failed_slot = (is_same_action && !matches!(slot.outcome, Outcome::Succeeded(_))).then(|| slot.clone());
         let verdict = match may_be_excused {
             true => Verdict::Stale,

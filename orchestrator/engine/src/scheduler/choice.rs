@@ -45,7 +45,7 @@ impl<Item> Scheduler<Item> {
         let queue = self.route(&lane, now).clone();
         let way = if self.may_wait_in_line(&lane, now) { Way::MayWidenALine } else { Way::Alone };
         let queue_state = self.queue_state(&queue);
-        let worker = queue_state.slots.least_busy()?;
+        let worker = queue_state.slots.choose()?;
         // Every other probe is the last item, in case it is a stretch of bad rows that fails and not the server.
         let outage = queue_state.health.outage().filter(|_| lane.patience != Patience::SpendsAttempts);
         let takes_last = outage.is_some_and(|outage| outage.failed_probes % 2 == 1);

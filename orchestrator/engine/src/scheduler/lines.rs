@@ -154,7 +154,7 @@ impl Lines {
             kind.successes_in_a_row = 0;
             return;
         };
-        let took_ms = slot.ended_ms.saturating_sub(slot.started_ms) as f64;
+        let took_ms = slot.took_ms() as f64;
         kind.successes_in_a_row += 1;
         kind.measured += 1;
         kind.mean_ms += (took_ms - kind.mean_ms) * WEIGHT.max(1.0 / kind.measured as f64);

@@ -221,6 +221,7 @@ impl QueueState {
         self.trial_call.take_if(|trial| *trial == call.number);
         match slot {
             Some(slot) => {
+                self.slots.measure(slot.took_ms());
                 self.tuner.read(&slot.signals, call, reserved);
                 self.learn(call, slot, evidence, now);
             }

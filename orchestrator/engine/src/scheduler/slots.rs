@@ -1,14 +1,25 @@
 //! The workers' slots for one queue, and which worker gets its next permit.
 
 use fanfold_common::ids::WorkerId;
+use fanfold_common::time::Millis;
 use indexmap::IndexMap;
 use rustc_hash::FxBuildHasher;
+
+/// Items that take less than this cost less than a batch of messages does, whatever its size.
+const INSTANT_MS: f64 = 0.25;
+/// So many instant items in a row go to one worker, to make fewer and larger batches.
+const INSTANT_IN_A_ROW: usize = 64;
+/// How much each item moves the mean. It is small because durations are read in whole milliseconds.
+const WEIGHT: f64 = 1.0 / 64.0;
 
 #[derive(Default)]
 pub struct Slots {
     by_worker: IndexMap<WorkerId, Load, FxBuildHasher>,
     free: usize,
     last_chosen: usize,
+    chosen_in_a_row: usize,
+    /// How long the queue's items have lately taken.
+    mean_ms: Option<f64>,
 }
 
 /// A worker that takes no more items has no slots, and may still have permits.
@@ -50,8 +61,21 @@ impl Slots {
         self.free += load.free();
     }
 
+    pub fn measure(&mut self, took_ms: Millis) {
+        let mean_ms = self.mean_ms.get_or_insert(took_ms as f64);
+        *mean_ms += (took_ms as f64 - *mean_ms) * WEIGHT;
+    }
+
+    pub fn choose(&mut self) -> Option<WorkerId> {
+        self.chosen_in_a_row += 1;
+        let stays = self.mean_ms.is_some_and(|mean_ms| mean_ms < INSTANT_MS) && self.chosen_in_a_row < INSTANT_IN_A_ROW;
+        let last = self.by_worker.get_index(self.last_chosen).filter(|(_, load)| stays && load.free() > 0);
+        last.map(|(worker, _)| *worker).or_else(|| self.least_busy())
+    }
+
     /// The worker with the least share of its slots in use. Equals take turns.
-    pub fn least_busy(&mut self) -> Option<WorkerId> {
+    fn least_busy(&mut self) -> Option<WorkerId> {
+        self.chosen_in_a_row = 0;
         let count = self.by_worker.len();
         let in_turn = (1..=count).map(|step| (self.last_chosen + step) % count).map(|at| (at, self.by_worker[at]));
         let with_room = in_turn.filter(|(_, load)| load.free() > 0);
