@@ -44,6 +44,9 @@ impl Commands {
         let program = exec.command.first().map_or("", String::as_str);
         let mut command = self.command(&exec.command);
         command.env("FANFOLD_ITEM_KEY", message.idempotency_key().to_string());
+        if exec.stdin.is_none() {
+            command.stdin(Stdio::null());
+        }
         let mut group = match Group::spawn(&mut command) {
             Ok(group) => group,
             Err(error) => {
