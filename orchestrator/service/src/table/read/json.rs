@@ -92,7 +92,11 @@ pub fn read_array(text: impl BufRead, sink: Sink) -> Result<Layout> {
 }
 
 pub fn read_document(text: impl BufRead) -> Result<String> {
-    let document = io::read_to_string(NanAsNull::new(text).take(ROW_BYTES as u64 + 1))?;
+    let mut document = io::read_to_string(text.take(ROW_BYTES as u64 + 1))?;
+    // Looking at every byte for it would take longer than parsing does.
+    if document.contains("NaN") {
+        document = io::read_to_string(NanAsNull::new(document.as_bytes()))?;
+    }
     Ok(match without_lone_surrogates(&document) {
         Cow::Owned(mended) => mended,
         Cow::Borrowed(_) => document,
