@@ -140,3 +140,21 @@ fn an_item_waits_outside_a_busy_worker_and_says_what_it_lacks() {
     command.finish().expect(0, &[]);
     assert!(site.path("ran").exists());
 }
+
+#[test]
+fn a_large_fan_out_is_counted_whole_and_resumed_in_order_while_only_its_start_is_planned() {
+    let mut site = Site::fleet();
+    site.cap = 4;
+    site.witness.answer(|call| call.echo().held());
+    let step = json!({"for_each": "{{ input }}", "max_items": 9000, "http": {"service": "witness", "query": {"id": "{{ item }}"}}});
+    let run = site.begin(&json!({"steps": {"a": step}}).to_string(), "--id r", json!(names(9000)));
+    site.witness.wait_for_open(4);
+    site.wait_for_status("r", "slots of the cap");
+    let items = site.cli("status r --json").value(0)["items"].take();
+    assert_eq!((&items["running"], &items["waiting"]), (&json!(4), &json!(8996)));
+    site.cli("cancel r").expect(0, &[]);
+    run.finish().expect(1, &[]);
+    site.witness.answer(|call| call.echo());
+    assert_eq!(site.cli("resume r --json").value(0), json!({"a": names(9000)}));
+    assert_eq!(site.witness.count(), 9004);
+}

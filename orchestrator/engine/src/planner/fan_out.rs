@@ -20,6 +20,17 @@ pub struct FanOutState {
     /// Those that have been started.
     pub elements: Vec<NodeId>,
     slots: Elements,
+    /// Whether each element is one item.
+    is_of_items: bool,
+    ended: usize,
+    /// Whether the next element waits until one has ended.
+    is_full: bool,
+}
+
+impl FanOutState {
+    pub fn unplanned_items(&self) -> usize {
+        if self.is_of_items { self.plan.len() - self.elements.len() } else { 0 }
+    }
 }
 
 enum Plan {
@@ -65,12 +76,14 @@ impl Planner {
             Err(failure) => return self.fail(id, failure),
         };
         let count = plan.len();
-        if self.may_add(id, count, if matches!(step.action, Action::Queued(_)) { count } else { 0 }) {
+        let is_of_items = matches!(step.action, Action::Queued(_));
+        if self.may_add(id, count, if is_of_items { count } else { 0 }) {
             let mut slots = Elements::new(count, fan_out.tolerance);
             if let Plan::List(_, items) = &plan {
                 slots.missing = items.missing();
             }
-            let state = FanOutState { plan, elements: Vec::new(), slots };
+            let state = FanOutState { plan, elements: Vec::new(), slots, is_of_items, ended: 0, is_full: false };
+            self.unplanned_items += state.unplanned_items();
             self.nodes[id].state = State::FanOut(Box::new(state));
             self.tasks.push_back(Task::AddElements(id));
         }
@@ -87,7 +100,11 @@ impl Planner {
             }
             Plan::Copies(_) => whole.scope.with_element(None, data::null(), index),
         };
-        if index + 1 < state.plan.len() {
+        // An `estimate` may put a late element first, and a `deadline` runs from when its item is planned.
+        let may_wait = state.is_of_items && step.estimate.is_none() && step.policy.deadline.is_none();
+        let has_more = index + 1 < state.plan.len();
+        let is_full = has_more && may_wait && index + 1 - state.ended >= self.most_open_elements;
+        if has_more && !is_full {
             self.tasks.push_front(Task::AddElements(id));
         }
         let mut place = whole.child(index, whole.path.element(index), scope);
@@ -98,16 +115,20 @@ impl Planner {
         let element = self.add(Parent::FanOut(id, index), Some(step.clone()), place);
         if let State::FanOut(state) = &mut self.nodes[id].state {
             state.elements.push(element);
+            state.is_full = is_full;
+            self.unplanned_items -= usize::from(state.is_of_items);
         }
         self.act(element, &step);
     }
 
     pub(super) fn end_element(&mut self, id: NodeId, index: usize, ended: Ended) {
         let node = &mut self.nodes[id];
-        if let State::FanOut(state) = &mut node.state
-            && let Some(whole) = state.slots.fill(index, ended, &node.place.path)
-        {
+        let State::FanOut(state) = &mut node.state else { return };
+        state.ended += 1;
+        if let Some(whole) = state.slots.fill(index, ended, &node.place.path) {
             self.end(id, whole);
+        } else if std::mem::take(&mut state.is_full) {
+            self.tasks.push_back(Task::AddElements(id));
         }
     }
 }

@@ -53,6 +53,9 @@ pub struct Planner {
     tasks: VecDeque<Task>,
     pub effects: VecDeque<Effect>,
     pub events: EventLog,
+    /// A large fan-out of items is planned only this far ahead, so that its first items need not wait for its last.
+    pub most_open_elements: usize,
+    unplanned_items: usize,
 }
 
 struct Row {
@@ -158,6 +161,8 @@ impl Planner {
             tasks: Default::default(),
             effects: Default::default(),
             events: Default::default(),
+            most_open_elements: usize::MAX,
+            unplanned_items: 0,
         }
     }
 
@@ -167,6 +172,11 @@ impl Planner {
 
     pub fn open_rows(&self) -> usize {
         self.rows.len()
+    }
+
+    /// The items of fan-outs that have yet to be planned.
+    pub fn unplanned_items(&self) -> usize {
+        self.unplanned_items
     }
 
     pub fn is_busy(&self) -> bool {
@@ -313,7 +323,10 @@ impl Planner {
                 self.effects.push_back(Effect::Dropped(id, place.path.clone()));
                 Vec::new()
             }
-            State::FanOut(state) => state.elements,
+            State::FanOut(state) => {
+                self.unplanned_items -= state.unplanned_items();
+                state.elements
+            }
             State::Group(state) => state.steps,
             State::Route(case) => vec![case],
         };

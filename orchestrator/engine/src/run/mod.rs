@@ -218,6 +218,7 @@ impl LiveRun {
     }
 
     fn work(&mut self, context: &mut Context, is_out_of_time: impl Fn() -> bool) -> Planning {
+        self.planner.most_open_elements = context.scheduler.cap() + 2 * ITEMS_AHEAD;
         self.fire_timers(context);
         loop {
             if self.planner.is_busy() {

@@ -101,7 +101,8 @@ impl LiveRun {
         let state = if is_pausing { stored.state } else { self.state };
         let counts = self.items.counts();
         let in_line = context.scheduler.in_line_of(self.spec.key).min(counts.admitted);
-        let counted = if is_behind { stored.items_waiting } else { counts.all - counts.admitted + in_line };
+        let waiting = counts.all - counts.admitted + in_line + self.planner.unplanned_items();
+        let counted = if is_behind { stored.items_waiting } else { waiting };
         let tally = self.rows.tally();
         let unsure_row = self.failing_steps.first_unsure_row().filter(|_| !state.has_ended());
         Status {
