@@ -19,9 +19,10 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 type Scenario = fn(&Rig);
 
 /// These run twice: on loopback, and with 1 ms added to each round trip to both servers, for the peers too.
-const ALSO_DELAYED: [&str; 7] = ["fan-out", "small-cap", "slots", "latency", "million", "workers", "large"];
+const ALSO_DELAYED: [&str; 8] =
+    ["fan-out", "small-cap", "slots", "latency", "million", "workers", "large", "fleet-exec"];
 
-const SCENARIOS: [(&str, Scenario); 23] = [
+const SCENARIOS: [(&str, Scenario); 24] = [
     ("enrich", enrich::beside_peers),
     ("cache", enrich::cache),
     ("fan-out", throughput::fan_out),
@@ -32,6 +33,7 @@ const SCENARIOS: [(&str, Scenario); 23] = [
     ("latency", latency::small_run),
     ("fairness", latency::behind_a_batch),
     ("exec", actions::exec),
+    ("fleet-exec", actions::exec_on_a_fleet),
     ("calls", actions::calls),
     ("limits", actions::provider_limits),
     ("tables", actions::tables),

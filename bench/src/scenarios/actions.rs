@@ -34,32 +34,46 @@ impl<'r> Celery<'r> {
     }
 }
 
-pub fn exec(rig: &Rig) {
-    let (jobs, words) = (
-        std::thread::available_parallelism().unwrap().get(),
-        Vec::from_iter((0..3000).map(|index| format!("w{index}"))),
-    );
-    let (seconds, printed) =
-        timed(|| output_of(Command::new("parallel").args(["--keep-order", "/bin/echo", ":::"]).args(&words)));
-    assert!(printed.lines().eq(&words));
-    report("GNU parallel: 3,000 commands, output kept in order", 3000.0 / seconds, "commands/s");
-    rig.local(jobs, "");
+const ECHO: &str = "exec: {command: [/bin/echo, '{{ item }}']}";
+
+fn cores() -> usize {
+    std::thread::available_parallelism().unwrap().get()
+}
+
+fn words() -> Vec<String> {
+    (0..3000).map(|index| format!("w{index}")).collect()
+}
+
+/// The seconds that `xargs -P` takes, and those that Fanfold takes as it is now configured.
+fn beside_xargs(rig: &Rig) -> [f64; 2] {
+    let words = words();
     rig.write("words.txt", words.join("\n"));
     let xargs = || {
         let mut command = Command::new("xargs");
-        command.args(["-P", &jobs.to_string(), "-n", "1", "-a"]).arg(rig.path("words.txt")).arg("/bin/echo");
+        command.args(["-P", &cores().to_string(), "-n", "1", "-a"]).arg(rig.path("words.txt")).arg("/bin/echo");
         let (seconds, printed) = timed(|| output_of(&mut command));
         assert_eq!(printed.lines().count(), words.len());
         seconds
     };
-    let echo = fan_out("exec: {command: [/bin/echo, '{{ item }}']}");
-    let [xargs, own] = medians_of(5, [&xargs, &|| rig.time_run(1, &echo, &json!(words), &json!(words))]);
+    medians_of(3, [&xargs, &|| rig.time_run(1, &fan_out(ECHO), &json!(words), &json!(words))])
+}
+
+pub fn exec(rig: &Rig) {
+    let (parallel, printed) =
+        timed(|| output_of(Command::new("parallel").args(["--keep-order", "/bin/echo", ":::"]).args(words())));
+    assert!(printed.lines().eq(words()));
+    report("GNU parallel: 3,000 commands, output kept in order", 3000.0 / parallel, "commands/s");
+    rig.local(cores(), "");
+    let [xargs, own] = beside_xargs(rig);
     report("xargs -P: the same, with output in any order", 3000.0 / xargs, "commands/s");
-    report(
-        "Fanfold, local mode, as many at once",
-        3000.0 / own,
-        &format!("commands/s, {:.1} × parallel, {:.2} × xargs", seconds / own, xargs / own),
-    );
+    let ratios = format!("commands/s, {:.1} × parallel, {:.2} × xargs", parallel / own, xargs / own);
+    report("Fanfold, local mode, as many at once", 3000.0 / own, &ratios);
+}
+
+pub fn exec_on_a_fleet(rig: &Rig) {
+    let _processes = (rig.fleet(cores(), 0, ""), rig.daemon("worker --allow-exec"));
+    let [xargs, own] = beside_xargs(rig);
+    report("3,000 commands on one worker", 3000.0 / own, &format!("commands/s, {:.2} × xargs", xargs / own));
 }
 
 pub fn calls(rig: &Rig) {

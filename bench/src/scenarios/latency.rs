@@ -20,11 +20,11 @@ pub fn small_run(rig: &Rig) {
     let program = Program::parse(&fan_out(NO_OP)).unwrap();
     let bull = || {
         let mut bull = Bull::start(rig, 32);
-        median_of(1000, || 1000.0 * bull.seconds(3, 0))
+        median_of(300, || 1000.0 * bull.seconds(3, 0))
     };
     let own = |_: &_| {
         let client = rig.client();
-        median_of(1000, || milliseconds(rig, &client, &program))
+        median_of(300, || milliseconds(rig, &client, &program))
     };
     let [bull, own] = medians_of(5, [&bull, &|| rig.on_fleet(32, 2, own)]);
     report("BullMQ, Rust: a three-item flow, median", bull, "ms");

@@ -98,18 +98,31 @@ pub fn small_cap(rig: &Rig) {
     report("Fanfold", own, &format!("items/s, {:.2} × BullMQ", own / bull));
 }
 
+/// The rate of 16 loops that only sleep, for a second. Each timer fires a little late, which counts against everyone.
+fn timers_alone(rig: &Rig, ms: u64) -> f64 {
+    let rounds = 1000 / ms;
+    let sleeper = async |_| {
+        for _ in 0..rounds {
+            futures_timer::Delay::new(std::time::Duration::from_millis(ms)).await;
+        }
+    };
+    (16 * rounds) as f64 / timed(|| rig.runtime.block_on(futures::future::join_all((0..16).map(sleeper)))).0
+}
+
 pub fn slots_in_use(rig: &Rig) {
-    for (ms, count) in [(20, 3200), (200, 480)] {
+    for (ms, count) in [(20, 3200), (200, 320)] {
         let percent = |rate: f64| rate * ms as f64 / 10.0 / 16.0;
         let action = NO_OP.replace("0s", &format!("{ms}ms"));
-        let [bull, own] = medians_of(
+        let [alone, bull, own] = medians_of(
             3,
-            [&|| bull_rate(rig, 16, count, ms), &|| rig.on_fleet(16, 2, |_| rig.rate(1, &action, count))],
+            [&|| timers_alone(rig, ms), &|| bull_rate(rig, 16, count, ms), &|| {
+                rig.on_fleet(16, 2, |_| rig.rate(1, &action, count))
+            }],
         );
         report(
             &format!("Slots in use under a cap of 16, items of {ms} ms"),
             percent(own),
-            &format!("%; BullMQ {:.1}%", percent(bull)),
+            &format!("%; BullMQ {:.1}%; the timers alone {:.1}%", percent(bull), percent(alone)),
         );
     }
 }
