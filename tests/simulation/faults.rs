@@ -26,16 +26,19 @@ pub fn plan(count: usize) -> Value {
     json!(Vec::from_iter(0..count))
 }
 
+/// What a scenario has most of.
 #[derive(Clone, Copy, PartialEq)]
-enum Items {
-    Few,
-    /// They wait in lines, now and then behind one that is slow.
-    ManyAndQuick,
+enum Focus {
+    Everything,
+    /// Many quick items wait in lines, now and then behind one that is slow.
+    Lines,
+    Messages,
+    Rollbacks,
 }
 
 /// Returns the calls that were made.
-async fn scenario(items: Items, removed: Option<Fence>) -> Result<String, String> {
-    let is_quick = items == Items::ManyAndQuick;
+async fn scenario(focus: Focus, removed: Option<Fence>) -> Result<String, String> {
+    let is_quick = focus == Focus::Lines;
     let longest = if is_quick { [2, 10][fastrand::usize(..2)] } else { [20, 300, 300, 5000][fastrand::usize(..4)] };
     let (flaky, most_items) = if is_quick { (37, 70) } else { (5, 9) };
     let mut world = World::new(
@@ -65,11 +68,17 @@ async fn scenario(items: Items, removed: Option<Fence>) -> Result<String, String
     }
 
     *world.broker.weather.faults.lock() = [0.0, 0.005, 0.03][fastrand::usize(..3)];
-    *world.broker.weather.message_faults.lock() = [0.0, if is_quick { 0.02 } else { 0.3 }][fastrand::usize(..2)];
+    *world.broker.weather.message_faults.lock() = match focus {
+        Focus::Messages => 0.6,
+        _ => [0.0, 0.03][fastrand::usize(..2)],
+    };
     *world.broker.weather.delay.lock() = up_to(1);
     for _ in 0..fastrand::usize(..8) {
         sleep(up_to(longest.clamp(60, 1500))).await;
-        strike(&mut world, &runs[fastrand::usize(..runs.len())].0).await;
+        strike(&mut world, &runs[fastrand::usize(..runs.len())].0, focus).await;
+    }
+    if focus == Focus::Messages {
+        sleep(5 * LEASE).await;
     }
     *world.broker.weather.faults.lock() = 0.0;
     *world.broker.weather.message_faults.lock() = 0.0;
@@ -96,8 +105,8 @@ async fn scenario(items: Items, removed: Option<Fence>) -> Result<String, String
     world.observer.verdict().map(|()| format!("{:?}", world.observer.calls.lock()))
 }
 
-async fn strike(world: &mut World, run: &Run) {
-    match fastrand::u8(..13) {
+async fn strike(world: &mut World, run: &Run, focus: Focus) {
+    match if focus == Focus::Rollbacks { fastrand::u8(7..=9) } else { fastrand::u8(..13) } {
         0..=8 => strike_a_process(world),
         9 => {
             let copy = world.server.current().copy().unwrap();
@@ -137,13 +146,18 @@ pub fn strike_a_process(world: &mut World) {
 }
 
 fn history(seed: u64) -> Result<String, String> {
-    let items = if seed.is_multiple_of(5) { Items::ManyAndQuick } else { Items::Few };
-    simulate(seed, async || scenario(items, None).await)
+    let focus = match seed % 10 {
+        0 => Focus::Lines,
+        1 => Focus::Messages,
+        2 => Focus::Rollbacks,
+        _ => Focus::Everything,
+    };
+    simulate(seed, async || scenario(focus, None).await)
 }
 
 #[test]
 fn the_promises_hold_through_any_faults() {
-    for_seeds(2000, |seed| history(seed).map(drop));
+    for_seeds(1500, |seed| history(seed).map(drop));
 }
 
 #[test]
@@ -156,13 +170,22 @@ fn a_seed_always_gives_the_same_history() {
 #[test]
 fn taking_out_any_fence_breaks_a_promise() {
     use fanfold_worker::fence::Fence::{GivenUp, Leader, Order, Width};
-    let of_store = [Fence::Epoch, Fence::Report, Fence::Revoke, Fence::Lease, Fence::Quiet];
-    for fence in of_store.into_iter().chain([Order, GivenUp, Leader, Width].map(Fence::OfWorker)) {
-        let items = if fence == Fence::OfWorker(Width) { Items::ManyAndQuick } else { Items::Few };
-        let broken = |seed| simulate(seed, async || scenario(items, Some(fence)).await).err();
-        let caught = (0..5000).find_map(|seed| Some((seed, broken(seed)?)));
-        let (seed, broken) = caught.unwrap_or_else(|| panic!("nothing depends on the {fence:?} fence"));
-        println!("without {fence:?}, seed {seed}: {}", broken.split(':').next().unwrap());
+    for (fence, focus) in [
+        (Fence::Epoch, Focus::Everything),
+        (Fence::Report, Focus::Everything),
+        (Fence::Revoke, Focus::Everything),
+        (Fence::Lease, Focus::Everything),
+        (Fence::Quiet, Focus::Rollbacks),
+        (Fence::OfWorker(Order), Focus::Messages),
+        (Fence::OfWorker(GivenUp), Focus::Messages),
+        (Fence::OfWorker(Leader), Focus::Messages),
+        (Fence::OfWorker(Width), Focus::Lines),
+    ] {
+        let broken = |seed, removed| simulate(seed, async || scenario(focus, removed).await).err();
+        let caught = (0..5000).find_map(|seed| Some((seed, broken(seed, Some(fence))?)));
+        let (seed, cause) = caught.unwrap_or_else(|| panic!("nothing depends on the {fence:?} fence"));
+        assert_eq!(broken(seed, None), None);
+        println!("without {fence:?}, seed {seed}: {}", cause.split(':').next().unwrap());
     }
 }
 

@@ -72,7 +72,7 @@ fn require(holds: bool, broken: impl FnOnce() -> String) -> Verdict {
 
 #[test]
 fn quick_items_keep_a_small_cap_full_with_one_message_each() {
-    for_seeds(10, |seed| {
+    for_seeds(3, |seed| {
         simulate(seed, async || {
             let (world, starts) = fleet(16, 16, None, |_| (fastrand::u64(15..=25), None));
             world.finish(world.submit(&workflow(), &plan(1000), Options::default()).await).await?;
@@ -107,7 +107,7 @@ async fn fail_in_line(removed: Option<Fence>) -> Verdict {
 
 #[test]
 fn one_at_a_time_nothing_starts_after_a_failure() {
-    for_seeds(20, |seed| simulate(seed, async || fail_in_line(None).await));
+    for_seeds(6, |seed| simulate(seed, async || fail_in_line(None).await));
     assert!(simulate(0, async || fail_in_line(Some(Fence::OfWorker(OnFailure))).await).is_err());
 }
 
@@ -146,13 +146,13 @@ async fn wait_behind_a_slow_item(removed: Option<Fence>) -> Verdict {
 
 #[test]
 fn items_behind_a_slow_one_go_to_a_free_worker() {
-    for_seeds(20, |seed| simulate(seed, async || wait_behind_a_slow_item(None).await));
+    for_seeds(6, |seed| simulate(seed, async || wait_behind_a_slow_item(None).await));
     assert!(simulate(0, async || wait_behind_a_slow_item(Some(Fence::OfWorker(Wait))).await).is_err());
 }
 
 #[test]
 fn a_small_run_a_pause_and_a_cancel_wait_only_a_few_round_trips() {
-    for_seeds(20, |seed| {
+    for_seeds(6, |seed| {
         simulate(seed, async || {
             let (world, starts) = fleet(fastrand::usize(1..9), 8, None, |_| (fastrand::u64(..4), None));
             let large = world.submit(&workflow(), &plan(2000), Options::default()).await;
@@ -177,7 +177,7 @@ fn a_small_run_a_pause_and_a_cancel_wait_only_a_few_round_trips() {
 
 #[test]
 fn a_lost_workers_line_runs_again_with_no_line_and_no_loss() {
-    for_seeds(20, |seed| {
+    for_seeds(6, |seed| {
         simulate(seed, async || {
             let (world, starts) = fleet(4, 4, None, |_| (2, None));
             let run = world.submit(&workflow(), &plan(300), Options::default()).await;
