@@ -204,6 +204,22 @@ fn an_item_that_runs_for_hours_runs_once_and_takes_one_slot() {
     verdict.unwrap();
 }
 
+#[test]
+fn a_worker_that_has_not_heard_that_it_joined_is_sent_nothing() {
+    let verdict: Verdict = simulate(0, async || {
+        let mut world = World::new(1, None, Arc::new(|_, _| (Duration::ZERO, None)));
+        world.add_orchestrator();
+        world.add_worker(1);
+        *world.workers[0].0.loses_renewals.lock() = true;
+        let run = world.submit(WORKFLOW, &plan(1), Options::default()).await;
+        sleep(5 * LEASE).await;
+        assert_eq!(*world.broker.published.lock(), 0);
+        *world.workers[0].0.loses_renewals.lock() = false;
+        world.finish(run).await.map(|(run, _)| assert_eq!(run.status.state, State::Succeeded))
+    });
+    verdict.unwrap();
+}
+
 /// One of two workers is cut off before a run begins, and is sent half of its calls.
 async fn pay_through_a_partition(removed: Option<Fence>) -> Verdict {
     let mut world = World::new(4, removed, Arc::new(|_, _| (Duration::from_millis(200), None)));

@@ -39,6 +39,8 @@ pub struct Link {
     weather: Weather,
     cut_until: Arc<Mutex<Instant>>,
     store_cut_until: Arc<Mutex<Instant>>,
+    /// Whether heartbeats arrive, and their answers do not.
+    pub loses_renewals: Arc<Mutex<bool>>,
     pub crashed: CancellationToken,
 }
 
@@ -48,6 +50,7 @@ impl Link {
             weather: weather.clone(),
             cut_until: Arc::new(Mutex::new(Instant::now())),
             store_cut_until: Arc::new(Mutex::new(Instant::now())),
+            loses_renewals: Default::default(),
             crashed: CancellationToken::new(),
         }
     }

@@ -195,6 +195,9 @@ impl KeptRuns for SimulatedStore {
 impl WorkerStore for SimulatedStore {
     async fn heartbeat(&self, beat: &Heartbeat) -> Result<HeartbeatReply> {
         let reply = remote!(self, server, [beat], server.current().heartbeat(&beat).await);
+        if *self.link.loses_renewals.lock() {
+            return Err(StoreError::Unavailable("lost".into()));
+        }
         let mut last_renewal = self.last_renewal.lock();
         match (reply, &*last_renewal) {
             (Err(_), Some(last)) if self.server.lacks(Fence::Lease) => Ok(last.clone()),

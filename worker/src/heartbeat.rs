@@ -58,7 +58,13 @@ async fn beat_and_wait(
     let ends_by_wall_clock = Some(SystemTime::now() + lease);
     session.lease.send_modify(|lease| lease.sent += 1);
     let held = session.held();
-    let beat = Heartbeat { worker: session.id, lease, joining, registration: session.registration() };
+    let mut registration = session.registration();
+    // A worker that had no answer joins again, even if its lease has lapsed meanwhile. It must own nothing until then,
+    // or it could run items that have been revoked.
+    if registration.mailbox.take_if(|_| joining).is_some() {
+        session.beat.notify_one();
+    }
+    let beat = Heartbeat { worker: session.id, lease, joining, registration };
     match session.worker.store.heartbeat(&beat).await {
         Ok(HeartbeatReply::Lapsed) => return false,
         Ok(HeartbeatReply::Renewed { leader, to_run, to_stop }) => {
