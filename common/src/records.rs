@@ -173,6 +173,20 @@ impl Workers {
     }
 }
 
+/// The bytes that a store with a limit uses, and may use.
+#[derive(Clone, Copy, Debug)]
+pub struct StoreMemory {
+    pub used: usize,
+    pub most: usize,
+}
+
+impl StoreMemory {
+    /// The last fifth is kept for the runs that are under way.
+    pub fn takes_new_runs(self) -> bool {
+        self.used < self.most / 5 * 4
+    }
+}
+
 /// Why a leader takes tokens away from their owner.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Grounds {
@@ -226,6 +240,23 @@ pub struct QueueRecord {
     pub has_answered: bool,
     #[serde(default)]
     pub found: FoundLimit,
+    /// What its writer's clock said.
+    #[serde(default)]
+    pub written_ms: Millis,
+}
+
+impl QueueRecord {
+    /// A writer whose clock was ahead of `now` must not hold the queue for longer than it meant to.
+    pub fn as_of(self, now: Millis) -> Self {
+        let earlier = |at: Millis| at.saturating_sub(self.written_ms.saturating_sub(now));
+        Self {
+            throttled_until: earlier(self.throttled_until),
+            requests_until: earlier(self.requests_until),
+            tokens_until: earlier(self.tokens_until),
+            outage: self.outage.map(|outage| Outage { next_probe_ms: earlier(outage.next_probe_ms), ..outage }),
+            ..self
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

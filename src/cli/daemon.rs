@@ -24,6 +24,7 @@ use super::{Exit, background};
 
 pub async fn orchestrator(listen: ListenArgs, config: Config) -> Result<Exit> {
     let store = fleet::store(&config).await?;
+    store.check_permissions().await?;
     let queue = fleet::queue(&config).await?;
     let registry = Registry::new();
     let shutdown = CancellationToken::new();
@@ -67,6 +68,7 @@ pub async fn worker(WorkerArgs { slots, allow_exec, listen }: WorkerArgs, config
         return Err(error.into());
     }
     let store = fleet::store(&config).await?;
+    store.check_permissions().await?;
     let queue = fleet::queue(&config).await?;
     let registry = Registry::new();
     let shutdown = Shutdown::default();

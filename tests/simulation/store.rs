@@ -241,6 +241,10 @@ impl FleetStore for SimulatedStore {
         self.server.current().snapshot().await
     }
 
+    async fn memory(&self) -> Result<Option<StoreMemory>> {
+        self.server.current().memory().await
+    }
+
     async fn set_cap(&self, cap: Option<NonZeroU32>) -> Result<()> {
         self.server.current().set_cap(cap).await
     }

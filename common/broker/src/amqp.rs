@@ -3,6 +3,7 @@
 //! connection whole.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use fanfold_common::ids::MailboxId;
@@ -13,11 +14,12 @@ use futures::{FutureExt, StreamExt};
 use lapin::options::{BasicConsumeOptions, BasicPublishOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 use lapin::{BasicProperties, Channel, Connection, Consumer};
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, OnceCell};
 
-use super::{Broker, Envelope, Queue, Result, Subscription};
+use super::{Broker, Envelope, Queue, QueueError, Result, Subscription};
 
 const MESSAGES_PER_READ: usize = 1024;
+const ALARM_POLL: Duration = Duration::from_millis(50);
 const TRACE_HEADER: &str = "traceparent";
 
 pub struct AmqpQueue {
@@ -30,6 +32,8 @@ pub struct AmqpQueue {
 struct Session {
     connection: Connection,
     publishing: Channel,
+    /// Set once the broker has let it publish.
+    is_permitted: OnceCell<()>,
 }
 
 impl AmqpQueue {
@@ -46,7 +50,19 @@ impl AmqpQueue {
         }
         let connection = self.broker.connect().await?;
         let publishing = self.broker.answer(connection.create_channel()).await?;
-        Ok(current.insert(Arc::new(Session { connection, publishing })).clone())
+        Ok(current.insert(Arc::new(Session { connection, publishing, is_permitted: OnceCell::new() })).clone())
+    }
+
+    /// Publishing has no answer, so a user who may not publish would only lose one channel after another. This sends a
+    /// message to nobody, and then a request that the broker answers only if it has taken the message.
+    async fn try_publishing(&self, channel: &Channel) -> Result<()> {
+        let nobody = self.name(MailboxId::random())?;
+        let trial = async {
+            channel.basic_publish(Default::default(), nobody, Default::default(), &[], Default::default()).await?;
+            channel.basic_qos(0, Default::default()).await
+        };
+        let remedy = "check that its user may write to `amq.default`";
+        self.broker.answer(trial).await.map_err(|error| QueueError(format!("{error}; {remedy}")))
     }
 
     /// The namespace is checked to be short when the configuration is read.
@@ -58,9 +74,18 @@ impl AmqpQueue {
 #[async_trait]
 impl Queue for AmqpQueue {
     async fn check(&self) -> Result<()> {
-        match self.session().await?.connection.status().blocked() {
-            true => Err(self.broker.error("a memory or disk alarm blocks publishing")),
-            false => Ok(()),
+        let session = self.session().await?;
+        let blocked = async {
+            while !session.connection.status().blocked() {
+                tokio::time::sleep(ALARM_POLL).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            () = blocked => Err(self.broker.error("a memory or disk alarm blocks publishing")),
+            permitted = session.is_permitted.get_or_try_init(|| self.try_publishing(&session.publishing)) => {
+                permitted.copied()
+            }
         }
     }
 

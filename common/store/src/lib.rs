@@ -15,7 +15,7 @@ use async_trait::async_trait;
 use fanfold_common::ids::{CandidateId, Digest, Path, RunId, RunKey, Series, Token, WorkerId};
 use fanfold_common::records::{
     AttemptReport, Commit, Cursor, FleetSnapshot, Grounds, Heartbeat, HeartbeatReply, Notice, Recovered, Reply,
-    Submitted, Workers,
+    StoreMemory, Submitted, Workers,
 };
 use fanfold_common::run::{Bundle, Controls, Page, RowResult, Run, Spec};
 use fanfold_common::slot::Slot;
@@ -35,7 +35,9 @@ pub enum StoreError {
     #[error("{0}")]
     Refused(String),
     /// A script met data that it cannot work with. Part of it may have run, and repeating it will not help.
-    #[error("Redis could not run one of Fanfold's scripts ({0}); check that nothing else writes to its keys")]
+    #[error(
+        "Redis could not run one of Fanfold's scripts ({0}); check its ACL, and that nothing else writes to its keys"
+    )]
     Script(String),
     #[error("another orchestrator leads now")]
     Deposed,
@@ -123,6 +125,8 @@ pub trait FleetStore: Send + Sync {
     async fn lead(&self, candidate: CandidateId, lease: Duration) -> Result<Option<Box<dyn LeaderSession>>>;
     async fn has_leader(&self) -> Result<bool>;
     async fn snapshot(&self) -> Result<FleetSnapshot>;
+    /// Absent if the store has no limit.
+    async fn memory(&self) -> Result<Option<StoreMemory>>;
     async fn set_cap(&self, cap: Option<NonZeroU32>) -> Result<()>;
 }
 

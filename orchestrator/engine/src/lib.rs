@@ -170,7 +170,9 @@ impl Engine {
     }
 
     pub fn inherit_queues(&mut self, queues: Vec<QueueRecord>) {
-        queues.iter().for_each(|record| self.context.scheduler.queue_state(&record.queue).inherit(record));
+        for record in queues.iter().map(|record| record.clone().as_of(self.context.now)) {
+            self.context.scheduler.queue_state(&record.queue).inherit(&record);
+        }
         self.stored_queues = queues;
     }
 
@@ -369,7 +371,7 @@ impl Engine {
         let Context { commit, messages, observations, scheduler, now, .. } = &mut self.context;
         let queues = scheduler.records(*now);
         if queues != self.stored_queues {
-            commit.queues = Some(queues.clone());
+            commit.queues = Some(queues.iter().map(|it| QueueRecord { written_ms: *now, ..it.clone() }).collect());
             self.stored_queues = queues;
         }
         Turn {

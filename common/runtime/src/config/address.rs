@@ -1,4 +1,5 @@
 use std::fmt;
+use std::ops::Deref;
 use std::str::FromStr;
 
 use serde::Deserialize;
@@ -56,5 +57,56 @@ impl fmt::Display for Address {
 impl fmt::Debug for Address {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         fmt::Display::fmt(self, f)
+    }
+}
+
+/// The nodes of one cluster, of which there is at least one. It is written as a list, or as one text with commas.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "Written")]
+pub struct Addresses(Vec<Address>);
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "a URL, or a list of URLs")]
+enum Written {
+    Text(String),
+    List(Vec<String>),
+}
+
+impl Deref for Addresses {
+    type Target = [Address];
+
+    fn deref(&self) -> &[Address] {
+        &self.0
+    }
+}
+
+impl FromStr for Addresses {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        // A password may hold a comma, so only one that a scheme follows begins another URL.
+        let begins_url = |piece: &str| {
+            piece.trim_start().split_once("://").is_some_and(|(scheme, _)| scheme.chars().all(char::is_alphabetic))
+        };
+        let pieces = Vec::from_iter(text.split(','));
+        Written::List(pieces.chunk_by(|_, next| !begins_url(next)).map(|url| url.join(",")).collect()).try_into()
+    }
+}
+
+impl TryFrom<Written> for Addresses {
+    type Error = String;
+
+    fn try_from(written: Written) -> Result<Self, String> {
+        match written {
+            Written::Text(text) => text.parse(),
+            Written::List(urls) if urls.is_empty() => Err("the list has no URL".into()),
+            Written::List(urls) => urls.iter().map(|url| url.parse()).collect::<Result<_, _>>().map(Self),
+        }
+    }
+}
+
+impl fmt::Display for Addresses {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&Vec::from_iter(self.iter().map(Address::to_string)).join(", "))
     }
 }

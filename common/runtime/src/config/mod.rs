@@ -16,7 +16,7 @@ use fanfold_common::records::Offer;
 use indexmap::IndexMap;
 use serde::Deserialize;
 
-pub use self::address::Address;
+pub use self::address::{Address, Addresses};
 pub use self::service::{Handler, Provider, Service, Setting, names_a_secret};
 
 const DEFAULT_FILE: &str = "fanfold.toml";
@@ -31,10 +31,10 @@ pub struct Config {
     /// The file that was named in place of `fanfold.toml`.
     #[serde(skip)]
     pub file: Option<PathBuf>,
-    pub redis_url: Option<Address>,
+    pub redis_url: Option<Addresses>,
     /// With these, the host in `redis_url` is the name of the primary that they watch.
     pub redis_sentinels: Vec<Address>,
-    pub amqp_url: Option<Address>,
+    pub amqp_url: Option<Addresses>,
     /// A PEM file of the certificate authorities that sign the two servers' certificates.
     pub tls_ca_file: Option<PathBuf>,
     pub namespace: String,
@@ -157,10 +157,10 @@ impl Config {
         if self.lease < SHORTEST_LEASE {
             return Err(format!("`lease` must be at least {SHORTEST_LEASE:?}; the default is 15s"));
         }
-        for address in self.redis_url.iter().chain(&self.redis_sentinels) {
+        for address in self.redis_url.iter().flat_map(|all| all.iter()).chain(&self.redis_sentinels) {
             address.expect_scheme("redis_url", &["redis", "rediss", "valkey", "valkeys"])?;
         }
-        if let Some(address) = &self.amqp_url {
+        for address in self.amqp_url.iter().flat_map(|all| all.iter()) {
             address.expect_scheme("amqp_url", &["amqp", "amqps"])?;
         }
         for name in self.services.keys().chain(self.providers.keys()).chain(self.handlers.keys()) {
@@ -328,6 +328,17 @@ mod tests {
             .unwrap()
             .providers["default"];
         assert_eq!((&written.api_key_env, written.max_tokens_field()), (&None, "max_tokens"));
+    }
+
+    #[test]
+    fn a_clusters_nodes_are_a_list_or_one_text_whose_passwords_may_hold_commas() {
+        for config in [
+            load("amqp_url = ['amqp://u:a,b@one:1', 'amqp://two:2']", &[]),
+            load("", &[("FANFOLD_AMQP_URL", "amqp://u:a,b@one:1, amqp://two:2")]),
+        ] {
+            let nodes = config.unwrap().amqp_url.unwrap();
+            assert_eq!((nodes.to_string(), nodes[0].expose().password()), ("one:1, two:2".into(), Some("a,b")));
+        }
     }
 
     #[test]

@@ -9,6 +9,8 @@ pub struct Keys {
     pub leader: String,
     /// Hash: which Redis process the last leader saw, and until when admissions wait after it changed.
     pub server: String,
+    /// Hash: the time by which workers' leases run.
+    pub clock: String,
     /// Stream of notices for the leader.
     pub inbox: String,
     /// Hash of cohorts of admissions. Only the leader writes it.
@@ -54,6 +56,7 @@ impl Keys {
         Self {
             leader: key("leader"),
             server: key("server"),
+            clock: key("clock"),
             inbox: key("inbox"),
             admissions: key("admissions"),
             owners: key("holders"),

@@ -1,10 +1,13 @@
 //! The fleet's store.
 
+mod cluster;
 mod cohorts;
 mod inbox;
 mod kept;
 mod keys;
 mod link;
+mod memory;
+mod permissions;
 mod script;
 mod server;
 mod session;
@@ -19,19 +22,21 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use fanfold_common::ids::{CandidateId, Digest, Epoch, Path, RunId, RunKey, Token, WorkerId};
-use fanfold_common::records::{AttemptReport, FleetSnapshot, Heartbeat, HeartbeatReply, Reply, Submitted};
+use fanfold_common::records::{AttemptReport, FleetSnapshot, Heartbeat, HeartbeatReply, Reply, StoreMemory, Submitted};
 use fanfold_common::run::{Bundle, Controls, Page, RowResult, Run, Spec, Upload};
 use fanfold_common::slot::Slot;
 use fanfold_common::time::millis;
 use fanfold_common::{Json, encode};
 use fanfold_runtime::backoff::until_answered;
 use fanfold_runtime::clock::Clock;
-use fanfold_runtime::config::{Address, Config};
+use fanfold_runtime::config::{Addresses, Config};
 use futures::StreamExt;
+use parking_lot::Mutex;
 use redis::{Cmd, InfoDict, ToRedisArgs, cmd};
 use rustc_hash::FxHashSet;
 use serde::de::DeserializeOwned;
 use tokio::sync::OnceCell;
+use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use self::cohorts::read_cohort;
@@ -50,7 +55,7 @@ use crate::{
 const UPLOAD_EXPIRY: Duration = Duration::from_secs(3600);
 /// Long enough for the largest input or result to cross the network.
 const SHORTEST_DATA_TIMEOUT: Duration = Duration::from_secs(10);
-const SENTINEL_POLL: Duration = Duration::from_millis(500);
+const PRIMARY_POLL: Duration = Duration::from_millis(500);
 const EVENT_CHUNKS_PER_READ: usize = 256;
 
 pub struct RedisStore {
@@ -62,44 +67,45 @@ pub struct RedisStore {
     notifier: Notifier,
     run_subscriber: OnceCell<AbortOnDropHandle<()>>,
     stop_subscriber: OnceCell<AbortOnDropHandle<()>>,
-    _sentinel_watch: Option<AbortOnDropHandle<()>>,
+    _primary_watch: Option<AbortOnDropHandle<()>>,
+    /// Until then the server is taken to have no `maxmemory`.
+    unlimited_until: Mutex<Option<Instant>>,
     /// Once this is set, an empty namespace means that Redis has lost it.
     seen_in_use: AtomicBool,
 }
 
 impl RedisStore {
-    pub async fn connect(address: &Address, config: &Config) -> Result<Self> {
-        let server = Arc::new(Server::new(address, config)?);
+    pub async fn connect(addresses: &Addresses, config: &Config) -> Result<Self> {
+        let server = Arc::new(Server::new(addresses, config)?);
+        let keys = Arc::new(Keys::new(&config.namespace));
         let data = Arc::new(Link::new(&server, data_timeout(config.lease)));
         let leases = Arc::new(Link::new(&server, config.lease / 3));
-        server.check(&data.query(&cmd("INFO")).await?)?;
-        let watch = server.has_sentinels().then(|| follow_failovers(server.clone(), [data.clone(), leases.clone()]));
-        Ok(Self {
+        let read_info = async || data.query::<InfoDict>(&cmd("INFO")).await;
+        let of_one = if addresses.len() == 1 { Some(read_info().await?) } else { None };
+        let info = match of_one.filter(|info| info.get("cluster_enabled") != Some(1)) {
+            Some(info) => info,
+            None => {
+                server.join_cluster(&keys.leader).await?;
+                data.follow(&server.locate().await?).await;
+                read_info().await?
+            }
+        };
+        server.check(&info)?;
+        let watch = server.can_fail_over().then(|| follow_failovers(server.clone(), [data.clone(), leases.clone()]));
+        let store = Self {
             server,
-            keys: Arc::new(Keys::new(&config.namespace)),
+            keys,
             data,
             leases,
             notifier: Notifier::default(),
             run_subscriber: OnceCell::new(),
             stop_subscriber: OnceCell::new(),
-            _sentinel_watch: watch.map(|watch| AbortOnDropHandle::new(tokio::spawn(watch))),
+            _primary_watch: watch.map(|watch| AbortOnDropHandle::new(tokio::spawn(watch))),
+            unlimited_until: Mutex::default(),
             seen_in_use: AtomicBool::new(false),
-        })
-    }
-
-    /// How the server stands: in a few words, or what an operator should mend.
-    pub async fn condition(&self) -> Result<std::result::Result<String, String>> {
-        let info: InfoDict = self.data.query(&cmd("INFO")).await?;
-        let number = |name| info.get::<u64>(name).unwrap_or(0);
-        let used = number("used_memory") >> 20;
-        let most = number("maxmemory") >> 20;
-        Ok(if number("aof_enabled") == 0 {
-            Err("a restart would lose results; set `appendonly yes`".into())
-        } else if number("maxmemory") > 0 && used * 5 >= most * 4 {
-            Err(format!("it uses {used} of its {most} MiB, so it takes no new run; delete runs or raise `maxmemory`"))
-        } else {
-            Ok(format!("append-only, no eviction, {used} MiB in use"))
-        })
+        };
+        store.note_memory(&info);
+        Ok(store)
     }
 
     /// Lists an upload until it is submitted or discarded.
@@ -167,10 +173,10 @@ fn data_timeout(lease: Duration) -> Duration {
     lease.max(SHORTEST_DATA_TIMEOUT)
 }
 
-/// A replaced primary goes on taking writes until Sentinel demotes it, and all of them are then lost.
+/// A replaced primary goes on taking writes until it is demoted, and all of them are then lost.
 async fn follow_failovers(server: Arc<Server>, links: [Arc<Link>; 2]) {
     loop {
-        tokio::time::sleep(SENTINEL_POLL).await;
+        tokio::time::sleep(PRIMARY_POLL).await;
         if let Ok(primary) = server.locate().await {
             futures::future::join_all(links.iter().map(|link| link.follow(&primary))).await;
         }
@@ -181,7 +187,7 @@ fn accepted(reply: &str) -> Result<Submitted> {
     let refusal = match reply {
         "ok" => return Ok(Submitted::Created),
         "taken" => return Ok(Submitted::IdTaken),
-        "full" => "Redis is near its `maxmemory`, so it takes no new run; delete old runs or raise the limit",
+        "full" => return Err(memory::full()),
         "incomplete" => "Redis lost part of the input while it was being sent; nothing ran, so submit it again",
         other => return Err(StoreError::Unreadable(format!("the reply {other:?}"))),
     };
@@ -217,6 +223,7 @@ impl Notifications for RedisStore {
 impl RunWriter for RedisStore {
     async fn upload(&self, run: RunKey, first: usize, rows: &[Json]) -> Result<()> {
         for (chunk, first) in rows.chunks(CHUNK).zip((first..).step_by(CHUNK)) {
+            self.expect_room().await?;
             let mut call = script::UPLOAD.on(&[&self.keys.inputs(run)]);
             call.arg((first, millis(UPLOAD_EXPIRY), texts(chunk)));
             accepted(&self.data.call::<String>(&call).await?)?;
@@ -226,12 +233,13 @@ impl RunWriter for RedisStore {
 
     async fn cache(&self, run: RunKey, results: &[(Digest, Json)]) -> Result<()> {
         for chunk in results.chunks(CHUNK) {
+            self.expect_room().await?;
             let mut call = script::CACHE.on(&[&self.keys.cache(run)]);
             call.arg((
                 millis(UPLOAD_EXPIRY),
                 Vec::from_iter(chunk.iter().map(|(key, json)| (key.to_string(), json.get()))),
             ));
-            accepted(&self.data.call::<String>(&call).await?)?;
+            self.data.call::<()>(&call).await?;
         }
         Ok(())
     }
@@ -250,7 +258,7 @@ impl RunWriter for RedisStore {
         let mut call =
             script::SUBMIT.on(&[&data[0], &data[1], &data[2], &data[3], &keys.runs, &keys.inbox, &keys.uploads]);
         call.arg((spec.id.as_str(), spec.key.to_string(), controls.revision, encode(spec), encode(controls)));
-        call.arg((spec.listing(), bundle.get(), spec.rows - last.len(), texts(last)));
+        call.arg((spec.listing(), bundle.get(), spec.rows - last.len(), self.has_room().await?, texts(last)));
         accepted(&self.data.call::<String>(&call).await?)
     }
 
@@ -342,8 +350,15 @@ impl RunReader for RedisStore {
 impl WorkerStore for RedisStore {
     async fn heartbeat(&self, beat: &Heartbeat) -> Result<HeartbeatReply> {
         let keys = &self.keys;
-        let mut call =
-            script::HEARTBEAT.on(&[&keys.leases, &keys.offers, &keys.owners, &keys.to_stop, &keys.inbox, &keys.leader]);
+        let mut call = script::HEARTBEAT.on(&[
+            &keys.leases,
+            &keys.offers,
+            &keys.owners,
+            &keys.to_stop,
+            &keys.inbox,
+            &keys.leader,
+            &keys.clock,
+        ]);
         call.arg((Id(beat.worker.hex()), millis(beat.lease), beat.joining, encode(&beat.registration)));
         Ok(match self.leases.call(&call).await? {
             Some((leader, to_run, to_stop)) => HeartbeatReply::Renewed {
@@ -357,7 +372,7 @@ impl WorkerStore for RedisStore {
 
     async fn leave(&self, worker: WorkerId) -> Result<()> {
         let keys = &self.keys;
-        let mut call = script::LEAVE.on(&[&keys.leases, &keys.offers, &keys.departed, &keys.inbox]);
+        let mut call = script::LEAVE.on(&[&keys.leases, &keys.offers, &keys.departed, &keys.inbox, &keys.clock]);
         self.leases.call(call.arg((Id(worker.hex()), millis(DEPARTURES_KEPT)))).await
     }
 
@@ -396,6 +411,10 @@ impl FleetStore for RedisStore {
             cohorts.iter().flat_map(|stored| read_cohort(stored)).filter(|(token, _)| held.contains(token));
         let admissions = admissions.filter_map(|(token, admission)| Some((token, admission.ok()?))).collect();
         Ok(FleetSnapshot { workers, admissions })
+    }
+
+    async fn memory(&self) -> Result<Option<StoreMemory>> {
+        self.read_memory().await
     }
 
     async fn set_cap(&self, cap: Option<NonZeroU32>) -> Result<()> {

@@ -42,6 +42,7 @@ scripts! {
     LEAD = "lead.lua",
     RECOVER = "recover.lua",
     WORKERS = "workers.lua",
+    PERMISSIONS = "permissions.lua",
     FENCED = "fenced.lua",
 }
 
@@ -52,9 +53,11 @@ pub struct Call {
 }
 
 impl Script {
+    /// A key that never exists is added. While a cluster moves the slot, Redis refuses any script that lacks one of its
+    /// keys, so none can run with only some of its data at hand.
     pub fn on(&'static self, keys: &[&String]) -> Call {
         let mut command = redis::cmd("EVALSHA");
-        command.arg(&*self.hash).arg(keys.len()).arg(keys);
+        command.arg(&*self.hash).arg(keys.len() + 1).arg(keys).arg(format!("{} absent", keys[0]));
         Call { script: self, command }
     }
 }

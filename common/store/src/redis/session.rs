@@ -10,14 +10,13 @@ use fanfold_common::records::{AttemptReport, Commit, Cursor, Grounds, Notice, Re
 use fanfold_common::time::{Millis, millis};
 use fanfold_runtime::clock::Clock;
 use parking_lot::Mutex;
-use redis::{ToRedisArgs, cmd};
+use redis::{InfoDict, ToRedisArgs, cmd};
 use rustc_hash::FxHashSet;
-use tokio::sync::OnceCell;
 
 use super::cohorts::{Cohorts, read_cohort};
 use super::inbox::{Entry, read_entry};
 use super::keys::Keys;
-use super::link::Connection;
+use super::link::{Connection, Link};
 use super::script::{CHUNK, Call, Id};
 use super::server::Server;
 use super::workers::{read_workers, workers_call};
@@ -36,8 +35,8 @@ pub struct RedisSession {
     lease: Duration,
     was_in_use: bool,
     writes: Connection,
-    /// Opened by its first use, so that it belongs to the thread that renews.
-    renewals: OnceCell<Connection>,
+    /// Opened by its first use, so that it belongs to the thread that renews. It reads nothing, so it may reconnect.
+    renewals: Link,
     inbox: Connection,
     cohorts: Mutex<Cohorts>,
 }
@@ -54,20 +53,10 @@ impl RedisSession {
         let primary = server.locate().await?;
         let open = |timeout| Connection::open(server, primary.clone(), timeout);
         let (writes, inbox) = futures::try_join!(open(data_timeout(lease)), open(data_timeout(lease)))?;
+        let renewals = Link::new(server, lease / 2);
         let server = server.clone();
         let keys = keys.clone();
-        Ok(Self {
-            server,
-            keys,
-            name,
-            series,
-            lease,
-            was_in_use,
-            writes,
-            renewals: Default::default(),
-            inbox,
-            cohorts: Default::default(),
-        })
+        Ok(Self { server, keys, name, series, lease, was_in_use, writes, renewals, inbox, cohorts: Default::default() })
     }
 
     fn fenced(&self) -> Fenced {
@@ -160,8 +149,8 @@ impl Fenced {
     }
 }
 
-async fn call_fenced(connection: &Connection, call: &Call) -> Result<()> {
-    connection.call::<bool>(call).await?.then_some(()).ok_or(StoreError::Deposed)
+fn unless_deposed(is_current: bool) -> Result<()> {
+    is_current.then_some(()).ok_or(StoreError::Deposed)
 }
 
 #[async_trait]
@@ -173,20 +162,22 @@ impl LeaderSession for RedisSession {
     async fn renew(&self) -> Result<()> {
         let mut commands = self.fenced();
         commands.add(("PEXPIRE", &self.keys.leader, millis(self.lease)));
-        let open = || Connection::open(&self.server, self.writes.url.clone(), self.lease / 2);
-        call_fenced(self.renewals.get_or_try_init(open).await?, &commands.call).await
+        unless_deposed(self.renewals.call(&commands.call).await?)
     }
 
     async fn resign(&self) -> Result<()> {
         let mut commands = self.fenced();
         commands.add(("DEL", &self.keys.leader));
-        call_fenced(&self.writes, &commands.call).await
+        unless_deposed(self.renewals.call(&commands.call).await?)
     }
 
     async fn recover(&self) -> Result<Recovered> {
         let keys = &self.keys;
-        let mut call = script::RECOVER.on(&[&keys.leader, &keys.server, &keys.admissions, &keys.active]);
-        let reply = self.writes.call::<Option<_>>(call.arg((&self.name, millis(self.lease), self.was_in_use))).await?;
+        let mut call = script::RECOVER.on(&[&keys.leader, &keys.server, &keys.admissions, &keys.active, &keys.clock]);
+        // Some hosted services forbid `INFO` in scripts.
+        let process: Option<String> = self.writes.query::<InfoDict>(cmd("INFO").arg("server")).await?.get("run_id");
+        call.arg((&self.name, millis(self.lease), self.was_in_use, process.unwrap_or_default()));
+        let reply = self.writes.call::<Option<_>>(&call).await?;
         let (cohorts, runs, quiet_ms): (Vec<Vec<u8>>, _, _) = reply.ok_or(StoreError::Deposed)?;
         let open = self.open_tokens().await?;
         let quiet_for = Duration::from_millis(quiet_ms);
@@ -210,8 +201,8 @@ impl LeaderSession for RedisSession {
     }
 
     async fn workers(&self) -> Result<Workers> {
-        if self.server.has_sentinels() && self.server.locate().await.is_ok_and(|primary| primary != self.writes.url) {
-            return Err(self.server.unavailable("Sentinel has promoted another primary"));
+        if self.server.has_left(&self.writes.url) {
+            return Err(self.server.unavailable("another server has become its primary"));
         }
         read_workers(self.writes.call(&workers_call(&self.keys)).await?)
     }
@@ -234,10 +225,11 @@ impl LeaderSession for RedisSession {
 
     async fn revoke(&self, owner: Option<WorkerId>, grounds: Grounds, reports: &[AttemptReport]) -> Result<()> {
         let keys = &self.keys;
-        let mut call = script::REVOKE.on(&[&keys.leader, &keys.owners, &keys.started, &keys.inbox, &keys.leases]);
+        let mut call =
+            script::REVOKE.on(&[&keys.leader, &keys.owners, &keys.started, &keys.inbox, &keys.leases, &keys.clock]);
         call.arg((&self.name, owner.map(|worker| worker.to_string()).unwrap_or_default()));
         call.arg(grounds == Grounds::Undelivered);
-        call_fenced(&self.writes, call.reports(keys, reports)).await
+        unless_deposed(self.writes.call(call.reports(keys, reports)).await?)
     }
 
     async fn commit(&self, commit: &Commit) -> Result<()> {
@@ -254,7 +246,7 @@ impl LeaderSession for RedisSession {
         }
         commit.queues.iter().for_each(|queues| commands.add(("SET", &keys.queues, encode(queues))));
         commit.runs.iter().for_each(|run| self.add_run(&mut commands, run));
-        call_fenced(&self.writes, &commands.call).await
+        unless_deposed(self.writes.call(&commands.call).await?)
     }
 
     async fn ended_before(&self, before_ms: Millis) -> Result<Vec<RunId>> {

@@ -14,7 +14,15 @@ use crate::{Result, decode};
 type StoredWorkers = (Vec<(String, String)>, Vec<String>, Vec<(String, String)>, Vec<String>, Option<u32>);
 
 pub fn workers_call(keys: &Keys) -> Call {
-    script::WORKERS.on(&[&keys.leases, &keys.offers, &keys.departed, &keys.owners, &keys.started, &keys.cap])
+    script::WORKERS.on(&[
+        &keys.leases,
+        &keys.offers,
+        &keys.departed,
+        &keys.owners,
+        &keys.started,
+        &keys.cap,
+        &keys.clock,
+    ])
 }
 
 pub fn read_workers((live, departed, owners, started, cap): StoredWorkers) -> Result<Workers> {

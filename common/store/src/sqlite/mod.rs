@@ -14,7 +14,9 @@ use std::time::Duration;
 use async_trait::async_trait;
 use fanfold_common::Json;
 use fanfold_common::ids::{CandidateId, Digest, Epoch, Path, RunId, RunKey, Token, WorkerId};
-use fanfold_common::records::{AttemptReport, FleetSnapshot, Heartbeat, HeartbeatReply, Notice, Reply, Submitted};
+use fanfold_common::records::{
+    AttemptReport, FleetSnapshot, Heartbeat, HeartbeatReply, Notice, Reply, StoreMemory, Submitted,
+};
 use fanfold_common::run::{Bundle, Controls, Page, RowResult, Run, Spec};
 use fanfold_common::slot::Slot;
 use parking_lot::Mutex;
@@ -315,6 +317,10 @@ impl FleetStore for SqliteStore {
     async fn snapshot(&self) -> Result<FleetSnapshot> {
         let mut ledger = self.0.ledger.lock();
         Ok(FleetSnapshot { workers: ledger.workers(), admissions: ledger.admissions.clone().into_iter().collect() })
+    }
+
+    async fn memory(&self) -> Result<Option<StoreMemory>> {
+        Ok(None)
     }
 
     async fn set_cap(&self, cap: Option<NonZeroU32>) -> Result<()> {

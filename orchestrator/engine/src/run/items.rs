@@ -104,8 +104,9 @@ impl LiveRun {
     }
 
     fn keep_deadline_of(&mut self, earlier: Attempt, id: NodeId) {
-        if earlier.deadline_ms.is_some() && self.items[id].deadline().is_some() {
-            self.items.set_deadline(id, earlier.deadline_ms);
+        if let Some((stored, afresh)) = earlier.deadline_ms.zip(self.items[id].deadline()) {
+            // The stored one is the later only if the clock that set it was ahead.
+            self.items.set_deadline(id, Some(stored.min(afresh)));
         }
     }
 

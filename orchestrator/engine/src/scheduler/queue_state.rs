@@ -309,6 +309,7 @@ impl QueueState {
             outage,
             has_answered: self.health.has_answered(),
             found,
+            written_ms: 0,
         })
     }
 

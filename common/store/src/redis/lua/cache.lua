@@ -1,8 +1,5 @@
 -- Adds results for a run to reuse. It is not yet submitted, so they expire. A repeat changes nothing.
 -- KEYS: cache
 -- ARGV: the expiry in ms, then keys and results
--- Replies: "ok" | "full"
-if not has_room() then return "full" end
 redis.call("HSET", KEYS[1], unpack(ARGV, 2))
 redis.call("PEXPIRE", KEYS[1], ARGV[1])
-return "ok"

@@ -1,21 +1,20 @@
 #!lua flags=allow-oom
 -- The start of every script. All may run when Redis is full, so that work can still be reported and erased;
--- those that take in new data call has_room() first.
+-- those that take in new data are told whether there is room.
 
-local function now_ms()
+-- The time by which workers' leases run. It follows the server's clock, but never goes back, and skips a gap too long
+-- to be the wait between two heartbeats. So a step of that clock neither ends leases early nor draws them out.
+local function now_ms(clock)
   local time = redis.call("TIME")
-  return time[1] * 1000 + math.floor(time[2] / 1000)
+  local wall = time[1] * 1000 + math.floor(time[2] / 1000)
+  local last_wall, last, longest_gap = unpack(redis.call("HMGET", clock, "wall", "now", "longest_gap"))
+  local now = last and last + math.max(0, math.min(wall - last_wall, tonumber(longest_gap) or math.huge)) or wall
+  redis.call("HSET", clock, "wall", wall, "now", now)
+  return now
 end
 
-local function lease_is_live(leases, worker)
-  return (tonumber(redis.call("ZSCORE", leases, worker)) or 0) > now_ms()
-end
-
--- The last fifth of `maxmemory` is kept for the results of runs that are under way.
-local function has_room()
-  local info = redis.call("INFO", "memory")
-  local most = tonumber(string.match(info, "\nmaxmemory:(%d+)"))
-  return most == 0 or tonumber(string.match(info, "\nused_memory:(%d+)")) < most * 0.8
+local function lease_is_live(leases, worker, now)
+  return (tonumber(redis.call("ZSCORE", leases, worker)) or 0) > now
 end
 
 -- Reports what `owner` still owns, from ARGV[first] on. The reports come in sections, one for each page:

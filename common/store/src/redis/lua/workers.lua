@@ -1,13 +1,14 @@
 -- Forgets the workers whose leases have run out, and lists the rest and who owns what.
--- KEYS: leases, offers, departed, owners, started, cap
+-- KEYS: leases, offers, departed, owners, started, cap, clock
 -- Replies: {registrations, workers that have left, owners, tokens that have started, the live cap or nil}
-local leases, offers, departed, owners, started, cap = unpack(KEYS)
+local leases, offers, departed, owners, started, cap, clock = unpack(KEYS)
 
-for _, worker in ipairs(redis.call("ZRANGE", leases, 0, now_ms(), "BYSCORE")) do
+local now = now_ms(clock)
+for _, worker in ipairs(redis.call("ZRANGE", leases, 0, now, "BYSCORE")) do
   redis.call("ZREM", leases, worker)
   redis.call("HDEL", offers, worker)
 end
-redis.call("ZREMRANGEBYSCORE", departed, 0, now_ms())
+redis.call("ZREMRANGEBYSCORE", departed, 0, now)
 local left = redis.call("ZRANGE", departed, 0, -1)
 local registrations, owned = redis.call("HGETALL", offers), redis.call("HGETALL", owners)
 return {registrations, left, owned, redis.call("SMEMBERS", started), redis.call("GET", cap)}
