@@ -15,12 +15,17 @@ pub const ITEM_BYTES: usize = 8 * MIB;
 pub const ITEMS: usize = 1_000_000;
 /// The steps and fan-out elements of one run or row, inline ones included.
 pub const EVALUATIONS: usize = 5 * ITEMS;
-/// The input or the result of one run or row. Redis takes at most twice this in one value.
+/// The input of one run or row.
+pub const INPUT_BYTES: usize = 64 * MIB;
+/// The result of one run or row. Redis takes at most twice this in one value.
 pub const ROW_BYTES: usize = 256 * MIB;
 /// Any value between steps, such as all the results of one fan-out.
 pub const VALUE_BYTES: usize = 1024 * MIB;
 /// Lists and objects inside one another. `serde_json` stops at 128, and our records add a few levels.
 pub const VALUE_DEPTH: usize = 120;
+
+/// One read from the store, unless a single value is larger.
+pub const READ_BYTES: usize = MIB;
 
 /// The cap, unless one is set.
 pub const DEFAULT_CAP: u32 = 1024;

@@ -23,6 +23,8 @@ use crate::{Json, PROTOCOL};
 pub enum Submitted {
     Created,
     IdTaken,
+    /// Too many runs are under way.
+    Busy,
 }
 
 /// One attempt of an item, from before its message is published until the leader has seen its report.
@@ -165,6 +167,8 @@ pub struct Workers {
     pub started: BTreeSet<Token>,
     /// The live cap, which overrides the configured one.
     pub cap: Option<NonZeroU32>,
+    /// How many runs of the namespace are paused. Local mode does not count them.
+    pub paused_runs: usize,
 }
 
 impl Workers {
@@ -275,6 +279,8 @@ pub struct Recovered {
     pub unreadable: Vec<RunKey>,
     /// How much longer workers may be running items that the store has forgotten in a restart or failover.
     pub quiet_for: Duration,
+    /// For each run, how many leaders in a row have died before they had caught up with it.
+    pub deaths: BTreeMap<RunId, u32>,
 }
 
 /// A position in the leader's inbox.
@@ -311,12 +317,15 @@ pub struct Commit {
     /// All of them, if they have changed.
     pub queues: Option<Vec<QueueRecord>>,
     pub runs: Vec<RunUpdate>,
+    /// Changes to [`Recovered::deaths`]. Zero removes a run.
+    pub deaths: Vec<(RunId, u32)>,
 }
 
 impl Commit {
     /// Whether it does nothing that anyone waits for. Until it is stored, a successor would apply the same notices.
     pub fn can_wait(&self) -> bool {
-        self.admitted.is_empty() && self.to_stop.is_empty() && self.queues.is_none() && self.runs.is_empty()
+        let stores_nothing = self.queues.is_none() && self.runs.is_empty() && self.deaths.is_empty();
+        self.admitted.is_empty() && self.to_stop.is_empty() && stores_nothing
     }
 }
 

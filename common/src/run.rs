@@ -59,6 +59,9 @@ pub struct Spec {
     pub content: Digest,
     pub created_ms: Millis,
     pub rows: usize,
+    /// Roughly what its largest input takes in memory. Format 1 did not record it.
+    #[serde(default)]
+    pub input_memory: usize,
     pub batch: Option<Batch>,
     /// The files that it was read from, so that no later `-o` replaces one.
     pub sources: Vec<PathBuf>,

@@ -90,6 +90,10 @@ impl Slot {
         if let Outcome::Succeeded(json) = &self.outcome { json.get().len() } else { 0 }
     }
 
+    pub fn memory(&self) -> usize {
+        size_of::<Self>() + self.result_bytes()
+    }
+
     /// What an admitted call used. One that was made and whose usage is unknown may have used all that was reserved.
     pub fn used(slot: Option<&Self>, reserved: Usage, price: Option<Price>) -> Usage {
         slot.map(|slot| slot.usage.map_or(reserved, |tokens| tokens.at(price))).unwrap_or_default()

@@ -18,6 +18,9 @@ pub enum WaitReason {
     Handover,
     QuietPeriod,
     IncompatibleWorkers,
+    StoreFull,
+    LeaderFull,
+    SlowTemplate,
     /// With the broker's error.
     BrokerOutage(String),
 }
@@ -36,6 +39,11 @@ impl fmt::Display for WaitReason {
             Self::IncompatibleWorkers => {
                 "the workers and the orchestrator are of releases that do not work together; upgrade the older ones"
             }
+            Self::StoreFull => {
+                "Redis is near its `maxmemory`, so it waits for room; delete old runs or raise the limit"
+            }
+            Self::LeaderFull => "other runs fill the orchestrator's `memory_limit`, so it waits until some have ended",
+            Self::SlowTemplate => "one of its templates is taking long",
             Self::BrokerOutage(error) => error,
         })
     }

@@ -13,6 +13,7 @@ use prometheus::{CounterVec, HistogramOpts, HistogramVec, IntCounterVec, IntGaug
 pub struct Metrics {
     pub(crate) leader: IntGauge,
     pub(crate) workers: IntGauge,
+    pub(crate) runs_paused: IntGauge,
     pub(crate) concurrency_limit: IntGauge,
     items_running: IntGaugeVec,
     items_waiting: IntGaugeVec,
@@ -42,6 +43,7 @@ impl Metrics {
         let metrics = Self {
             leader: gauge("leader", "1 while this orchestrator leads."),
             workers: gauge("workers", "Workers with a live lease."),
+            runs_paused: gauge("runs_paused", "Runs that wait for `fanfold resume`."),
             concurrency_limit: gauge("concurrency_limit", "The global cap."),
             items_running: by_queue("items_running", "Items that hold a slot."),
             items_waiting: by_queue("items_waiting", "Items that are ready and wait for a slot."),
@@ -79,7 +81,7 @@ impl Metrics {
 
     /// A standby reports zero, so that a sum over orchestrators is the leader's figure.
     pub(crate) fn stand_by(&self) {
-        [&self.leader, &self.workers, &self.concurrency_limit].iter().for_each(|gauge| gauge.set(0));
+        [&self.leader, &self.workers, &self.runs_paused, &self.concurrency_limit].iter().for_each(|gauge| gauge.set(0));
         [&self.items_running, &self.items_waiting, &self.slots_wanted, &self.queue_down, &self.found_limit]
             .iter()
             .for_each(|gauges| gauges.reset());

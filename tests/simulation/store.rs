@@ -151,16 +151,20 @@ impl RunReader for SimulatedStore {
         remote!(self, server, [], server.current().bundle(run).await)
     }
 
-    async fn inputs(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Json>> {
-        remote!(self, server, [], server.current().inputs(run, rows).await)
+    async fn some_inputs(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Json>> {
+        remote!(self, server, [], server.current().some_inputs(run, rows).await)
     }
 
-    async fn results(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Option<RowResult>>> {
-        remote!(self, server, [], server.current().results(run, rows).await)
+    async fn some_results(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Option<RowResult>>> {
+        remote!(self, server, [], server.current().some_results(run, rows).await)
     }
 
-    async fn slots(&self, run: RunKey, page: Page) -> Result<Vec<(Path, Slot)>> {
-        remote!(self, server, [], server.current().slots(run, page).await)
+    async fn slot_paths(&self, run: RunKey, page: Page) -> Result<Vec<Path>> {
+        remote!(self, server, [], server.current().slot_paths(run, page).await)
+    }
+
+    async fn some_slots(&self, run: RunKey, page: Page, paths: &[Path]) -> Result<Vec<Option<Slot>>> {
+        remote!(self, server, [paths], server.current().some_slots(run, page, &paths).await)
     }
 
     async fn cached(&self, run: RunKey, keys: &[Digest]) -> Result<Vec<Option<Json>>> {

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use fanfold_common::records::{Heartbeat, HeartbeatReply, Leader};
 use fanfold_runtime::backoff::{Backoff, until_answered};
 use fanfold_store::{Listener, Topic};
-use fanfold_telemetry::Part;
+use fanfold_telemetry::{Part, STORE};
 use tokio::time::{Instant, timeout_at};
 
 use crate::session::{Lease, Listed, WorkerSession};
@@ -24,7 +24,7 @@ struct Parts {
 pub async fn keep_lease(session: &Arc<WorkerSession>) {
     let worker = &session.worker;
     let health = Parts {
-        store: worker.health.part("Redis"),
+        store: worker.health.part(STORE),
         queue: worker.health.part("RabbitMQ"),
         leader: worker.health.part("an orchestrator of its own release"),
     };

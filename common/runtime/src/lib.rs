@@ -3,4 +3,5 @@
 pub mod backoff;
 pub mod clock;
 pub mod config;
+pub mod memory;
 pub mod tls;

@@ -78,15 +78,51 @@ pub trait RunReader: Send + Sync {
     /// The greatest [listings](Spec::listing) below `before`, in falling order.
     async fn listings(&self, before: Option<&str>, limit: usize) -> Result<Vec<String>>;
     async fn bundle(&self, run: RunKey) -> Result<Option<Bundle>>;
-    /// Fewer rows than asked for mean that the run is gone.
-    async fn inputs(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Json>>;
-    async fn results(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Option<RowResult>>>;
-    async fn slots(&self, run: RunKey, page: Page) -> Result<Vec<(Path, Slot)>>;
+    /// The first of the rows that fit in one read. There is at least one, unless the run is gone.
+    async fn some_inputs(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Json>>;
+    /// The first of the rows that fit in one read, and at least one.
+    async fn some_results(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Option<RowResult>>>;
+    /// The paths of a page's filled slots.
+    async fn slot_paths(&self, run: RunKey, page: Page) -> Result<Vec<Path>>;
+    /// The first of the slots that fit in one read, and at least one.
+    async fn some_slots(&self, run: RunKey, page: Page, paths: &[Path]) -> Result<Vec<Option<Slot>>>;
     async fn cached(&self, run: RunKey, keys: &[Digest]) -> Result<Vec<Option<Json>>>;
     /// Some of the cache, and the cursor of the rest. Zero is both the first cursor and the last.
     async fn scan_cache(&self, run: RunKey, cursor: u64) -> Result<(u64, Vec<(Digest, Json)>)>;
-    /// Some chunks of JSON lines, from the chunk at `first` on.
+    /// The chunks of JSON lines that fit in one read, from the chunk at `first` on.
     async fn events(&self, run: RunKey, first: usize) -> Result<Vec<Vec<u8>>>;
+
+    /// Fewer rows than asked for mean that the run is gone.
+    async fn inputs(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Json>> {
+        read_on(rows.len(), |read| self.some_inputs(run, rows.start + read..rows.end)).await
+    }
+
+    async fn results(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Option<RowResult>>> {
+        read_on(rows.len(), |read| self.some_results(run, rows.start + read..rows.end)).await
+    }
+
+    async fn slots(&self, run: RunKey, page: Page) -> Result<Vec<(Path, Slot)>> {
+        self.slots_within(run, page, self.slot_paths(run, page).await?, usize::MAX).await.map(|(slots, _)| slots)
+    }
+
+    /// Stops once the slots take `memory` bytes, and then also returns the paths that are left.
+    async fn slots_within(
+        &self,
+        run: RunKey,
+        page: Page,
+        paths: Vec<Path>,
+        memory: usize,
+    ) -> Result<(Vec<(Path, Slot)>, Vec<Path>)> {
+        let mut paths = paths.into_iter();
+        let mut slots = Vec::new();
+        let mut taken = 0;
+        while paths.len() > 0 && taken < memory {
+            let some = self.some_slots(run, page, paths.as_slice()).await?;
+            taken += some.iter().flatten().map(Slot::memory).sum::<usize>();
+            slots.extend(some.into_iter().zip(&mut paths).filter_map(|(slot, path)| Some((path, slot?))));
+        }
+        Ok((slots, paths.collect()))
+    }
 }
 
 /// The runs whose answers a new one may reuse.
@@ -157,6 +193,19 @@ pub trait LeaderSession: Send + Sync {
     async fn commit(&self, commit: &Commit) -> Result<()>;
     /// Some of the runs that ended before `before_ms`.
     async fn ended_before(&self, before_ms: Millis) -> Result<Vec<RunId>>;
+}
+
+/// Joins reads until they give `count` values, or one gives none. Each is told how many have been read.
+async fn read_on<T, F: Future<Output = Result<Vec<T>>>>(count: usize, read: impl Fn(usize) -> F) -> Result<Vec<T>> {
+    let mut all = Vec::new();
+    while all.len() < count {
+        let some = read(all.len()).await?;
+        if some.is_empty() {
+            break;
+        }
+        all.extend(some);
+    }
+    Ok(all)
 }
 
 /// Repeats a request whose answer was lost, for half a minute.

@@ -17,6 +17,11 @@ use tokio::sync::watch;
 pub const SECONDS_BUCKETS: [f64; 15] =
     [0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, 900.0, 3600.0];
 
+/// The part that the HTTP API needs.
+pub const STORE: &str = "Redis";
+/// The part without which a process is of no use until it is restarted.
+pub const MAIN_THREAD: &str = "its main thread";
+
 /// Whether a process is doing its job: it is once every one of its parts says so.
 #[derive(Clone, Default)]
 pub struct Health(watch::Sender<BTreeMap<Arc<str>, bool>>);
@@ -30,6 +35,17 @@ impl Health {
         let part = Part(self.clone(), name.into());
         part.set(false);
         part
+    }
+
+    pub fn working_part(&self, name: &str) -> Part {
+        let part = Part(self.clone(), name.into());
+        part.set(true);
+        part
+    }
+
+    /// Like [`check`](Self::check), for one part. A process that has no such part passes.
+    fn check_part(&self, name: &str) -> Result<(), String> {
+        self.0.borrow().get(name).is_none_or(|works| *works).then_some(()).ok_or_else(|| format!("not using {name}"))
     }
 
     pub fn check(&self) -> Result<(), String> {
@@ -63,13 +79,17 @@ pub fn register<M: Collector + Clone + 'static>(registry: &Registry, metric: pro
 }
 
 pub fn routes(registry: Registry, health: Health) -> Router {
-    let ready = async move || match health.check() {
-        Ok(()) => (StatusCode::OK, "ready".into()),
-        Err(reason) => (StatusCode::SERVICE_UNAVAILABLE, reason),
+    let probe = |answer: &'static str, check: fn(&Health) -> Result<(), String>| {
+        let health = health.clone();
+        get(async move || check(&health).map(|()| answer).map_err(|reason| (StatusCode::SERVICE_UNAVAILABLE, reason)))
     };
     let metrics = async move || {
         let text = TextEncoder::new().encode_to_string(&registry.gather());
         text.map(|text| ([(CONTENT_TYPE, TEXT_FORMAT)], text)).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
     };
-    Router::new().route("/healthz", get("alive")).route("/readyz", get(ready)).route("/metrics", get(metrics))
+    Router::new()
+        .route("/healthz", probe("alive", |health| health.check_part(MAIN_THREAD)))
+        .route("/readyz", probe("ready", Health::check))
+        .route("/readyz/api", probe("ready", |health| health.check_part(STORE)))
+        .route("/metrics", get(metrics))
 }

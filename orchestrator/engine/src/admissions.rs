@@ -94,6 +94,14 @@ impl Admissions {
         Some(open)
     }
 
+    pub fn count(&self) -> usize {
+        self.by_token.len()
+    }
+
+    pub fn is_unassigned(&self, run: RunKey, path: &Path) -> bool {
+        !self.unassigned.is_empty() && self.unassigned.contains_key(&(run, path.clone()))
+    }
+
     /// Gives the unassigned admission at this path, if there is one, to the item that now stands there.
     pub fn assign(&mut self, run: RunKey, path: &Path, item: NodeId) -> Option<(Token, &Admission)> {
         if self.unassigned.is_empty() {

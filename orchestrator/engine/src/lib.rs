@@ -9,7 +9,9 @@ mod events;
 mod node;
 pub mod observation;
 mod planner;
+mod renderer;
 mod replay;
+mod room;
 mod run;
 mod scheduler;
 mod scope;
@@ -17,15 +19,16 @@ mod synthesizer;
 mod verdict;
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use fanfold_common::action::QueueName;
 use fanfold_common::ids::{RunId, RunKey, Series, Token, WorkerId};
 use fanfold_common::money::Money;
-use fanfold_common::records::{Admission, Commit, QueueRecord, RunUpdate};
+use fanfold_common::records::{Admission, Commit, QueueRecord, RunUpdate, StoreMemory};
 use fanfold_common::reuse::{Taken, Wanted};
-use fanfold_common::run::{DesiredState, Page, Run, Spec, State, Status};
+use fanfold_common::run::{DesiredState, Run, Spec, State, Status};
 use fanfold_common::slot::{Outcome, Slot};
 use fanfold_common::time::Millis;
 use fanfold_common::waiting::WaitReason;
@@ -37,11 +40,14 @@ pub use self::admissions::OpenAdmission;
 use self::admissions::{Admissions, grant_of};
 use self::node::NodeId;
 use self::observation::Observation;
+pub use self::renderer::Renderer;
 pub use self::replay::{PlannedItem, Replay, Replayed};
-pub use self::run::StoredPage;
-use self::run::{LiveRun, Planning};
+use self::room::{LeaderRoom, StoreRoom};
+pub use self::run::StoredRows;
+use self::run::{LiveRun, Planning, too_large};
 pub use self::scheduler::{AddressedOffer, Cap};
 use self::scheduler::{Evidence, Scheduler};
+pub use self::scope::{Scope, ScopeId};
 
 /// How long one run may plan, and how long actions may be rendered, before the others get a turn.
 const SLICE: Duration = Duration::from_millis(5);
@@ -67,6 +73,8 @@ pub struct Settings {
     /// If set, no worker will ever offer another queue, so a run that needs one pauses rather than waits.
     pub only_queues: Option<Vec<QueueName>>,
     pub retention: Option<Duration>,
+    /// In bytes.
+    pub memory_limit: usize,
 }
 
 /// Items of one run that look for earlier answers.
@@ -92,6 +100,8 @@ struct Context {
     now: Millis,
     scheduler: Scheduler<NodeId>,
     admissions: Admissions,
+    leader_room: LeaderRoom,
+    store_room: StoreRoom,
     commit: Commit,
     messages: Vec<EncodedMessage>,
     observations: Vec<Observation>,
@@ -104,11 +114,17 @@ struct Context {
 
 impl Engine {
     /// Its tokens are of `series`, and the jitter of retries is drawn from `random`.
-    pub fn new(Settings { cap, only_queues, retention }: Settings, series: Series, random: fastrand::Rng) -> Self {
+    pub fn new(
+        Settings { cap, only_queues, retention, memory_limit }: Settings,
+        series: Series,
+        random: fastrand::Rng,
+    ) -> Self {
         let context = Context {
             now: 0,
             scheduler: Scheduler::new(cap),
             admissions: Admissions::new(series),
+            leader_room: LeaderRoom { limit: memory_limit, held: 0 },
+            store_room: StoreRoom::default(),
             commit: Commit::default(),
             messages: Vec::new(),
             observations: Vec::new(),
@@ -135,14 +151,14 @@ impl Engine {
         }
     }
 
-    /// Whether some run has more to plan, with no further notice.
-    pub fn is_planning(&self) -> bool {
-        !self.touched.is_empty()
+    /// Whether a run has more to plan, with no further notice.
+    pub fn is_planning(&self, id: &RunId) -> bool {
+        self.keys.get(id).is_some_and(|key| self.touched.contains_key(key))
     }
 
     /// When the engine next needs a turn, if no notice comes first.
     pub fn next_turn(&self) -> Option<Millis> {
-        let at_once = self.is_planning().then_some(self.context.now);
+        let at_once = (!self.touched.is_empty()).then_some(self.context.now);
         let wake = self.wakes.first().map(|(at, _)| *at);
         [at_once, wake, self.context.scheduler.next_opening(self.context.now)].into_iter().flatten().min()
     }
@@ -156,6 +172,30 @@ impl Engine {
             .extend(scheduler.loads(*now).into_iter().map(|(queue, load)| Observation::Load(queue.clone(), load)));
         scheduler.prune(*now);
         Vec::from_iter(self.runs.keys().copied()).into_iter().for_each(|run| self.touch(run));
+    }
+
+    /// Takes a measurement of the store, if it has a limit.
+    pub fn set_store_memory(&mut self, memory: Option<StoreMemory>) {
+        self.context.store_room.memory = memory;
+    }
+
+    /// The memory that one run may take.
+    pub fn room_for_one_run(&self) -> usize {
+        self.context.leader_room.for_one_run()
+    }
+
+    /// Why a run is paused that needs about `bytes` of memory.
+    pub fn too_large(&self, bytes: usize) -> String {
+        too_large(bytes, &self.context.leader_room)
+    }
+
+    /// Whether a run is still being planned, and has got no further than under the leader before.
+    pub fn is_catching_up(&self, id: &RunId) -> bool {
+        let is_behind = |key: &RunKey| {
+            let run = &self.runs[key];
+            (self.touched.contains_key(key) || run.is_rendering()) && !run.has_ended_new_rows()
+        };
+        self.keys.get(id).is_some_and(is_behind)
     }
 
     /// Admits nothing while there is a reason.
@@ -213,7 +253,11 @@ impl Engine {
         stored.filter(|run| !run.is_inactive())
     }
 
-    pub fn start(&mut self, run: Run, program: Arc<Program>) {
+    pub fn start(&mut self, run: Run, program: Arc<Program>, renderer: Box<dyn Renderer>) {
+        if run.spec.input_memory > self.room_for_one_run() {
+            let reason = self.too_large(run.spec.input_memory);
+            return self.refuse(run, reason);
+        }
         let key = run.spec.key;
         if run.status.generation > 0 && run.status.paging.next_row == 0 {
             let Context { scheduler, now, .. } = &mut self.context;
@@ -223,7 +267,7 @@ impl Engine {
             self.context.scheduler.probe_now(self.context.now);
         }
         self.keys.insert(run.spec.id.clone(), key);
-        self.runs.insert(key, LiveRun::new(run, program, &mut self.context));
+        self.runs.insert(key, LiveRun::new(run, program, renderer, &mut self.context));
         self.touch(key);
     }
 
@@ -255,6 +299,7 @@ impl Engine {
         if open.may_be_stopping() {
             self.context.commit.stopped.push(token);
         }
+        self.context.store_room.note_result(slot.as_ref().map_or(0, Slot::result_bytes));
         let grant = grant_of(&open.admission);
         let offered_price = self.context.scheduler.queue_state(&grant.permit.queue).offered.limits.price;
         let used = Slot::used(slot.as_ref(), grant.reserved, open.admission.attempt.price.or(offered_price));
@@ -301,15 +346,15 @@ impl Engine {
         self.keys.get(id).copied()
     }
 
-    /// Plans what the notices have made possible. Returns the pages to [load](Self::load) before it can plan more.
-    pub fn plan(&mut self, stopwatch: Stopwatch) -> Vec<(Arc<Spec>, Page)> {
+    /// Plans what the notices have made possible. Returns the rows to [load](Self::load) before it can plan more.
+    pub fn plan(&mut self, stopwatch: Stopwatch) -> Vec<(Arc<Spec>, Range<usize>)> {
         let mut wanted = Vec::new();
         for (key, planning) in &mut self.touched {
             let (Some(run), began) = (self.runs.get_mut(key), stopwatch()) else { continue };
             run.begin_turn(self.context.now);
             *planning = run.plan(&mut self.context, || stopwatch() - began > SLICE);
-            if let Planning::Needs(page) = planning {
-                wanted.push((run.spec.clone(), *page));
+            if let Planning::Needs(rows) = planning {
+                wanted.push((run.spec.clone(), rows.clone()));
             }
         }
         wanted
@@ -331,14 +376,16 @@ impl Engine {
         }
     }
 
-    pub fn load(&mut self, run: RunKey, page: Page, stored: StoredPage) {
+    /// Takes the first of the rows that were wanted, or all of them.
+    pub fn load(&mut self, run: RunKey, stored: StoredRows) {
         if let Some(run) = self.runs.get_mut(&run) {
-            run.load(page, stored);
+            run.load(stored);
         }
     }
 
     /// Admits what may go now, and gathers all that must be stored. It follows [`plan`](Self::plan).
     pub fn end_turn(&mut self, stopwatch: Stopwatch) -> Turn {
+        self.pause_largest_if_full();
         let to_stop = self.context.admissions.take_stops();
         let began = stopwatch();
         while self.context.halt.is_none()
@@ -386,7 +433,18 @@ impl Engine {
         self.context.commit = commit;
     }
 
-    fn touch(&mut self, key: RunKey) {
+    fn pause_largest_if_full(&mut self) {
+        let is_full = self.context.leader_room.is_exceeded();
+        let largest = self.runs.iter_mut().take_while(|_| is_full).max_by_key(|(_, run)| run.holding.counted);
+        if let Some((&key, run)) = largest {
+            let reason = "it and other runs fill the orchestrator's `memory_limit`; resume it when they have ended";
+            run.pause_for_size(reason.into());
+            self.touch(key);
+        }
+    }
+
+    /// Gives a run a turn.
+    pub fn touch(&mut self, key: RunKey) {
         if let Some(run) = self.runs.get_mut(&key) {
             run.begin_turn(self.context.now);
             self.touched.entry(key).or_insert(Planning::Done);
@@ -396,6 +454,7 @@ impl Engine {
     fn unload(&mut self, key: RunKey) {
         let Some(run) = self.runs.remove(&key) else { return };
         self.keys.remove(&run.spec.id);
+        self.context.leader_room.held -= run.holding.counted;
         if self.context.scheduler.permits_of(key) > 0 {
             self.context.admissions.unassign(key);
         }

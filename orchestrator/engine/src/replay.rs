@@ -16,6 +16,7 @@ use fanfold_language::model::Dropped;
 use fanfold_language::queued::{Caching, Rendered};
 
 use super::planner::{Effect, Planner};
+use super::renderer::Blocking;
 use super::verdict::{Verdict, may_be_excused, of_slot};
 
 pub struct PlannedItem {
@@ -68,7 +69,7 @@ pub struct Replay(Planner);
 
 impl Replay {
     pub fn new(program: Arc<Program>) -> Self {
-        Self(Planner::new(program))
+        Self(Planner::new(program, Box::new(Blocking)))
     }
 
     /// Items are completed in the order of their answers' times, and one without an answer never is.
@@ -93,7 +94,7 @@ impl Replay {
                 Some(Effect::Dropped(..)) => {}
                 Some(Effect::Ready(id)) => {
                     let Some(node) = planner.node(id) else { continue };
-                    match node.queues().and_then(|queues| Ok((queues, node.render()?))) {
+                    match node.queues(&Blocking).and_then(|queues| Ok((queues, node.render(&Blocking)?))) {
                         Ok(((queue, spares), rendered)) => {
                             let path = node.place.path.clone();
                             let (step, queued) = node.item();

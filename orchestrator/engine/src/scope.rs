@@ -1,6 +1,6 @@
 //! The names that a template sees. A scope is a chain of shared frames, so entering one copies no data.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use fanfold_language::data;
 use fanfold_language::data::{Fields, Value};
@@ -12,6 +12,20 @@ use crate::node::NodeId;
 
 #[derive(Clone, Debug)]
 pub struct Scope(Arc<Frame>);
+
+/// Tells a scope from all others, without keeping its values alive.
+#[derive(Clone)]
+pub struct ScopeId(Weak<Frame>);
+
+impl ScopeId {
+    pub fn address(&self) -> usize {
+        self.0.as_ptr().addr()
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.0.strong_count() == 0
+    }
+}
 
 #[derive(Debug)]
 enum Frame {
@@ -57,6 +71,10 @@ impl Scope {
 
     pub fn value(&self) -> Value {
         Value::from_dyn_object(self.0.clone())
+    }
+
+    pub fn id(&self) -> ScopeId {
+        ScopeId(Arc::downgrade(&self.0))
     }
 
     /// The group that holds the awaited member.

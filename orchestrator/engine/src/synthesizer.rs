@@ -10,10 +10,11 @@ use fanfold_language::data;
 use fanfold_language::data::{Missing, Value};
 use fanfold_language::program::{Group, SharedKey, Step, Tolerance};
 use fanfold_language::reducer::{Reducer, Reduction};
-use fanfold_language::template::Template;
+use fanfold_language::template::{Names, Template};
 
 use super::scope::Scope;
 use crate::ended::{Ended, Success};
+use crate::renderer::Rendering;
 
 /// Counts failures against what a fan-out or a group tolerates.
 pub struct Failures {
@@ -48,6 +49,8 @@ impl Failures {
 pub struct Elements {
     values: Vec<Option<Value>>,
     unfilled: usize,
+    /// Of the values so far, as JSON.
+    pub bytes: usize,
     errors: BTreeMap<usize, Vec<StepFailure>>,
     gaps: BTreeSet<usize>,
     failures: Failures,
@@ -60,6 +63,7 @@ impl Elements {
         Self {
             values: vec![None; count],
             unfilled: count,
+            bytes: 0,
             errors: Default::default(),
             gaps: Default::default(),
             failures: Failures::new(tolerance, count),
@@ -70,7 +74,7 @@ impl Elements {
     /// Returns the end of the whole fan-out, which is at `path`, once that is known. A repeat changes nothing.
     pub fn fill(&mut self, index: usize, ended: Ended, path: &Path) -> Option<Ended> {
         let slot = self.values.get_mut(index).filter(|slot| slot.is_none())?;
-        *slot = Some(ended.value());
+        self.bytes += data::bytes(slot.insert(ended.value()));
         self.unfilled -= 1;
         if !ended.errors().is_empty() {
             self.errors.insert(index, ended.errors().to_vec());
@@ -83,6 +87,10 @@ impl Elements {
         {
             self.values.clear();
             return Some(Ended::Failed(failure));
+        }
+        if self.bytes > VALUE_BYTES {
+            self.values.clear();
+            return Some(Ended::Failed(data::too_large("a value", VALUE_BYTES).at(path)));
         }
         (self.unfilled == 0).then(|| self.merge(path).unwrap_or_else(Ended::Failed))
     }
@@ -150,12 +158,11 @@ fn missing_from(writer: &Step, ended: &Ended, reducer: Reducer) -> Missing {
 }
 
 /// The result of a group whose members have all ended.
-pub fn conclude(group: &Group, scope: &Scope) -> Result<Ended, Failure> {
+pub fn conclude(group: &Group, names @ Rendering(_, scope): Rendering) -> Result<Ended, Failure> {
     let value = match &group.output {
         Some(output) => {
-            let names = scope.value();
             let reads_a_gap = |template: &Template| template.reads.iter().any(|read| scope.is_gap(read.name()));
-            output.render_with(&|template| match template.render(&names) {
+            output.render_with(&|template| match names.render(template) {
                 Err(failure)
                     if failure.code == Code::Template
                         && group.tolerance != Tolerance::None

@@ -12,7 +12,7 @@ use schemars::{Schema, json_schema};
 use strum::VariantNames;
 
 use super::data::{Missing, Value};
-use super::template::Expr;
+use super::template::{Expr, Names};
 use super::{cell, data};
 
 pub trait Typed: Clone {
@@ -35,7 +35,7 @@ pub enum Field<T> {
 }
 
 impl<T: Typed> Field<T> {
-    pub fn get(&self, scope: &Value) -> Result<T, Failure> {
+    pub fn get(&self, scope: &dyn Names) -> Result<T, Failure> {
         match self {
             Self::Fixed(value) => Ok(value.clone()),
             Self::Rendered { key, expr } => {
@@ -46,7 +46,7 @@ impl<T: Typed> Field<T> {
         }
     }
 
-    pub fn optional(field: &Option<Self>, scope: &Value) -> Result<Option<T>, Failure> {
+    pub fn optional(field: &Option<Self>, scope: &dyn Names) -> Result<Option<T>, Failure> {
         field.as_ref().map(|field| field.get(scope)).transpose()
     }
 
@@ -146,6 +146,10 @@ pub struct Items(Value);
 impl Items {
     pub fn as_slice(&self) -> &[Value] {
         data::as_list(&self.0).unwrap_or_default()
+    }
+
+    pub fn own_memory(&self) -> usize {
+        data::own_memory(&self.0)
     }
 
     pub fn missing(&self) -> Missing {

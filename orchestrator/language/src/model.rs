@@ -13,6 +13,7 @@ use super::data;
 use super::data::Value;
 use super::field::{Field, Typed, typed};
 use super::rules::Rules;
+use super::template::Names;
 
 const USUAL_MAX_TOKENS: u32 = 1024;
 const USUAL_PADDING: [&str; 2] = ["introduction", "conclusion"];
@@ -124,7 +125,7 @@ typed!(AnswerSchema, "a valid JSON Schema that refers to no other file", { "type
 });
 
 impl ModelCall {
-    pub fn render(&self, scope: &Value) -> Result<Llm, Failure> {
+    pub fn render(&self, scope: &dyn Names) -> Result<Llm, Failure> {
         let text = |key: &str, field: &Field<Prompt>| match field.get(scope)? {
             Prompt(value) if self.rules == Rules::Current && is_chat(&value) => {
                 Err(Failure::new(Code::InvalidAction, format!("{}; {CHAT_REMEDY}", chat_as_prompt(key))))
@@ -155,14 +156,14 @@ impl ModelCall {
         })
     }
 
-    fn padding(&self, scope: &Value) -> Result<Vec<String>, Failure> {
+    fn padding(&self, scope: &dyn Names) -> Result<Vec<String>, Failure> {
         let Question::Plan { padding, .. } = &self.question else { return Ok(Vec::new()) };
         Ok(Field::optional(padding, scope)?.unwrap_or_else(|| USUAL_PADDING.map(String::from).into()))
     }
 
     /// The step's result, and what was dropped from it. A plan loses its padding and its repeats, whatever the model
     /// was told.
-    pub fn result(&self, answer: Value, scope: &Value) -> Result<(Value, Vec<Dropped>), Failure> {
+    pub fn result(&self, answer: Value, scope: &dyn Names) -> Result<(Value, Vec<Dropped>), Failure> {
         let Question::Plan { .. } = self.question else { return Ok((answer, Vec::new())) };
         let plain = |text: &str| match self.rules {
             Rules::Format1 => text.trim().to_lowercase(),

@@ -13,11 +13,10 @@ use fanfold_common::slot::Attempt;
 use fanfold_common::{Json, encode, to_json};
 
 use super::data;
-use super::data::Value;
 use super::field::{Command, Field, Pairs};
 use super::model::{ModelCall, Providers};
 use super::policy::{Policy, Retry};
-use super::template::Expr;
+use super::template::{Expr, Names};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -110,7 +109,7 @@ impl Queued {
     }
 
     /// The action's queue, and those that may stand in for it.
-    pub fn queues(&self, scope: &Value) -> Result<(QueueName, Arc<[QueueName]>), Failure> {
+    pub fn queues(&self, scope: &dyn Names) -> Result<(QueueName, Arc<[QueueName]>), Failure> {
         let queue = match self {
             Self::Model(call) => {
                 let Providers { first, spares } = call.providers.get(scope)?;
@@ -124,7 +123,7 @@ impl Queued {
         Ok((queue, Arc::default()))
     }
 
-    pub fn render(&self, scope: &Value, policy: &Policy) -> Result<Rendered, Failure> {
+    pub fn render(&self, scope: &dyn Names, policy: &Policy) -> Result<Rendered, Failure> {
         // Sizes are estimates until a value is written out, so this only spares writing one that is far too large.
         let payload = |expr: &Expr| data::within(expr.render(scope)?, 2 * ITEM_BYTES).map_err(|_| oversized());
         let action = match self {

@@ -8,6 +8,7 @@ use minijinja::value::ValueKind;
 use super::data::{self, Missing, Value};
 use super::field::{Field, Items, number, typed};
 use super::rules::Rules;
+use super::template::Names;
 
 #[derive(Debug)]
 pub struct Vote {
@@ -37,7 +38,7 @@ typed!(
 );
 
 impl Vote {
-    pub fn count(&self, scope: &Value) -> Result<Value, Failure> {
+    pub fn count(&self, scope: &dyn Names) -> Result<Value, Failure> {
         let ballots = self.ballots.get(scope)?;
         let distinct = Field::optional(&self.distinct, scope)?;
         let failed = if self.rules == Rules::Current { ballots.missing() } else { Missing::default() };

@@ -49,6 +49,7 @@ pub async fn submit(
     let offers = if options.id.is_some() { config.offers().collect() } else { Vec::new() };
     let joins_twin =
         options.id.is_none() && !options.is_fresh && program.features.has_cached_steps && config.redis_url.is_some();
+    let is_named = options.id.is_some();
     let id = options.id.clone().unwrap_or_else(RunId::random);
     let mut options = Options { id: Some(id.clone()), text_input: input.text_input(), offers, ..options };
     let mut handle = RunHandle::create(&id, config).await?;
@@ -57,6 +58,9 @@ pub async fn submit(
     let prepare = async {
         if whole.is_none() || reused.is_some() {
             handle.begin_upload(key, &program.name).await?;
+            if is_named {
+                submission.expect_id(&id).await?;
+            }
         }
         if let Some((client, run)) = reused {
             submission.reuse(client, run);

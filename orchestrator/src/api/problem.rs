@@ -4,6 +4,7 @@ use axum::Json;
 use axum::extract::rejection::{BytesRejection, PathRejection, QueryRejection};
 use axum::extract::{FromRequestParts, Path};
 use axum::http::StatusCode;
+use axum::http::header::RETRY_AFTER;
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
 use fanfold_common::ids::RunId;
@@ -12,6 +13,8 @@ use fanfold_service::client::ClientError;
 use fanfold_store::StoreError;
 use serde::Serialize;
 use utoipa::ToSchema;
+
+const RETRY_AFTER_SECONDS: &str = "5";
 
 pub type Result<T> = std::result::Result<T, Problem>;
 
@@ -36,7 +39,8 @@ impl Problem {
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        (self.status, Json(self)).into_response()
+        let wait = (self.status == StatusCode::TOO_MANY_REQUESTS).then_some([(RETRY_AFTER, RETRY_AFTER_SECONDS)]);
+        (self.status, wait, Json(self)).into_response()
     }
 }
 
@@ -45,6 +49,7 @@ impl From<ClientError> for Problem {
         let (status, code) = match &error {
             ClientError::Unknown(_) | ClientError::Lost(_) => (StatusCode::NOT_FOUND, "unknown_run"),
             ClientError::Conflict(_) => (StatusCode::CONFLICT, "conflict"),
+            ClientError::Busy => (StatusCode::TOO_MANY_REQUESTS, "busy"),
             ClientError::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "too_large"),
             ClientError::Store(StoreError::Unreadable(_)) => (StatusCode::INTERNAL_SERVER_ERROR, "unknown_format"),
             ClientError::Store(_) | ClientError::Uncertain(..) => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),

@@ -118,6 +118,7 @@ async fn view_after(
     (status = 200, description = "It ended within `wait`", body = RunView),
     (status = 202, description = "It was accepted", body = RunView),
     (status = 409, description = "The id belongs to other content", body = Problem),
+    (status = 429, description = "Too many runs are under way; repeat it after `Retry-After`", body = Problem),
     (status = "4XX", description = "The request was refused", body = Problem),
     (status = 503, description = "Redis is unreachable or full", body = Problem),
 ))]

@@ -4,23 +4,25 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fanfold_broker::Envelope;
-use fanfold_common::records::{Commit, Cursor, Grounds, Notice, Workers};
+use fanfold_common::ids::{RunId, RunKey};
+use fanfold_common::records::{Commit, Cursor, Grounds, Notice, Recovered, Workers};
 use fanfold_common::time::{Millis, millis};
 use fanfold_common::waiting::WaitReason;
 use fanfold_engine::{Cap, EncodedMessage, Engine, Settings, Turn};
 use fanfold_store::{LeaderSession, Result, StoreError};
-use fanfold_telemetry::traces;
+use fanfold_telemetry::{MAIN_THREAD, traces};
 use indexmap::IndexSet;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Orchestrator;
 use super::loader::Loader;
 use super::mailboxes::Mailboxes;
 use super::publisher::Publisher;
+use super::suspects::{self, Suspects, Verdict};
 use super::sweeper::{Sweeper, enforce_retention};
+use super::{Orchestrator, lease};
 
 const SWEEP_INTERVAL_MS: Millis = 250;
 /// How long a leader that is shutting down waits for its last messages to go out.
@@ -43,6 +45,9 @@ struct LeaderLoop<'o> {
     publisher: &'o Publisher,
     engine: Engine,
     loader: Loader,
+    /// The runs whose slow templates have been rendered.
+    rendered: mpsc::UnboundedReceiver<RunKey>,
+    suspects: Suspects,
     sweeper: Sweeper,
     mailboxes: Mailboxes,
     /// How many live workers speak another protocol.
@@ -65,17 +70,18 @@ pub async fn lead(
 ) -> Result<()> {
     tracing::info!("leading");
     orchestrator.metrics.leader.set(1);
-    let (notices, inbox) = mpsc::channel(16);
+    let progress = orchestrator.health.working_part(MAIN_THREAD);
+    let (notices, inbox) = mpsc::channel(4);
     let _reader = AbortOnDropHandle::new(tokio::spawn(read_inbox(session.clone(), notices)));
-    let renewals =
-        AbortOnDropHandle::new(orchestrator.renewer.spawn(keep_renewing(session.clone(), orchestrator.lease)));
     let turns = async {
-        let leader_loop = LeaderLoop::rebuild(orchestrator, session.clone(), publisher, follows_outage).await?;
+        let (mut leader_loop, recovered) =
+            LeaderLoop::new(orchestrator, session.clone(), publisher, follows_outage).await?;
+        leader_loop.take_up(recovered).await?;
         leader_loop.take_turns(inbox, shutdown).await
     };
     tokio::select! {
         biased;
-        ended = renewals => Err(ended.unwrap_or(StoreError::Deposed)),
+        error = lease::keep(orchestrator, session.clone(), progress) => Err(error),
         error = enforce_retention(orchestrator, &*session) => Err(error),
         ended = turns => ended,
     }?;
@@ -92,32 +98,29 @@ async fn read_inbox(session: Arc<dyn LeaderSession>, notices: mpsc::Sender<Resul
     }
 }
 
-async fn keep_renewing(session: Arc<dyn LeaderSession>, lease: Duration) -> StoreError {
-    loop {
-        sleep(lease / 4).await;
-        if let Err(error) = session.renew().await {
-            return error;
-        }
-    }
-}
-
 fn unreadable(record: &str) -> String {
     StoreError::Unreadable(record.into()).to_string()
 }
 
 impl<'o> LeaderLoop<'o> {
-    async fn rebuild(
+    async fn new(
         orchestrator: &'o Orchestrator,
         session: Arc<dyn LeaderSession>,
         publisher: &'o Publisher,
         follows_outage: bool,
-    ) -> Result<Self> {
-        let Orchestrator { store, cap, lease, only_queues, retention, clock, .. } = orchestrator;
-        let settings = Settings { cap: *cap, only_queues: only_queues.clone(), retention: *retention };
-        let recovered = session.recover().await?;
+    ) -> Result<(Self, Recovered)> {
+        let Orchestrator { store, cap, lease, only_queues, retention, memory_limit, clock, .. } = orchestrator;
+        let settings = Settings {
+            cap: *cap,
+            only_queues: only_queues.clone(),
+            retention: *retention,
+            memory_limit: *memory_limit,
+        };
+        let mut recovered = session.recover().await?;
+        let (when_rendered, rendered) = mpsc::unbounded_channel();
         let now = clock.now();
         let quiet_until = now + millis(recovered.quiet_for);
-        let mut leader_loop = Self {
+        let leader_loop = Self {
             orchestrator,
             engine: Engine::new(settings, session.series(), fastrand::Rng::new()),
             session,
@@ -125,33 +128,63 @@ impl<'o> LeaderLoop<'o> {
             mailboxes: Mailboxes::new(millis(*lease)),
             incompatible_workers: 0,
             has_only_incompatible_workers: false,
-            loader: Loader::new(store.clone()),
+            loader: Loader::new(store.clone(), when_rendered),
+            rendered,
+            suspects: Suspects::new(std::mem::take(&mut recovered.deaths), follows_outage),
             sweeper: Sweeper::new(millis(*lease), now, quiet_until, follows_outage),
             quiet_until,
             next_sweep: now,
             applied: None,
             began: Instant::now(),
         };
-        leader_loop.engine.set_time(now);
-        leader_loop.engine.inherit_queues(recovered.queues);
-        recovered.admissions.into_iter().for_each(|(token, admission)| leader_loop.engine.inherit(token, admission));
-        leader_loop.loader.load_runs(&recovered.runs, &[], &mut leader_loop.engine).await?;
-        recovered.unreadable.into_iter().for_each(|run| leader_loop.engine.pause(run, unreadable("an admission")));
-        // An item whose run is not in memory may belong to a run that could not be read, rather than a deleted one.
-        if !leader_loop.loader.has_met_unreadable_run {
-            leader_loop.engine.stop_unwanted();
+        Ok((leader_loop, recovered))
+    }
+
+    /// Plans the runs that earlier leaders left.
+    async fn take_up(
+        &mut self,
+        Recovered { queues, admissions, runs, unreadable: unreadable_runs, .. }: Recovered,
+    ) -> Result<()> {
+        self.engine.set_time(self.orchestrator.clock.now());
+        self.engine.inherit_queues(queues);
+        admissions.into_iter().for_each(|(token, admission)| self.engine.inherit(token, admission));
+        let (clear, others): (Vec<_>, _) =
+            runs.into_iter().partition(|run| matches!(self.suspects.verdict(run), Verdict::Clear));
+        self.catch_up(&clear, &unreadable_runs).await?;
+        for run in others {
+            match self.suspects.verdict(&run) {
+                Verdict::Guilty => self.loader.refuse(&run, suspects::REASON, &mut self.engine).await?,
+                _ => self.catch_up(&[run], &unreadable_runs).await?,
+            }
         }
-        Ok(leader_loop)
+        self.suspects.clear_others();
+        // An item whose run is not in memory may belong to a run that could not be read, rather than a deleted one.
+        if !self.loader.has_met_unreadable_run {
+            self.engine.stop_unwanted();
+        }
+        self.turn(Vec::new(), TurnKind::Ordinary).await
+    }
+
+    /// The inbox waits meanwhile, since a report that came before its item was planned again would have no events.
+    async fn catch_up(&mut self, runs: &[RunId], unreadable_runs: &[RunKey]) -> Result<()> {
+        let deaths = self.suspects.accuse(runs);
+        if !deaths.is_empty() {
+            self.session.commit(&Commit { deaths, ..Commit::default() }).await?;
+        }
+        self.loader.load_runs(runs, &[], &mut self.engine).await?;
+        unreadable_runs.iter().for_each(|run| self.engine.pause(*run, unreadable("an admission")));
+        let began = Instant::now();
+        loop {
+            self.turn(Vec::new(), TurnKind::Ordinary).await?;
+            if !runs.iter().any(|run| self.engine.is_planning(run)) || began.elapsed() > LONGEST_CATCH_UP {
+                return Ok(());
+            }
+            tokio::task::yield_now().await;
+        }
     }
 
     async fn take_turns(mut self, mut inbox: Inbox, shutdown: &CancellationToken) -> Result<()> {
         let clock = self.orchestrator.clock;
-        // A report that came before its item was planned again would have no events.
-        self.turn(Vec::new(), TurnKind::Ordinary).await?;
-        while self.engine.is_planning() && self.began.elapsed() < LONGEST_CATCH_UP {
-            tokio::task::yield_now().await;
-            self.turn(Vec::new(), TurnKind::Ordinary).await?;
-        }
         loop {
             let wait = self.engine.next_turn().unwrap_or(Millis::MAX).min(self.next_sweep).saturating_sub(clock.now());
             let mut reads = Vec::new();
@@ -161,6 +194,7 @@ impl<'o> LeaderLoop<'o> {
                 tokio::select! {
                     biased;
                     read = inbox.recv() => reads.extend(read),
+                    Some(run) = self.rendered.recv() => self.engine.touch(run),
                     () = sleep(Duration::from_millis(wait)) => {}
                     () = shutdown.cancelled() => {}
                 }
@@ -185,12 +219,13 @@ impl<'o> LeaderLoop<'o> {
         let began = self.began;
         let stopwatch = move || began.elapsed();
         self.engine.set_time(clock.now());
+        std::iter::from_fn(|| self.rendered.try_recv().ok()).for_each(|run| self.engine.touch(run));
         self.apply(notices).await?;
         let is_sweep_due = self.next_sweep <= clock.now();
         if is_sweep_due {
             self.sweep().await?;
         }
-        if self.loader.load_pages(self.engine.plan(&stopwatch), &mut self.engine).await? {
+        if self.loader.load_rows(self.engine.plan(&stopwatch), &mut self.engine).await? {
             self.engine.plan(&stopwatch);
         }
         if self.loader.look_up(&mut self.engine, clock.now()).await? {
@@ -200,6 +235,7 @@ impl<'o> LeaderLoop<'o> {
         self.engine.set_halt(self.reason_to_halt(kind));
         self.engine.set_time(clock.now());
         let Turn { commit, messages, observations } = self.engine.end_turn(&stopwatch);
+        let commit = Commit { deaths: self.suspects.take_cleared(&self.engine), ..commit };
         observations.into_iter().for_each(|observation| self.orchestrator.metrics.record(observation));
         let must_trim_inbox = self.applied.is_some() && (is_sweep_due || kind == TurnKind::Last);
         if commit.can_wait() && !must_trim_inbox {
@@ -251,10 +287,12 @@ impl<'o> LeaderLoop<'o> {
     }
 
     async fn sweep(&mut self) -> Result<()> {
-        let Orchestrator { queue, cap, limits, clock, metrics, .. } = self.orchestrator;
-        let workers = self.session.workers().await?;
+        let Orchestrator { store, queue, cap, limits, clock, metrics, .. } = self.orchestrator;
+        let (workers, memory) = futures::try_join!(self.session.workers(), store.memory())?;
+        self.engine.set_store_memory(memory);
         let now = clock.now();
         self.next_sweep = now + SWEEP_INTERVAL_MS;
+        metrics.runs_paused.set(workers.paused_runs as i64);
         metrics.workers.set(workers.live.len() as i64);
         let cap = workers.cap.map_or(*cap, |cap| Cap::Set(cap.get() as usize));
         metrics.concurrency_limit.set(cap.get() as i64);

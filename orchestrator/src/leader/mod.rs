@@ -4,10 +4,13 @@
 //! engine that is rebuilt from the store.
 
 mod leader_loop;
+mod lease;
 mod loader;
 mod mailboxes;
 mod publisher;
+mod suspects;
 mod sweeper;
+mod templates;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,7 +25,7 @@ use fanfold_runtime::clock::Clock;
 use fanfold_runtime::config::Config;
 use fanfold_store as store;
 use fanfold_store::{Store, StoreError};
-use fanfold_telemetry::Health;
+use fanfold_telemetry::{Health, MAIN_THREAD, STORE};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -40,12 +43,14 @@ pub struct Orchestrator {
     pub limits: Vec<Offer>,
     pub lease: Duration,
     pub retention: Option<Duration>,
+    /// In bytes.
+    pub memory_limit: usize,
     /// Set where the one worker is known, as in local mode: a run that needs another queue pauses rather than waits.
     pub only_queues: Option<Vec<QueueName>>,
     pub clock: Clock,
     pub metrics: Metrics,
     pub health: Health,
-    /// Where the lease is renewed. On a thread other than the leader's, a slow template cannot cost it.
+    /// Where the lease is renewed. On a thread other than the leader's, a long turn cannot cost it.
     pub renewer: Handle,
     /// Whether it won the last contest that it knows the outcome of.
     pub leading: watch::Sender<bool>,
@@ -60,6 +65,7 @@ impl Orchestrator {
             limits: config.offers().collect(),
             lease: config.lease,
             retention: config.retention(),
+            memory_limit: config.memory_limit(),
             only_queues: None,
             clock: Clock::system(),
             metrics: Metrics::default(),
@@ -74,7 +80,7 @@ impl Orchestrator {
         let candidate = CandidateId::random();
         let mut backoff = Backoff::default();
         let publisher = Publisher::start(self.queue.clone(), self.health.part("RabbitMQ"));
-        let store_health = self.health.part("Redis");
+        let store_health = self.health.part(STORE);
         let mut follows_outage = false;
         while !shutdown.is_cancelled() {
             let stood: store::Result<()> = async {
@@ -96,6 +102,7 @@ impl Orchestrator {
                 }
             }
             .await;
+            self.health.working_part(MAIN_THREAD);
             self.metrics.stand_by();
             match stood {
                 Ok(()) => backoff.reset(),

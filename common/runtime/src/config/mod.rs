@@ -8,6 +8,7 @@ use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use bytesize::ByteSize;
 use config::{Environment, File, FileFormat};
 use fanfold_common::action::QueueName;
 use fanfold_common::ids::check_name;
@@ -24,6 +25,8 @@ const DEFAULT_FILE: &str = "fanfold.toml";
 const OTHER_VARIABLES: [&str; 4] = ["FANFOLD_CONFIG", "FANFOLD_LOG", "FANFOLD_ITEM_KEY", "FANFOLD_API_TOKEN"];
 const FLEET_RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
 const SHORTEST_LEASE: Duration = Duration::from_millis(500);
+const LEAST_MEMORY_LIMIT: ByteSize = ByteSize::mb(32);
+const LEAST_USUAL_BACKLOG: usize = 1000;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -44,6 +47,10 @@ pub struct Config {
     pub lease: Duration,
     /// Read it with [`Config::retention`], since its default depends on the mode.
     pub retention: Option<Retention>,
+    /// Read it with [`Config::memory_limit`], since its default depends on the machine.
+    pub memory_limit: Option<ByteSize>,
+    /// Read it with [`Config::backlog`].
+    pub backlog: Option<NonZeroU32>,
     pub state_dir: PathBuf,
     pub services: IndexMap<String, Service>,
     pub providers: IndexMap<String, Provider>,
@@ -95,6 +102,8 @@ impl Default for Config {
             concurrency: None,
             lease: Duration::from_secs(15),
             retention: None,
+            memory_limit: None,
+            backlog: None,
             state_dir: ".fanfold".into(),
             services: IndexMap::new(),
             providers: IndexMap::new(),
@@ -157,6 +166,9 @@ impl Config {
         if self.lease < SHORTEST_LEASE {
             return Err(format!("`lease` must be at least {SHORTEST_LEASE:?}; the default is 15s"));
         }
+        if self.memory_limit.is_some_and(|limit| limit < LEAST_MEMORY_LIMIT) {
+            return Err("`memory_limit` must be at least 32MB; write it with a unit, such as `2GB`".into());
+        }
         for address in self.redis_url.iter().flat_map(|all| all.iter()).chain(&self.redis_sentinels) {
             address.expect_scheme("redis_url", &["redis", "rediss", "valkey", "valkeys"])?;
         }
@@ -209,6 +221,16 @@ impl Config {
 
     pub fn cap(&self) -> NonZeroU32 {
         self.concurrency.unwrap_or(const { NonZeroU32::new(DEFAULT_CAP).unwrap() })
+    }
+
+    /// The bytes that the leader may use.
+    pub fn memory_limit(&self) -> usize {
+        self.memory_limit.map_or_else(|| crate::memory::available() / 4 * 3, |limit| limit.as_u64() as usize)
+    }
+
+    /// How many runs may be under way before the HTTP API takes no more.
+    pub fn backlog(&self) -> usize {
+        self.backlog.map_or((4 * self.cap().get() as usize).max(LEAST_USUAL_BACKLOG), |runs| runs.get() as usize)
     }
 
     /// How long an ended run is kept, if not until it is deleted. By default only a fleet erases runs, because they
@@ -265,7 +287,7 @@ impl Config {
 /// Other programs may share our prefix, so only a variable that is close to a setting's name is taken for one. A
 /// misspelt `FANFOLD_REDIS_ULR` is then an error rather than a silent switch to local mode.
 fn names_a_setting(variable: &str) -> bool {
-    const SETTINGS: [&str; 13] = [
+    const SETTINGS: [&str; 15] = [
         "redis_url",
         "redis_sentinels",
         "amqp_url",
@@ -274,6 +296,8 @@ fn names_a_setting(variable: &str) -> bool {
         "concurrency",
         "lease",
         "retention",
+        "memory_limit",
+        "backlog",
         "state_dir",
         "services",
         "providers",

@@ -1,5 +1,6 @@
 //! Reads the entries that scripts add to the leader's inbox.
 
+use fanfold_common::limits::ITEM_BYTES;
 use fanfold_common::records::Notice;
 
 use super::parse;
@@ -7,6 +8,28 @@ use crate::{Result, StoreError, decode};
 
 /// A stream entry: its id, then its fields and values. The first field says what kind of notice it is.
 pub type Entry = (String, Vec<(Vec<u8>, Vec<u8>)>);
+
+const MOST_ENTRIES_PER_READ: usize = 512;
+
+/// How many entries to read next. Redis cannot bound a stream's read in bytes, so this follows their recent sizes.
+pub struct ReadSize {
+    pub entries: usize,
+}
+
+impl ReadSize {
+    /// About what one read brings.
+    pub const BYTES: usize = ITEM_BYTES;
+
+    pub fn new() -> Self {
+        Self { entries: 1 }
+    }
+
+    pub fn follow(&mut self, entries: &[Entry]) {
+        let size = |(_, fields): &Entry| fields.iter().map(|(_, value)| value.len()).sum::<usize>();
+        let largest = entries.iter().map(size).fold(1, usize::max);
+        self.entries = (Self::BYTES / largest).min(4 * self.entries).clamp(1, MOST_ENTRIES_PER_READ);
+    }
+}
 
 /// An entry that a later version wrote is passed over, since failing on it would stop every leader in turn.
 pub fn read_entry(fields: &[(Vec<u8>, Vec<u8>)], notices: &mut Vec<Notice>) {

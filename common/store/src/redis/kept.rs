@@ -10,7 +10,7 @@ use redis::cmd;
 
 use super::script::CHUNK;
 use super::{RedisStore, parse_all};
-use crate::{KeptRuns, Result};
+use crate::{KeptRuns, Result, RunReader, read_on};
 
 #[async_trait]
 impl KeptRuns for RedisStore {
@@ -33,11 +33,10 @@ impl KeptRuns for RedisStore {
     }
 
     async fn slots_at(&self, run: RunKey, paths: &[Path]) -> Result<Vec<Option<Slot>>> {
-        let read = |paths: &[Path]| {
-            let fields = Vec::from_iter(paths.iter().map(ToString::to_string));
-            self.read_fields(self.keys.slots(run, Page::of_item(&paths[0])), fields)
-        };
-        let reads = Vec::from_iter(paths.chunk_by(|a, b| Page::of_item(a) == Page::of_item(b)).map(read));
+        let of_pages = paths.chunk_by(|a, b| Page::of_item(a) == Page::of_item(b));
+        let reads = Vec::from_iter(of_pages.map(|paths| {
+            read_on(paths.len(), move |read| self.some_slots(run, Page::of_item(&paths[0]), &paths[read..]))
+        }));
         Ok(try_join_all(reads).await?.into_iter().flatten().collect())
     }
 }

@@ -39,6 +39,10 @@ pub struct Keys {
     pub uploads: String,
     /// Set of the run ids that a new leader must load.
     pub active: String,
+    /// Set of the ids of paused runs.
+    pub paused: String,
+    /// Hash of run id to how many leaders in a row have died before they had caught up with it.
+    pub deaths: String,
     /// Sorted set of run ids, by when they ended.
     pub ended: String,
     /// Sorted set of the keys of runs that have pointers, by when they last recorded one.
@@ -71,6 +75,8 @@ impl Keys {
             runs: key("runs"),
             uploads: key("uploads"),
             active: key("active"),
+            paused: key("paused"),
+            deaths: key("deaths"),
             ended: key("ended"),
             with_pointers: key("with_pointers"),
             run_channel: key("run_bell"),

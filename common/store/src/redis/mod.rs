@@ -8,23 +8,22 @@ mod keys;
 mod link;
 mod memory;
 mod permissions;
+mod reads;
 mod script;
 mod server;
 mod session;
 mod workers;
 
 use std::num::NonZeroU32;
-use std::ops::Range;
 use std::str::FromStr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use fanfold_common::ids::{CandidateId, Digest, Epoch, Path, RunId, RunKey, Token, WorkerId};
+use fanfold_common::ids::{CandidateId, Digest, Epoch, RunKey, Token, WorkerId};
 use fanfold_common::records::{AttemptReport, FleetSnapshot, Heartbeat, HeartbeatReply, Reply, StoreMemory, Submitted};
-use fanfold_common::run::{Bundle, Controls, Page, RowResult, Run, Spec, Upload};
-use fanfold_common::slot::Slot;
+use fanfold_common::run::{Controls, Origin, Run, Spec, Upload};
 use fanfold_common::time::millis;
 use fanfold_common::{Json, encode};
 use fanfold_runtime::backoff::until_answered;
@@ -32,9 +31,8 @@ use fanfold_runtime::clock::Clock;
 use fanfold_runtime::config::{Addresses, Config};
 use futures::StreamExt;
 use parking_lot::Mutex;
-use redis::{Cmd, InfoDict, ToRedisArgs, cmd};
+use redis::{InfoDict, cmd};
 use rustc_hash::FxHashSet;
-use serde::de::DeserializeOwned;
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
@@ -48,15 +46,13 @@ use self::session::RedisSession;
 use self::workers::{read_leader, read_workers, session_name, workers_call};
 use crate::notifier::Notifier;
 use crate::{
-    DEPARTURES_KEPT, FleetStore, LeaderSession, Listener, Notifications, ReplyStore, Result, RunReader, RunWriter,
-    StoreError, Topic, WorkerStore, decode, decode_run,
+    DEPARTURES_KEPT, FleetStore, LeaderSession, Listener, Notifications, ReplyStore, Result, RunWriter, StoreError,
+    Topic, WorkerStore, decode,
 };
 
 const UPLOAD_EXPIRY: Duration = Duration::from_secs(3600);
-/// Long enough for the largest input or result to cross the network.
 const SHORTEST_DATA_TIMEOUT: Duration = Duration::from_secs(10);
 const PRIMARY_POLL: Duration = Duration::from_millis(500);
-const EVENT_CHUNKS_PER_READ: usize = 256;
 
 pub struct RedisStore {
     server: Arc<Server>,
@@ -64,6 +60,8 @@ pub struct RedisStore {
     data: Arc<Link>,
     /// Leases have a connection of their own, so that a large result cannot hold up a renewal.
     leases: Arc<Link>,
+    /// How many runs may be under way before one from the HTTP API is refused.
+    backlog: usize,
     notifier: Notifier,
     run_subscriber: OnceCell<AbortOnDropHandle<()>>,
     stop_subscriber: OnceCell<AbortOnDropHandle<()>>,
@@ -97,6 +95,7 @@ impl RedisStore {
             keys,
             data,
             leases,
+            backlog: config.backlog(),
             notifier: Notifier::default(),
             run_subscriber: OnceCell::new(),
             stop_subscriber: OnceCell::new(),
@@ -129,26 +128,6 @@ impl RedisStore {
             }
         }
         Ok(uploads)
-    }
-
-    async fn scan<K, V: DeserializeOwned>(
-        &self,
-        key: &str,
-        cursor: u64,
-        name: fn(&str) -> Result<K>,
-    ) -> Result<(u64, Vec<(K, V)>)> {
-        let (cursor, some): (_, Vec<(String, Vec<u8>)>) =
-            self.data.query(cmd("HSCAN").arg((key, cursor, "COUNT", 4 * CHUNK))).await?;
-        Ok((cursor, some.iter().map(|(field, value)| Ok((name(field)?, decode(value)?))).collect::<Result<_>>()?))
-    }
-
-    async fn read_all<T: DeserializeOwned>(&self, command: &Cmd) -> Result<Vec<T>> {
-        self.data.query::<Vec<Vec<u8>>>(command).await?.iter().map(|value| decode(value)).collect()
-    }
-
-    async fn read_fields<T: DeserializeOwned>(&self, key: String, fields: impl ToRedisArgs) -> Result<Vec<Option<T>>> {
-        let values: Vec<Option<Vec<u8>>> = self.data.query(cmd("HMGET").arg(key).arg(fields)).await?;
-        values.iter().map(|value| value.as_deref().map(decode).transpose()).collect()
     }
 
     async fn start_subscriber(&self, channel: &str) -> Result<AbortOnDropHandle<()>> {
@@ -187,6 +166,7 @@ fn accepted(reply: &str) -> Result<Submitted> {
     let refusal = match reply {
         "ok" => return Ok(Submitted::Created),
         "taken" => return Ok(Submitted::IdTaken),
+        "busy" => return Ok(Submitted::Busy),
         "full" => return Err(memory::full()),
         "incomplete" => "Redis lost part of the input while it was being sent; nothing ran, so submit it again",
         other => return Err(StoreError::Unreadable(format!("the reply {other:?}"))),
@@ -255,10 +235,20 @@ impl RunWriter for RedisStore {
         self.upload(spec.key, spec.rows - last_rows.len(), early).await?;
         let keys = &self.keys;
         let data = [keys.run(&spec.id), keys.bundle(spec.key), keys.inputs(spec.key), keys.cache(spec.key)];
-        let mut call =
-            script::SUBMIT.on(&[&data[0], &data[1], &data[2], &data[3], &keys.runs, &keys.inbox, &keys.uploads]);
+        let mut call = script::SUBMIT.on(&[
+            &data[0],
+            &data[1],
+            &data[2],
+            &data[3],
+            &keys.runs,
+            &keys.inbox,
+            &keys.uploads,
+            &keys.active,
+        ]);
         call.arg((spec.id.as_str(), spec.key.to_string(), controls.revision, encode(spec), encode(controls)));
-        call.arg((spec.listing(), bundle.get(), spec.rows - last.len(), self.has_room().await?, texts(last)));
+        call.arg((spec.listing(), bundle.get(), spec.rows - last.len(), self.has_room().await?));
+        let backlog = matches!(spec.origin, Origin::Api).then(|| self.backlog.to_string());
+        call.arg((backlog.unwrap_or_default(), texts(last)));
         accepted(&self.data.call::<String>(&call).await?)
     }
 
@@ -277,8 +267,9 @@ impl RunWriter for RedisStore {
         let mut data = vec![keys.bundle(key), keys.inputs(key), keys.cache(key), keys.results(key), keys.events(key)];
         data.push(keys.pointers(key));
         data.extend(run.spec.pages().map(|page| keys.slots(key, page)));
-        let all =
-            [&record, &keys.inbox, &keys.runs, &keys.active, &keys.ended, &keys.with_pointers].into_iter().chain(&data);
+        let all = [&record, &keys.inbox, &keys.runs, &keys.active, &keys.ended, &keys.with_pointers, &keys.paused]
+            .into_iter()
+            .chain(&data);
         let mut call = script::ERASE.on(&all.collect::<Vec<_>>());
         call.arg((
             id.as_str(),
@@ -289,60 +280,6 @@ impl RunWriter for RedisStore {
             encode(&Topic::Run(key)),
         ));
         self.data.call(&call).await
-    }
-}
-
-#[async_trait]
-impl RunReader for RedisStore {
-    async fn run(&self, id: &RunId) -> Result<Option<Run>> {
-        let fields = ("spec", "controls", "status");
-        let [spec, controls, status]: [Option<Vec<u8>>; 3] =
-            self.data.query(cmd("HMGET").arg(self.keys.run(id)).arg(fields)).await?;
-        spec.zip(controls).map(|(spec, controls)| decode_run(&spec, &controls, status.as_deref())).transpose()
-    }
-
-    async fn listings(&self, before: Option<&str>, limit: usize) -> Result<Vec<String>> {
-        let highest = before.map_or("+".into(), |listing| format!("({listing}"));
-        self.data.query(cmd("ZRANGE").arg((&self.keys.runs, highest, "-", "BYLEX", "REV", "LIMIT", 0, limit))).await
-    }
-
-    async fn bundle(&self, run: RunKey) -> Result<Option<Bundle>> {
-        let bundle: Option<Vec<u8>> = self.data.query(cmd("GET").arg(self.keys.bundle(run))).await?;
-        bundle.as_deref().map(decode).transpose()
-    }
-
-    async fn inputs(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Json>> {
-        self.read_all(cmd("LRANGE").arg((self.keys.inputs(run), rows.start, rows.end - 1))).await
-    }
-
-    async fn results(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Option<RowResult>>> {
-        self.read_fields(self.keys.results(run), Vec::from_iter(rows)).await
-    }
-
-    async fn slots(&self, run: RunKey, page: Page) -> Result<Vec<(Path, Slot)>> {
-        let key = self.keys.slots(run, page);
-        let mut cursor = 0;
-        let mut slots = Vec::new();
-        loop {
-            let some;
-            (cursor, some) = self.scan(&key, cursor, |path| Ok(path.into())).await?;
-            slots.extend(some);
-            if cursor == 0 {
-                return Ok(slots);
-            }
-        }
-    }
-
-    async fn cached(&self, run: RunKey, keys: &[Digest]) -> Result<Vec<Option<Json>>> {
-        self.read_fields(self.keys.cache(run), Vec::from_iter(keys.iter().map(Digest::to_string))).await
-    }
-
-    async fn scan_cache(&self, run: RunKey, cursor: u64) -> Result<(u64, Vec<(Digest, Json)>)> {
-        self.scan(&self.keys.cache(run), cursor, |key| parse(key)).await
-    }
-
-    async fn events(&self, run: RunKey, first: usize) -> Result<Vec<Vec<u8>>> {
-        self.data.query(cmd("LRANGE").arg((self.keys.events(run), first, first + EVENT_CHUNKS_PER_READ - 1))).await
     }
 }
 
@@ -433,6 +370,7 @@ impl ReplyStore for RedisStore {
     }
 
     async fn owed_replies(&self) -> Result<Vec<Reply>> {
-        self.read_all(cmd("SMEMBERS").arg(&self.keys.replies)).await
+        let replies: Vec<Vec<u8>> = self.data.query(cmd("SMEMBERS").arg(&self.keys.replies)).await?;
+        replies.iter().map(|reply| decode(reply)).collect()
     }
 }

@@ -43,6 +43,7 @@ scripts! {
     RECOVER = "recover.lua",
     WORKERS = "workers.lua",
     PERMISSIONS = "permissions.lua",
+    READ = "read.lua",
     FENCED = "fenced.lua",
 }
 

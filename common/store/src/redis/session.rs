@@ -6,7 +6,9 @@ use std::time::Duration;
 use async_trait::async_trait;
 use fanfold_common::encode;
 use fanfold_common::ids::{RunId, Series, Token, WorkerId};
+use fanfold_common::limits::READ_BYTES;
 use fanfold_common::records::{AttemptReport, Commit, Cursor, Grounds, Notice, Recovered, RunUpdate, Workers};
+use fanfold_common::run::State;
 use fanfold_common::time::{Millis, millis};
 use fanfold_runtime::clock::Clock;
 use parking_lot::Mutex;
@@ -14,7 +16,7 @@ use redis::{InfoDict, ToRedisArgs, cmd};
 use rustc_hash::FxHashSet;
 
 use super::cohorts::{Cohorts, read_cohort};
-use super::inbox::{Entry, read_entry};
+use super::inbox::{Entry, ReadSize, read_entry};
 use super::keys::Keys;
 use super::link::{Connection, Link};
 use super::script::{CHUNK, Call, Id};
@@ -24,7 +26,6 @@ use super::{data_timeout, parse, parse_all, script};
 use crate::reuse::encode_pointers;
 use crate::{LeaderSession, Result, StoreError, Topic, decode};
 
-const ENTRIES_PER_READ: usize = 512;
 const LONGEST_BLOCK: Duration = Duration::from_secs(2);
 
 pub struct RedisSession {
@@ -38,6 +39,7 @@ pub struct RedisSession {
     /// Opened by its first use, so that it belongs to the thread that renews. It reads nothing, so it may reconnect.
     renewals: Link,
     inbox: Connection,
+    read_size: Mutex<ReadSize>,
     cohorts: Mutex<Cohorts>,
 }
 
@@ -56,7 +58,19 @@ impl RedisSession {
         let renewals = Link::new(server, lease / 2);
         let server = server.clone();
         let keys = keys.clone();
-        Ok(Self { server, keys, name, series, lease, was_in_use, writes, renewals, inbox, cohorts: Default::default() })
+        Ok(Self {
+            server,
+            keys,
+            name,
+            series,
+            lease,
+            was_in_use,
+            writes,
+            renewals,
+            inbox,
+            read_size: ReadSize::new().into(),
+            cohorts: Default::default(),
+        })
     }
 
     fn fenced(&self) -> Fenced {
@@ -80,15 +94,24 @@ impl RedisSession {
 
     /// The owners are read before the inbox, so a token that is reported meanwhile is in both, and never in neither.
     async fn open_tokens(&self) -> Result<FxHashSet<Token>> {
-        let held = parse_all(self.writes.query(cmd("HKEYS").arg(&self.keys.owners)).await?)?;
-        let entries: Vec<Entry> = self.writes.query(cmd("XRANGE").arg((&self.keys.inbox, "-", "+"))).await?;
-        let mut notices = Vec::new();
-        entries.iter().for_each(|(_, fields)| read_entry(fields, &mut notices));
-        let reported = notices.iter().filter_map(|notice| match notice {
-            Notice::Reported(token, _) | Notice::Unreadable(token) => Some(*token),
-            _ => None,
-        });
-        Ok(reported.chain(held).collect())
+        let mut open = FxHashSet::from_iter(parse_all(self.writes.query(cmd("HKEYS").arg(&self.keys.owners)).await?)?);
+        let mut read_size = ReadSize::new();
+        let mut from = "-".to_owned();
+        loop {
+            let range = (&self.keys.inbox, &from, "+", "COUNT", read_size.entries);
+            let entries: Vec<Entry> = self.writes.query_large(cmd("XRANGE").arg(range), ReadSize::BYTES).await?;
+            let mut notices = Vec::new();
+            entries.iter().for_each(|(_, fields)| read_entry(fields, &mut notices));
+            open.extend(notices.iter().filter_map(|notice| match notice {
+                Notice::Reported(token, _) | Notice::Unreadable(token) => Some(*token),
+                _ => None,
+            }));
+            match entries.last().filter(|_| entries.len() == read_size.entries) {
+                Some((last, _)) => from = format!("({last}"),
+                None => return Ok(open),
+            }
+            read_size.follow(&entries);
+        }
     }
 
     fn add_run(&self, commands: &mut Fenced, run: &RunUpdate) {
@@ -112,12 +135,11 @@ impl RedisSession {
         if run.clear_events {
             commands.add(("UNLINK", keys.events(run.key)));
         }
-        if !run.events.is_empty() {
-            commands.add(("RPUSH", keys.events(run.key), &run.events));
-        }
+        event_chunks(&run.events).for_each(|chunk| commands.add(("RPUSH", keys.events(run.key), chunk)));
         if let Some(status) = &run.status {
             commands.add(("HSET", keys.run(&run.id), "status", encode(status)));
             commands.add((if status.is_inactive() { "SREM" } else { "SADD" }, &keys.active, id));
+            commands.add((if status.state == State::Paused { "SADD" } else { "SREM" }, &keys.paused, id));
             match status.ended_ms {
                 Some(ended_ms) => commands.add(("ZADD", &keys.ended, ended_ms, id)),
                 None => commands.add(("ZREM", &keys.ended, id)),
@@ -127,6 +149,15 @@ impl RedisSession {
             commands.add(("PUBLISH", &keys.run_channel, encode(&Topic::Run(run.key))));
         }
     }
+}
+
+/// Cuts lines of events into chunks that fit in one read, unless a single line does not.
+fn event_chunks(mut lines: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let end = lines.iter().skip(READ_BYTES / 4).position(|byte| *byte == b'\n');
+        let chunk = lines.split_off(..end.map_or(lines.len(), |end| READ_BYTES / 4 + end + 1));
+        chunk.filter(|chunk| !chunk.is_empty())
+    })
 }
 
 /// Commands that run only while the session is current.
@@ -197,6 +228,8 @@ impl LeaderSession for RedisSession {
         // A pause that cannot be read is forgotten: at worst its provider answers 429 again.
         let queues: Option<Vec<u8>> = self.writes.query(cmd("GET").arg(&keys.queues)).await?;
         recovered.queues = queues.and_then(|queues| decode(&queues).ok()).unwrap_or_default();
+        let deaths: Vec<(String, u32)> = self.writes.query(cmd("HGETALL").arg(&keys.deaths)).await?;
+        recovered.deaths = deaths.into_iter().map(|(id, deaths)| Ok((parse(id)?, deaths))).collect::<Result<_>>()?;
         Ok(recovered)
     }
 
@@ -211,9 +244,10 @@ impl LeaderSession for RedisSession {
         let mut notices = Vec::new();
         while notices.is_empty() {
             let mut read = cmd("XREAD");
-            read.arg(("COUNT", ENTRIES_PER_READ, "BLOCK", millis(LONGEST_BLOCK)));
+            read.arg(("COUNT", self.read_size.lock().entries, "BLOCK", millis(LONGEST_BLOCK)));
             read.arg(("STREAMS", &self.keys.inbox, format!("{}-{}", cursor.0, cursor.1)));
-            let streams: Option<Vec<(String, Vec<Entry>)>> = self.inbox.query(&read).await?;
+            let streams: Option<Vec<(String, Vec<Entry>)>> = self.inbox.query_large(&read, ReadSize::BYTES).await?;
+            streams.iter().flatten().for_each(|(_, entries)| self.read_size.lock().follow(entries));
             for (id, fields) in streams.into_iter().flatten().flat_map(|(_, entries)| entries) {
                 let (time, sequence) = id.split_once('-').unwrap_or_default();
                 cursor = Cursor(parse(time)?, parse(sequence)?);
@@ -245,6 +279,12 @@ impl LeaderSession for RedisSession {
             commands.add(("PUBLISH", &keys.stop_channel, encode(&Topic::Stops)));
         }
         commit.queues.iter().for_each(|queues| commands.add(("SET", &keys.queues, encode(queues))));
+        for (id, deaths) in &commit.deaths {
+            match deaths {
+                0 => commands.add(("HDEL", &keys.deaths, id.as_str())),
+                _ => commands.add(("HSET", &keys.deaths, id.as_str(), deaths)),
+            }
+        }
         commit.runs.iter().for_each(|run| self.add_run(&mut commands, run));
         unless_deposed(self.writes.call(&commands.call).await?)
     }

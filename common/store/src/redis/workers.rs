@@ -11,21 +11,14 @@ use super::script::Call;
 use super::{parse, parse_all, script};
 use crate::{Result, decode};
 
-type StoredWorkers = (Vec<(String, String)>, Vec<String>, Vec<(String, String)>, Vec<String>, Option<u32>);
+type StoredWorkers = (Vec<(String, String)>, Vec<String>, Vec<(String, String)>, Vec<String>, Option<u32>, usize);
 
 pub fn workers_call(keys: &Keys) -> Call {
-    script::WORKERS.on(&[
-        &keys.leases,
-        &keys.offers,
-        &keys.departed,
-        &keys.owners,
-        &keys.started,
-        &keys.cap,
-        &keys.clock,
-    ])
+    let Keys { leases, offers, departed, owners, started, cap, clock, paused, .. } = keys;
+    script::WORKERS.on(&[leases, offers, departed, owners, started, cap, clock, paused])
 }
 
-pub fn read_workers((live, departed, owners, started, cap): StoredWorkers) -> Result<Workers> {
+pub fn read_workers((live, departed, owners, started, cap, paused_runs): StoredWorkers) -> Result<Workers> {
     let live = live.into_iter().map(|(worker, stored)| Ok((parse(worker)?, read_registration(&stored))));
     let owners = owners.into_iter().map(|(token, worker)| Ok((parse(token)?, worker.parse().ok())));
     Ok(Workers {
@@ -34,6 +27,7 @@ pub fn read_workers((live, departed, owners, started, cap): StoredWorkers) -> Re
         owners: owners.collect::<Result<_>>()?,
         started: parse_all(started)?.into_iter().collect(),
         cap: cap.and_then(NonZeroU32::new),
+        paused_runs,
     })
 }
 

@@ -81,8 +81,6 @@ pub async fn copy_answers(
         }
         let mut slots = patiently(|| from.slots(spec.key, page)).await?;
         slots.sort_by_cached_key(|(path, _)| (path.indices(), path.without_indices()));
-        // A scan of Redis may give a slot twice.
-        slots.dedup_by(|a, b| a.0 == b.0);
         let mut answers = Vec::new();
         for (path, slot) in slots {
             let Outcome::Succeeded(result) = slot.outcome else { continue };

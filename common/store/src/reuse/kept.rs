@@ -207,8 +207,10 @@ impl Search<'_> {
 
 async fn rows_of(spec: &Spec, store: &dyn RunReader) -> Result<FxHashSet<RowContent>> {
     let mut contents = FxHashSet::default();
-    for first in (0..spec.rows).step_by(ROWS_PER_READ) {
-        let inputs = store.inputs(spec.key, first..spec.rows.min(first + ROWS_PER_READ)).await?;
+    let mut first = 0;
+    while first < spec.rows {
+        let inputs = store.some_inputs(spec.key, first..spec.rows.min(first + ROWS_PER_READ)).await?;
+        first += if inputs.is_empty() { spec.rows } else { inputs.len() };
         contents.extend(inputs.iter().map(|input| Row::content_of(input, spec)));
     }
     Ok(contents)

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use fanfold_common::ids::{CandidateId, Epoch, Token, WorkerId};
+use fanfold_common::ids::{CandidateId, Epoch, RunId, Token, WorkerId};
 use fanfold_common::records::{
     Admission, AttemptReport, Commit, Cursor, Heartbeat, HeartbeatReply, Leader, Notice, QueueRecord, Registration,
     Reply, Workers,
@@ -26,6 +26,7 @@ pub struct Ledger {
     started: BTreeSet<Token>,
     to_stop: BTreeSet<Token>,
     pub queues: Vec<QueueRecord>,
+    pub deaths: BTreeMap<RunId, u32>,
     pub cap: Option<NonZeroU32>,
     pub replies: BTreeSet<Reply>,
     inbox: VecDeque<Notice>,
@@ -110,6 +111,7 @@ impl Ledger {
         self.departed.retain(|_, until| *until > Instant::now());
         Workers {
             cap: self.cap,
+            paused_runs: 0,
             started: self.started.clone(),
             live: self.workers.iter().map(|(worker, (_, registration))| (*worker, registration.clone())).collect(),
             departed: self.departed.keys().copied().collect(),
@@ -137,6 +139,8 @@ impl Ledger {
         self.admissions.extend(commit.admitted.iter().cloned());
         self.owners.extend(commit.admitted.iter().map(|(token, admission)| (*token, admission.worker)));
         self.to_stop.extend(&commit.to_stop);
+        self.deaths.extend(commit.deaths.iter().cloned());
+        self.deaths.retain(|_, deaths| *deaths > 0);
         commit.queues.iter().for_each(|queues| self.queues.clone_from(queues));
     }
 }

@@ -35,6 +35,7 @@ use crate::{
 };
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
+const SLOTS_PER_READ: usize = 4096;
 
 #[derive(Clone)]
 pub struct SqliteStore(Arc<Shared>);
@@ -250,16 +251,21 @@ impl RunReader for SqliteStore {
         self.read(move |tables| tables.bundle(run)).await
     }
 
-    async fn inputs(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Json>> {
-        self.read(move |tables| tables.inputs(run, rows)).await
+    async fn some_inputs(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Json>> {
+        self.read(move |tables| tables.some_inputs(run, rows)).await
     }
 
-    async fn results(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Option<RowResult>>> {
-        self.read(move |tables| tables.results(run, rows)).await
+    async fn some_results(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Option<RowResult>>> {
+        self.read(move |tables| tables.some_results(run, rows)).await
     }
 
-    async fn slots(&self, run: RunKey, page: Page) -> Result<Vec<(Path, Slot)>> {
-        self.read(move |tables| tables.slots(run, page)).await
+    async fn slot_paths(&self, run: RunKey, page: Page) -> Result<Vec<Path>> {
+        self.read(move |tables| tables.slot_paths(run, page)).await
+    }
+
+    async fn some_slots(&self, run: RunKey, page: Page, paths: &[Path]) -> Result<Vec<Option<Slot>>> {
+        let paths = paths[..paths.len().min(SLOTS_PER_READ)].to_vec();
+        self.read(move |tables| tables.some_slots(run, page, &paths)).await
     }
 
     async fn cached(&self, run: RunKey, keys: &[Digest]) -> Result<Vec<Option<Json>>> {

@@ -88,6 +88,7 @@ impl LeaderSession for SqliteSession {
                 admissions: ledger.admissions.clone().into_iter().collect(),
                 runs,
                 unreadable: Vec::new(),
+                deaths: ledger.deaths.clone(),
                 quiet_for: ledger.quiet_for(self.lease),
             })
         })

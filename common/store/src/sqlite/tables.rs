@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use fanfold_common::ids::{Digest, Path, RunId, RunKey};
+use fanfold_common::limits::READ_BYTES;
 use fanfold_common::records::{RunUpdate, Submitted};
 use fanfold_common::run::{Bundle, Controls, Page, RowResult, Run, Spec};
 use fanfold_common::slot::{Slot, SlotAddress};
@@ -21,6 +22,26 @@ impl Tables<'_> {
 
     fn select<T>(&self, sql: &str, params: impl Params, read: impl Fn(&Row) -> Result<T>) -> Result<Vec<T>> {
         self.0.prepare_cached(sql)?.query_and_then(params, read)?.collect()
+    }
+
+    /// Stops once the first column has filled one read. Also returns whether it came to the end.
+    fn select_some<T>(
+        &self,
+        sql: &str,
+        params: impl Params,
+        read: impl Fn(&Row) -> Result<T>,
+    ) -> Result<(Vec<T>, bool)> {
+        let mut statement = self.0.prepare_cached(sql)?;
+        let mut rows = statement.query(params)?;
+        let mut values = Vec::new();
+        let mut bytes = 0;
+        while bytes < READ_BYTES
+            && let Some(row) = rows.next()?
+        {
+            bytes += blob(row, 0)?.len();
+            values.push(read(row)?);
+        }
+        Ok((values, bytes < READ_BYTES))
     }
 
     pub fn upload(&self, run: RunKey, first: usize, rows: &[Json]) -> Result<()> {
@@ -161,38 +182,50 @@ impl Tables<'_> {
         Ok(self.select("SELECT bundle FROM bundles WHERE run = ?", [Key(run)], |row| decode(blob(row, 0)?))?.pop())
     }
 
-    pub fn inputs(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Json>> {
+    pub fn some_inputs(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Json>> {
         let sql = "SELECT input FROM inputs WHERE run = ? AND row >= ? AND row < ? ORDER BY row";
-        self.select(sql, params![Key(run), rows.start as i64, rows.end as i64], |row| decode(blob(row, 0)?))
+        let range = params![Key(run), rows.start as i64, rows.end as i64];
+        Ok(self.select_some(sql, range, |row| decode(blob(row, 0)?))?.0)
     }
 
-    pub fn results(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Option<RowResult>>> {
-        let sql = "SELECT row, result FROM results WHERE run = ? AND row >= ? AND row < ?";
-        let read = |row: &Row| Ok((row.get::<_, i64>(0)? as usize, decode(blob(row, 1)?)?));
-        let mut results = vec![None; rows.len()];
-        for (row, result) in self.select(sql, params![Key(run), rows.start as i64, rows.end as i64], read)? {
+    pub fn some_results(&self, run: RunKey, rows: Range<usize>) -> Result<Vec<Option<RowResult>>> {
+        let sql = "SELECT result, row FROM results WHERE run = ? AND row >= ? AND row < ? ORDER BY row";
+        let read = |row: &Row| Ok((row.get::<_, i64>(1)? as usize, decode(blob(row, 0)?)?));
+        let (found, is_all) = self.select_some(sql, params![Key(run), rows.start as i64, rows.end as i64], read)?;
+        let end = found.last().filter(|_| !is_all).map_or(rows.end, |(last, _)| last + 1);
+        let mut results = vec![None; end - rows.start];
+        for (row, result) in found {
             results[row - rows.start] = Some(result);
         }
         Ok(results)
     }
 
-    pub fn slots(&self, run: RunKey, page: Page) -> Result<Vec<(Path, Slot)>> {
-        let read = |row: &Row| Ok((row.get::<_, String>(0)?.as_str().into(), decode(blob(row, 1)?)?));
-        self.select("SELECT path, slot FROM slots WHERE run = ? AND page = ?", params![Key(run), page.0 as i64], read)
+    pub fn slot_paths(&self, run: RunKey, page: Page) -> Result<Vec<Path>> {
+        let read = |row: &Row| Ok(row.get::<_, String>(0)?.as_str().into());
+        self.select("SELECT path FROM slots WHERE run = ? AND page = ?", params![Key(run), page.0 as i64], read)
+    }
+
+    pub fn some_slots(&self, run: RunKey, page: Page, paths: &[Path]) -> Result<Vec<Option<Slot>>> {
+        let mut slots = Vec::new();
+        let mut bytes = 0;
+        while let Some(path) = paths.get(slots.len()).filter(|_| bytes < READ_BYTES) {
+            bytes += slots.push_mut(self.slot(run, page, path)?).as_ref().map_or(0, Slot::result_bytes);
+        }
+        Ok(slots)
     }
 
     pub fn slots_at(&self, run: RunKey, paths: &[Path]) -> Result<Vec<Option<Slot>>> {
+        paths.iter().map(|path| self.slot(run, Page::of_item(path), path)).collect()
+    }
+
+    fn slot(&self, run: RunKey, page: Page, path: &Path) -> Result<Option<Slot>> {
         let sql = "SELECT slot FROM slots WHERE run = ? AND page = ? AND path = ?";
-        let slot_at = |path: &Path| {
-            let address = params![Key(run), Page::of_item(path).0 as i64, path.as_str()];
-            Ok(self.select(sql, address, |row| decode(blob(row, 0)?))?.pop())
-        };
-        paths.iter().map(slot_at).collect()
+        Ok(self.select(sql, params![Key(run), page.0 as i64, path.as_str()], |row| decode(blob(row, 0)?))?.pop())
     }
 
     pub fn events(&self, run: RunKey, first: usize) -> Result<Vec<Vec<u8>>> {
-        let sql = "SELECT lines FROM events WHERE run = ? AND chunk >= ? ORDER BY chunk LIMIT 256";
-        self.select(sql, params![Key(run), first as i64], |row| Ok(row.get(0)?))
+        let sql = "SELECT lines FROM events WHERE run = ? AND chunk >= ? ORDER BY chunk";
+        Ok(self.select_some(sql, params![Key(run), first as i64], |row| Ok(row.get(0)?))?.0)
     }
 
     /// Changes whenever another process has written to the file.

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use fanfold_common::failure::{Code, Failure};
 use fanfold_language::data;
-use fanfold_language::data::Value;
 use fanfold_language::field::Items;
 use fanfold_language::program::{Action, FanOut, OnError, Source, Step};
+use fanfold_language::template::Names;
 
+use super::memory::{ELEMENT_BYTES, Forecast};
 use super::{NodeId, Parent, Planner, State, Task};
 use crate::ended::Ended;
 use crate::synthesizer::Elements;
@@ -25,6 +26,8 @@ pub struct FanOutState {
     ended: usize,
     /// Whether the next element waits until one has ended.
     is_full: bool,
+    /// What its node held before any element had ended.
+    bytes_at_start: usize,
 }
 
 impl FanOutState {
@@ -39,7 +42,7 @@ enum Plan {
 }
 
 impl Plan {
-    fn of(fan_out: &FanOut, scope: &Value) -> Result<Self, Failure> {
+    fn of(fan_out: &FanOut, scope: &dyn Names) -> Result<Self, Failure> {
         let plan = match &fan_out.source {
             Source::ForEach { list, name } => Self::List(name.clone(), list.get(scope)?),
             Source::Repeat(count) => Self::Copies(count.get(scope)?),
@@ -70,7 +73,11 @@ impl Plan {
 
 impl Planner {
     pub(super) fn start_fan_out(&mut self, id: NodeId, step: &Step, fan_out: &FanOut) {
-        let plan = match Plan::of(fan_out, &self.nodes[id].place.scope.value()) {
+        let plan = Plan::of(fan_out, &self.nodes[id].names(&*self.renderer));
+        if self.puts_off(|| Task::Wake(id)) {
+            return;
+        }
+        let plan = match plan {
             Ok(plan) if plan.len() == 0 => return self.end(id, Ended::with(data::list(Vec::new()))),
             Ok(plan) => plan,
             Err(failure) => return self.fail(id, failure),
@@ -81,8 +88,19 @@ impl Planner {
             let mut slots = Elements::new(count, fan_out.tolerance);
             if let Plan::List(_, items) = &plan {
                 slots.missing = items.missing();
+                self.hold(id, items.own_memory());
             }
-            let state = FanOutState { plan, elements: Vec::new(), slots, is_of_items, ended: 0, is_full: false };
+            self.hold(id, count * ELEMENT_BYTES);
+            let bytes_at_start = self.nodes[id].bytes;
+            let state = FanOutState {
+                plan,
+                elements: Vec::new(),
+                slots,
+                is_of_items,
+                ended: 0,
+                is_full: false,
+                bytes_at_start,
+            };
             self.unplanned_items += state.unplanned_items();
             self.nodes[id].state = State::FanOut(Box::new(state));
             self.tasks.push_back(Task::AddElements(id));
@@ -125,6 +143,11 @@ impl Planner {
         let node = &mut self.nodes[id];
         let State::FanOut(state) = &mut node.state else { return };
         state.ended += 1;
+        self.memory.forecast = Some(Forecast {
+            memory: node.bytes - state.bytes_at_start,
+            json_bytes: state.slots.bytes,
+            growth: state.plan.len() as f64 / state.ended as f64,
+        });
         if let Some(whole) = state.slots.fill(index, ended, &node.place.path) {
             self.end(id, whole);
         } else if std::mem::take(&mut state.is_full) {

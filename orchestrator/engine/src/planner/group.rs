@@ -7,6 +7,7 @@ use fanfold_language::program::{Group, Wait};
 use super::step::check_upstream;
 use super::{NodeId, Parent, Planner, State, Task};
 use crate::ended::Ended;
+use crate::renderer::{IfQuick, Rendering};
 use crate::scope::Scope;
 use crate::synthesizer;
 use crate::synthesizer::Failures;
@@ -40,7 +41,7 @@ impl Planner {
             failures: Failures::new(group.tolerance, group.steps.len()),
         }));
         let whole = node.place.clone();
-        let paces = self.program.features.has_estimates.then(|| whole.pace.of_members(group, &scope.value()));
+        let paces = self.program.features.has_estimates.then(|| whole.pace.of_members(group, &IfQuick(scope.value())));
         self.wait(id, &group.output_waits, &scope);
         let steps = group.steps.iter().zip(&group.names).enumerate().map(|(member, (step, name))| {
             let mut place = whole.child(member, whole.path.step(name), scope.clone());
@@ -93,8 +94,14 @@ impl Planner {
     }
 
     pub(super) fn conclude_group(&mut self, id: NodeId) {
-        let GroupState { group, scope, .. } = self.group_state(id);
-        match check_upstream(&group.output_waits, scope).and_then(|()| synthesizer::conclude(group, scope)) {
+        let State::Group(state) = &self.nodes[id].state else { return };
+        let GroupState { group, scope, .. } = &**state;
+        let conclude = |()| synthesizer::conclude(group, Rendering(&*self.renderer, scope));
+        let concluded = check_upstream(&group.output_waits, scope).and_then(conclude);
+        if self.puts_off(|| Task::Wake(id)) {
+            return;
+        }
+        match concluded {
             Ok(ended) => self.end(id, ended),
             Err(failure) => {
                 let failure = failure.at(&self.nodes[id].place.path.step("output"));

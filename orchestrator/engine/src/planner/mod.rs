@@ -3,6 +3,7 @@
 
 mod fan_out;
 mod group;
+mod memory;
 mod pace;
 mod step;
 
@@ -16,6 +17,7 @@ use fanfold_common::ids::Path;
 use fanfold_common::limits::{EVALUATIONS, ITEMS};
 use fanfold_common::time::Millis;
 use fanfold_language::Program;
+use fanfold_language::data;
 use fanfold_language::data::Value;
 use fanfold_language::model::Dropped;
 use fanfold_language::program::{Action, Step};
@@ -26,12 +28,15 @@ use smallvec::SmallVec;
 
 use self::fan_out::FanOutState;
 use self::group::GroupState;
+use self::memory::NODE_BYTES;
+pub use self::memory::{Forecast, Memory};
 use self::pace::Pace;
 use super::events::{EventLog, Source};
 use super::scheduler::Order;
 use super::scope::Scope;
 use crate::ended::Ended;
 use crate::node::NodeId;
+use crate::renderer::{Renderer, Rendering};
 
 /// What the planner has decided, for its run to act on.
 pub enum Effect {
@@ -53,6 +58,8 @@ pub struct Planner {
     tasks: VecDeque<Task>,
     pub effects: VecDeque<Effect>,
     pub events: EventLog,
+    pub renderer: Box<dyn Renderer>,
+    pub memory: Memory,
     /// A large fan-out of items is planned only this far ahead, so that its first items need not wait for its last.
     pub most_open_elements: usize,
     unplanned_items: usize,
@@ -62,6 +69,7 @@ struct Row {
     root: NodeId,
     items: usize,
     evaluations: usize,
+    bytes: usize,
 }
 
 enum Task {
@@ -69,7 +77,11 @@ enum Task {
     Wake(NodeId),
     /// Starts the next element of a fan-out.
     AddElements(NodeId),
-    Fail(NodeId, Failure),
+    /// These do again what was put off while a template was being rendered.
+    Act(NodeId),
+    Announce(NodeId),
+    CompleteItem(NodeId, Value, Option<Source>),
+    Fail(NodeId, StepFailure, Option<Source>),
 }
 
 pub struct Node {
@@ -80,6 +92,8 @@ pub struct Node {
     /// How many of the things that it waits for have not ended.
     waiting_for: usize,
     state: State,
+    /// The memory that goes when it does, besides that of the nodes under it.
+    bytes: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -137,13 +151,17 @@ impl Node {
         }
     }
 
-    pub fn queues(&self) -> Result<(QueueName, Arc<[QueueName]>), Failure> {
-        self.item().1.queues(&self.place.scope.value())
+    pub fn queues(&self, renderer: &dyn Renderer) -> Result<(QueueName, Arc<[QueueName]>), Failure> {
+        self.item().1.queues(&self.names(renderer))
     }
 
-    pub fn render(&self) -> Result<Rendered, Failure> {
+    pub fn render(&self, renderer: &dyn Renderer) -> Result<Rendered, Failure> {
         let (step, queued) = self.item();
-        queued.render(&self.place.scope.value(), &step.policy)
+        queued.render(&self.names(renderer), &step.policy)
+    }
+
+    fn names<'n>(&'n self, renderer: &'n dyn Renderer) -> Rendering<'n> {
+        Rendering(renderer, &self.place.scope)
     }
 
     /// The step whose action this node runs once: as the step itself, or as one element of its fan-out.
@@ -153,7 +171,7 @@ impl Node {
 }
 
 impl Planner {
-    pub fn new(program: Arc<Program>) -> Self {
+    pub fn new(program: Arc<Program>, renderer: Box<dyn Renderer>) -> Self {
         Self {
             program,
             nodes: Default::default(),
@@ -161,6 +179,8 @@ impl Planner {
             tasks: Default::default(),
             effects: Default::default(),
             events: Default::default(),
+            renderer,
+            memory: Memory::default(),
             most_open_elements: usize::MAX,
             unplanned_items: 0,
         }
@@ -190,11 +210,13 @@ impl Planner {
         };
         let group = self.program.workflow.group.clone();
         let files = self.program.workflow.files.clone();
+        let input_bytes = data::own_memory(&input);
         let scope = Scope::of_file(input, files);
         let place =
             Place { path, scope: scope.clone(), position: [row as u32][..].into(), pace: Pace::default(), copy: 0 };
         let root = self.add(Parent::Row, None, place);
-        self.rows.insert(row, Row { root, items: 0, evaluations: 0 });
+        self.rows.insert(row, Row { root, items: 0, evaluations: 0, bytes: NODE_BYTES });
+        self.hold(root, input_bytes);
         self.start_group(root, &group, &scope);
     }
 
@@ -207,29 +229,55 @@ impl Planner {
                 None => {}
             },
             Some(Task::AddElements(id)) => self.add_elements(id),
-            Some(Task::Fail(id, failure)) => self.complete(id, Err(failure), Some(Source::INLINE)),
+            Some(Task::Act(id)) => {
+                if let Some(step) = self.nodes.get(id).and_then(|node| node.step.clone()) {
+                    self.act(id, &step);
+                }
+            }
+            Some(Task::Announce(id)) => self.effects.push_back(Effect::Ready(id)),
+            Some(Task::CompleteItem(id, answer, source)) => self.complete_item(id, Ok(answer), source),
+            Some(Task::Fail(id, failure, source)) => self.fail_from(id, failure, source),
             None => {}
         }
     }
 
+    /// Returns whether a slow template is still being rendered, in which case the task is done again afterwards.
+    fn puts_off(&mut self, task: impl FnOnce() -> Task) -> bool {
+        let is_waiting = self.renderer.is_waiting();
+        self.tasks.extend(is_waiting.then(task));
+        is_waiting
+    }
+
+    /// Likewise for an item that was [ready](Effect::Ready), which will be so again.
+    pub fn puts_off_item(&mut self, id: NodeId) -> bool {
+        self.puts_off(|| Task::Announce(id))
+    }
+
     /// Drops a row that is not going to end.
     pub fn abandon_row(&mut self, row: usize) {
-        self.rows.remove(&row).map(|row| self.remove(row.root));
+        if let Some(root) = self.rows.get(&row).map(|row| row.root) {
+            self.remove(root);
+            self.rows.remove(&row);
+        }
         self.effects.clear();
     }
 
     /// Ends an item with what its worker gave.
     pub fn complete_item(&mut self, id: NodeId, result: Result<Value, Failure>, source: Option<Source>) {
-        let result = match self.nodes.get(id).map(|node| (node.item().1, &node.place)) {
-            Some((Queued::Model(call), place)) => result.and_then(|answer| {
-                let (result, dropped) = call.result(answer, &place.scope.value())?;
-                if !dropped.is_empty() {
-                    self.effects.push_back(Effect::Trimmed(place.path.clone(), dropped));
-                }
-                Ok(result)
-            }),
-            _ => result,
+        let Some(node) = self.nodes.get(id) else { return };
+        let (call, answer) = match (node.item().1, result) {
+            (Queued::Model(call), Ok(answer)) => (call, answer),
+            (_, result) => return self.complete(id, result, source),
         };
+        let path = node.place.path.clone();
+        let trimmed = call.result(answer.clone(), &node.names(&*self.renderer));
+        if self.puts_off(|| Task::CompleteItem(id, answer, source)) {
+            return;
+        }
+        let result = trimmed.map(|(result, dropped)| {
+            self.effects.extend((!dropped.is_empty()).then(|| Effect::Trimmed(path, dropped)));
+            result
+        });
         self.complete(id, result, source);
     }
 
@@ -253,11 +301,15 @@ impl Planner {
 
     /// Like [`complete_item`](Self::complete_item), for a caller that cannot act on effects just now.
     pub fn fail_later(&mut self, id: NodeId, failure: Failure) {
-        self.tasks.push_back(Task::Fail(id, failure));
+        let node = &mut self.nodes[id];
+        node.state = State::Unstarted;
+        self.tasks.push_back(Task::Fail(id, failure.at(&node.place.path), Some(Source::INLINE)));
     }
 
     fn add(&mut self, parent: Parent, step: Option<Arc<Step>>, place: Place) -> NodeId {
-        self.nodes.insert(Node { parent, step, place, waiting_for: 0, state: State::Unstarted })
+        let id = self.nodes.insert(Node { parent, step, place, waiting_for: 0, state: State::Unstarted, bytes: 0 });
+        self.hold(id, NODE_BYTES);
+        id
     }
 
     fn finish(&mut self, id: NodeId, ended: Ended) {
@@ -273,11 +325,15 @@ impl Planner {
 
     /// Fails a node, unless it has a fallback.
     fn fail_from(&mut self, id: NodeId, failure: StepFailure, source: Option<Source>) {
+        let Some(node) = self.nodes.get(id) else { return };
+        let fallback = node.acting_step().and_then(|step| step.fallback.as_ref());
+        let fallback = fallback.map(|fallback| fallback.render(&node.names(&*self.renderer)));
+        if fallback.is_some() && self.puts_off(|| Task::Fail(id, failure.clone(), source)) {
+            return;
+        }
         let node = &self.nodes[id];
         let path = &node.place.path;
         let step = node.acting_step();
-        let fallback =
-            step.and_then(|step| step.fallback.as_ref()).map(|fallback| fallback.render(&node.place.scope.value()));
         let cause = Failure::new(failure.code, &failure.message);
         let (ended, event) = match fallback {
             Some(Ok(value)) => {
@@ -303,9 +359,13 @@ impl Planner {
 
     fn end(&mut self, id: NodeId, ended: Ended) {
         let Some((parent, row)) = self.remove(id) else { return };
+        if let Parent::Group(holder, _) | Parent::FanOut(holder, _) = parent {
+            self.hold_result(holder, &ended);
+        }
         match parent {
             Parent::Row => {
                 self.rows.remove(&row);
+                self.memory.note_row_ended();
                 self.effects.push_back(Effect::RowEnded(row, ended));
             }
             Parent::Group(group, member) => self.end_member(group, member, ended),
@@ -316,7 +376,8 @@ impl Planner {
 
     /// Removes a node and everything under it. Returns its parent and its row.
     fn remove(&mut self, id: NodeId) -> Option<(Parent, usize)> {
-        let Node { parent, place, state, .. } = self.nodes.remove(id)?;
+        let Node { parent, place, state, bytes, .. } = self.nodes.remove(id)?;
+        self.release(place.row(), bytes);
         let children = match state {
             State::Unstarted => Vec::new(),
             State::Item => {

@@ -6,6 +6,8 @@ use fanfold_common::time::{Millis, millis};
 use fanfold_language::data::Value;
 use fanfold_language::program::{Action, Group, Step};
 
+use crate::renderer::IfQuick;
+
 #[derive(Clone, Copy, Default)]
 pub struct Pace {
     /// Of an item here, or of any item inside that has none of its own.
@@ -24,7 +26,7 @@ impl Pace {
     }
 
     /// The pace of each member of a group that has this one.
-    pub fn of_members(self, group: &Group, scope: &Value) -> Vec<Self> {
+    pub fn of_members(self, group: &Group, scope: &IfQuick) -> Vec<Self> {
         tails(group, scope, self.estimate)
             .0
             .into_iter()
@@ -34,7 +36,7 @@ impl Pace {
 }
 
 /// The longest path after each member, and the longest through the whole group.
-fn tails(group: &Group, scope: &Value, inherited: Millis) -> (Vec<Millis>, Millis) {
+fn tails(group: &Group, scope: &IfQuick, inherited: Millis) -> (Vec<Millis>, Millis) {
     let mut tails = vec![0; group.names.len()];
     let mut longest = 0;
     for &member in group.order.iter().rev() {
@@ -48,14 +50,14 @@ fn tails(group: &Group, scope: &Value, inherited: Millis) -> (Vec<Millis>, Milli
     (tails, longest)
 }
 
-/// An estimate that reads something still unknown counts as absent until its step starts.
-fn length(step: &Step, scope: &Value, inherited: Millis) -> Millis {
+/// An estimate that reads something still unknown, or is slow, counts as absent until its step starts.
+fn length(step: &Step, scope: &IfQuick, inherited: Millis) -> Millis {
     let estimate = step.estimate.as_ref().and_then(|estimate| estimate.get(scope).ok()).map_or(inherited, millis);
     match &step.action {
         Action::Queued(_) => estimate,
         Action::Value(_) | Action::Vote(_) => 0,
         Action::Group(group) => tails(group, scope, estimate).1,
-        Action::Workflow { workflow, .. } => tails(&workflow.group, &Value::UNDEFINED, estimate).1,
+        Action::Workflow { workflow, .. } => tails(&workflow.group, &IfQuick(Value::UNDEFINED), estimate).1,
         Action::Route { cases, default, .. } => {
             cases.values().chain(default).map(|case| length(case, scope, estimate)).max().unwrap_or(0)
         }

@@ -11,6 +11,7 @@ use fanfold_language::suggest;
 use super::{Effect, NodeId, Parent, Place, Planner, State, Task};
 use crate::ended::Ended;
 use crate::events::Source;
+use crate::renderer::Rendering;
 use crate::scope::Scope;
 
 impl Planner {
@@ -28,7 +29,10 @@ impl Planner {
         let node = &self.nodes[id];
         let step = node.step.clone().expect("only a row's root has no step");
         let wanted = check_upstream(&step.waits, &node.place.scope)
-            .and_then(|()| step.when.as_ref().map_or(Ok(true), |when| when.get(&node.place.scope.value())));
+            .and_then(|()| step.when.as_ref().map_or(Ok(true), |when| when.get(&node.names(&*self.renderer))));
+        if self.puts_off(|| Task::Wake(id)) {
+            return;
+        }
         match (wanted, &step.fan_out) {
             (Err(failure), _) => self.fail(id, failure),
             (Ok(false), _) => self.end(id, Ended::Skipped),
@@ -43,7 +47,9 @@ impl Planner {
 
     /// Runs a step's action once.
     pub(super) fn act(&mut self, id: NodeId, step: &Step) {
-        if let Err(failure) = self.try_act(id, step) {
+        if let Err(failure) = self.try_act(id, step)
+            && !self.puts_off(|| Task::Act(id))
+        {
             self.fail(id, failure);
         }
     }
@@ -51,23 +57,30 @@ impl Planner {
     fn try_act(&mut self, id: NodeId, step: &Step) -> Result<(), Failure> {
         let node = &mut self.nodes[id];
         let scope = node.place.scope.clone();
+        let names = Rendering(&*self.renderer, &scope);
         if let Some(estimate) = &step.estimate {
-            node.place.pace.set_estimate(estimate.get(&scope.value())?);
+            node.place.pace.set_estimate(estimate.get(&names)?);
         }
         match &step.action {
             Action::Queued(_) => {
                 node.state = State::Item;
                 self.effects.push_back(Effect::Ready(id));
             }
-            Action::Value(value) => self.run_inline(id, value.render(&scope.value())),
-            Action::Vote(vote) => self.run_inline(id, vote.count(&scope.value())),
+            Action::Value(value) => {
+                let result = value.render(&names);
+                self.run_inline(id, result, scope);
+            }
+            Action::Vote(vote) => {
+                let result = vote.count(&names);
+                self.run_inline(id, result, scope);
+            }
             Action::Group(group) => self.start_group(id, group, &scope),
             Action::Workflow { workflow, with } => {
-                let input = workflow.accept(with.render(&scope.value())?)?;
+                let input = workflow.accept(with.render(&names)?)?;
                 self.start_group(id, &workflow.group, &Scope::of_file(input, workflow.files.clone()));
             }
             Action::Route { by, cases, default } => {
-                let by = by.get(&scope.value())?;
+                let by = by.get(&names)?;
                 let case = cases.get(by.as_str()).or(default.as_ref()).ok_or_else(|| {
                     let (by, hint) =
                         (&by[..by.floor_char_boundary(80)], suggest(&by, cases.keys().map(|name| &**name)));
@@ -83,7 +96,12 @@ impl Planner {
         Ok(())
     }
 
-    fn run_inline(&mut self, id: NodeId, result: Result<Value, Failure>) {
+    fn run_inline(&mut self, id: NodeId, result: Result<Value, Failure>, scope: Scope) {
+        // The result's memory is counted once nothing holds the node's scope.
+        drop(scope);
+        if self.puts_off(|| Task::Act(id)) {
+            return;
+        }
         self.events.record(EventKind::Started, &self.nodes[id].place.path, Source::INLINE, None, None);
         self.complete(id, result, Some(Source::INLINE));
     }

@@ -29,11 +29,14 @@ impl LiveRun {
         let ItemState::Chosen(Position { since, .. }) = self.items[id].state().clone() else {
             unreachable!("an item that is ready can be chosen");
         };
+        if self.hold_back_if_late(id, context) {
+            return;
+        }
         let (Rendered { action, timeout, .. }, attempt, reserved) = match self.prepare(id, &queue, context) {
             Ok(prepared) => prepared,
             Err(Refusal::NotNow) => {
                 self.apply(id, Event::PutBack, context);
-                return context.scheduler.set_open(self.spec.key, self.may_admit());
+                return context.scheduler.set_open(self.spec.key, self.may_admit() && self.can_go_on(context));
             }
             Err(Refusal::Never(failure)) => {
                 self.count_ended(id, Some(&failure), None);
@@ -80,7 +83,13 @@ impl LiveRun {
         queue: &QueueName,
         context: &mut Context,
     ) -> Result<(Rendered, Attempt, Option<Usage>), Refusal> {
-        let (rendered, attempt) = self.render(id).map_err(Refusal::Never)?;
+        if !self.can_go_on(context) {
+            return Err(Refusal::NotNow);
+        }
+        let rendered = self.render(id);
+        let is_waiting = self.planner.renderer.is_waiting();
+        let (rendered, attempt) =
+            rendered.map_err(|failure| if is_waiting { Refusal::NotNow } else { Refusal::Never(failure) })?;
         let item = &self.items[id];
         let choice = item.queues().position(|candidate| candidate == queue).unwrap_or(0) as u32;
         let attempt = Attempt { choice, ..attempt };

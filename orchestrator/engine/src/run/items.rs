@@ -45,7 +45,7 @@ impl LiveRun {
 
     /// Actions are rendered when they are needed and not kept, so that a million waiting items stay small.
     pub(super) fn render(&mut self, id: NodeId) -> Result<(Rendered, Attempt), Failure> {
-        let rendered = self.node(id).render()?;
+        let rendered = self.node(id).render(&*self.planner.renderer)?;
         let copy = self.node(id).place.copy;
         let generation = self.controls.generation;
         let deadline_ms = self.items[id].deadline();
@@ -62,24 +62,32 @@ impl LiveRun {
         if self.planner.node(id).is_some()
             && let Err(failure) = self.start_item(id, context)
         {
-            self.complete(id, Err(failure), Some(Source::INLINE), None, context);
+            match self.planner.puts_off_item(id) {
+                true => self.apply(id, Event::End, context),
+                false => self.complete(id, Err(failure), Some(Source::INLINE), None, context),
+            }
         }
     }
 
     fn start_item(&mut self, id: NodeId, context: &mut Context) -> Result<(), Failure> {
         let node = self.node(id);
         let deadline = node.item().0.policy.deadline.map(|deadline| context.now + millis(deadline));
-        let (queue, spares) = node.queues()?;
+        let (queue, spares) = node.queues(&*self.planner.renderer)?;
         self.items.add(id, queue, spares);
         self.items.set_deadline(id, deadline);
 
         let SlotAddress { run, page, path } = self.address(id);
-        let stored =
-            self.rows.page(page).filter(|page| !page.slots.is_empty()).and_then(|page| page.slots.remove(&path));
+        // Rendering may be put off, so it comes before the slot or the admission is taken.
+        if !(self.rows.has_slot(page, &path) || context.admissions.is_unassigned(run, &path) || self.looks_up(id)) {
+            self.enqueue(id, context.now, context);
+            self.note_if_calling(id);
+            return Ok(());
+        }
+        let (rendered, wanted) = self.render(id)?;
+        let stored = self.rows.take_slot(page, &path);
         if let Some((token, admission)) = context.admissions.assign(run, &path, id) {
             let running = admission.attempt;
             self.apply(id, Event::Admit(token), context);
-            let (rendered, wanted) = self.render(id)?;
             if running.action != wanted.action {
                 context.admissions.stop(token);
             } else if running.generation == wanted.generation {
@@ -87,16 +95,12 @@ impl LiveRun {
                 self.keep_deadline_of(running, id);
             }
         } else if let Some(slot) = stored {
-            let (_, wanted) = self.render(id)?;
             if (slot.attempt.action, slot.attempt.generation) == (wanted.action, wanted.generation) {
                 self.keep_deadline_of(slot.attempt, id);
             }
             self.has_reused = true;
             self.judge_slot(id, slot, Origin::Store, context);
         } else {
-            if self.looks_up(id) {
-                self.render(id)?;
-            }
             self.start_afresh(id, context);
         }
         self.note_if_calling(id);
@@ -148,6 +152,7 @@ impl LiveRun {
 
     pub(super) fn fire_timers(&mut self, context: &mut Context) {
         while self.is_running()
+            && !self.planner.renderer.is_waiting()
             && let Some((timer, id)) = self.items.take_due_timer(context.now)
         {
             match (timer, self.items[id].state()) {
@@ -169,8 +174,11 @@ impl LiveRun {
     /// Completes an item that has no permit, with no worker. The outcome goes into its result slot, under the hash of
     /// its action and in the leader's fenced commit, so that a later leader does not run the item after all.
     pub(super) fn complete_by_leader(&mut self, id: NodeId, result: Result<Json, Failure>, context: &mut Context) {
-        let attempt = match self.render(id) {
-            Ok((_, attempt)) => attempt,
+        let known = self.items[id].attempt.map(|(attempt, _)| attempt);
+        let attempt = match known.map_or_else(|| self.render(id).map(|(_, attempt)| attempt), Ok) {
+            Ok(attempt) => attempt,
+            // Only a deadline ends an item that was never rendered, and it is due again once the wait is over.
+            Err(_) if self.planner.renderer.is_waiting() => return self.items.set_deadline(id, Some(context.now)),
             Err(failure) => return self.complete(id, Err(failure), Some(Source::INLINE), None, context),
         };
         let slot = Slot::by_leader(attempt, context.now, result.map_or_else(Outcome::Failed, Outcome::Succeeded));

@@ -40,6 +40,8 @@ pub enum ItemState {
     },
     /// It has no permit, and waits for the fate of other items. The leader then completes it or has it run.
     Parked,
+    /// It could run, but its batch has memory only for earlier rows.
+    HeldBack,
 }
 
 /// An item's place in the scheduler.
@@ -64,6 +66,7 @@ pub enum Event {
         until: Millis,
     },
     Park,
+    HoldBack,
     /// It has succeeded or failed, or is no longer wanted.
     End,
 }
@@ -127,6 +130,7 @@ pub struct Counts {
     pub admitted: usize,
     pub backing_off: usize,
     pub parked: usize,
+    pub held_back: usize,
 }
 
 impl Counts {
@@ -135,6 +139,7 @@ impl Counts {
             ItemState::Admitted { .. } => Some(&mut self.admitted),
             ItemState::BackingOff { .. } => Some(&mut self.backing_off),
             ItemState::Parked => Some(&mut self.parked),
+            ItemState::HeldBack => Some(&mut self.held_back),
             _ => None,
         }
     }
@@ -175,7 +180,7 @@ impl Items {
         self.leave(id, &old);
         let (new, command) = match (old, event) {
             (Planned | Reported | Parked, Event::LookUp) => (Some(LookingUp), None),
-            (Planned | LookingUp | Reported | BackingOff { .. } | Parked, Event::Enqueue(position))
+            (Planned | LookingUp | Reported | BackingOff { .. } | Parked | HeldBack, Event::Enqueue(position))
             | (Chosen(position), Event::PutBack) => (Some(Ready(position.clone())), Some(Command::Enqueue(position))),
             (Ready(position), Event::Choose) => (Some(Chosen(position)), None),
             // A planned item takes over the admission that an earlier leader made for it.
@@ -184,6 +189,7 @@ impl Items {
             (Admitted { .. }, Event::Report) => (Some(Reported), None),
             (Planned | Reported | Parked, Event::BackOff { until }) => (Some(BackingOff { until }), None),
             (Planned | LookingUp | Reported, Event::Park) => (Some(Parked), None),
+            (Chosen(_), Event::HoldBack) => (Some(HeldBack), None),
             (Ready(position), Event::End) => (None, Some(Command::Withdraw(position))),
             (Admitted { token, .. }, Event::End) => (None, Some(Command::Stop(token))),
             (_, Event::End) => (None, None),
@@ -356,6 +362,7 @@ mod tests {
             (vec![Event::Admit(token()), Event::Report], None),
             (vec![Event::BackOff { until: 50 }], None),
             (vec![Event::Park], None),
+            (vec![Event::Enqueue(position()), Event::Choose, Event::HoldBack], None),
         ] {
             let (mut items, id) = one_item();
             items.set_deadline(id, Some(90));

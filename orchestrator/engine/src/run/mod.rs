@@ -6,6 +6,7 @@ mod failing_steps;
 mod forbidden;
 mod items;
 mod lifecycle;
+mod memory;
 mod outages;
 mod outcomes;
 mod reuse;
@@ -14,11 +15,12 @@ mod spending;
 mod status;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use fanfold_common::action::QueueName;
 use fanfold_common::failure::Failure;
-use fanfold_common::limits::{MIB, ROW_BYTES};
+use fanfold_common::limits::ROW_BYTES;
 use fanfold_common::money::{Overruns, Usage};
 use fanfold_common::records::RunUpdate;
 use fanfold_common::run::{Controls, DesiredState, Origin, Page, Row, RowResult, Run, Spec, State, Status};
@@ -34,28 +36,33 @@ use self::dedupe::Equals;
 use self::failing_steps::FailingSteps;
 use self::forbidden::Forbidden;
 use self::lifecycle::Items;
+use self::memory::Holding;
+pub use self::memory::too_large;
 use self::outages::Setback;
-pub use self::rows::StoredPage;
+pub use self::rows::StoredRows;
 use self::rows::{FAILURE_STREAK, Rows};
 use super::Context;
 use super::planner::{Effect, Planner};
 use super::scheduler::RunLimits;
 use crate::ended::Ended;
 use crate::node::NodeId;
+use crate::renderer::Renderer;
 
 /// How many items a batch plans beyond what could run, so that rows which must wait do not hold back later ones.
 const ITEMS_AHEAD: usize = 4096;
-const INPUT_BYTES_AHEAD: usize = 32 * MIB;
 /// These bound the leader's memory, and what its successor must read, while rows rest between attempts or hang.
 const OPEN_ROWS_AHEAD: usize = 16_384;
 const MOST_OPEN_PAGES: usize = 1024;
+/// A row's result is in memory this many times on its way to the store.
+const COPIES_WRITTEN: usize = 3;
+const LONGEST_TEMPLATE_MS: Millis = 10 * 60_000;
 
 /// Why a run has stopped planning for now.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, PartialEq)]
 pub enum Planning {
     Done,
     OutOfTime,
-    Needs(Page),
+    Needs(Range<usize>),
 }
 
 pub struct LiveRun {
@@ -66,6 +73,7 @@ pub struct LiveRun {
     rows: Rows,
     planner: Planner,
     items: Items,
+    pub holding: Holding,
     failing_steps: FailingSteps,
     forbidden: Forbidden,
     equals: Equals,
@@ -80,6 +88,10 @@ pub struct LiveRun {
     is_replaying: bool,
     /// Whether the last turn ended in the middle of a row's planning.
     was_cut_short: bool,
+    /// Since when a slow template has held it up.
+    rendering_since: Option<Millis>,
+    /// How many rows had ended when this leader took it up.
+    rows_at_start: usize,
     /// Whether a stored result has answered an item since the status was last written.
     has_reused: bool,
     state: State,
@@ -91,7 +103,12 @@ pub struct LiveRun {
 }
 
 impl LiveRun {
-    pub fn new(Run { spec, controls, status }: Run, program: Arc<Program>, context: &mut Context) -> Self {
+    pub fn new(
+        Run { spec, controls, status }: Run,
+        program: Arc<Program>,
+        renderer: Box<dyn Renderer>,
+        context: &mut Context,
+    ) -> Self {
         let reader = RowReader::of(program.clone(), &spec);
         let rows = Rows::new(spec.rows, status.paging.clone());
         let mut unaccounted = status.reserved;
@@ -101,7 +118,10 @@ impl LiveRun {
                 clear_events: status.paging.next_row == 0 && status.generation > 0,
                 ..RunUpdate::of(&spec)
             },
-            planner: Planner::new(program.clone()),
+            planner: Planner::new(program.clone(), renderer),
+            holding: Holding::default(),
+            rendering_since: None,
+            rows_at_start: status.tally.rows(),
             items: Items::default(),
             failing_steps: FailingSteps::new(status.paging.closed.clone()),
             forbidden: Forbidden::default(),
@@ -139,6 +159,7 @@ impl LiveRun {
         };
         let limits = RunLimits {
             group,
+            is_batch: self.spec.batch.is_some(),
             priority: controls.priority,
             jobs: controls.jobs,
             gates: self.program.gates.as_slice().into(),
@@ -167,7 +188,24 @@ impl LiveRun {
     }
 
     pub fn is_planning(&self) -> bool {
-        self.planner.is_busy()
+        self.planner.is_busy() && self.can_plan()
+    }
+
+    pub fn is_rendering(&self) -> bool {
+        self.planner.renderer.is_waiting()
+    }
+
+    pub fn has_ended_new_rows(&self) -> bool {
+        self.rows.tally().rows() > self.rows_at_start
+    }
+
+    fn can_plan(&self) -> bool {
+        !self.is_rendering() && !self.holding.is_too_large
+    }
+
+    /// Whether nothing but the scheduler and the budget holds its items back.
+    fn can_go_on(&self, context: &Context) -> bool {
+        self.can_plan() && context.store_room.has_room(self.spec.batch.is_some(), context.admissions.count())
     }
 
     fn is_running(&self) -> bool {
@@ -194,13 +232,19 @@ impl LiveRun {
         }
     }
 
-    pub fn load(&mut self, page: Page, stored: StoredPage) {
-        self.rows.load(page, stored);
+    pub fn load(&mut self, stored: StoredRows) {
+        self.rows.load(stored);
     }
 
     /// Plans until there is nothing to plan or `is_out_of_time`.
     pub fn plan(&mut self, context: &mut Context, is_out_of_time: impl Fn() -> bool) -> Planning {
+        self.planner.renderer.begin_turn();
+        self.time_templates(context.now);
         let planning = if self.state.has_ended() { Planning::Done } else { self.work(context, is_out_of_time) };
+        self.count_memory(context);
+        if !self.state.has_ended() {
+            self.choose_rows(context);
+        }
         self.was_cut_short = self.planner.is_busy();
         self.is_replaying &= self.was_cut_short || self.rows.is_replaying();
         self.begin_turn(context.now);
@@ -213,15 +257,25 @@ impl LiveRun {
             }
         }
         // A task that is still to do may fail the step around a waiting item, or bring a more urgent one.
-        context.scheduler.set_open(self.spec.key, self.may_admit() && !self.was_cut_short);
+        context.scheduler.set_open(self.spec.key, self.may_admit() && !self.was_cut_short && self.can_go_on(context));
         planning
+    }
+
+    fn time_templates(&mut self, now: Millis) {
+        self.rendering_since = self.is_rendering().then(|| self.rendering_since.unwrap_or(now));
+        if self.rendering_since.is_some_and(|since| now > since + LONGEST_TEMPLATE_MS) {
+            let minutes = LONGEST_TEMPLATE_MS / 60_000;
+            self.pause(format!("a template has run for over {minutes} minutes; move that work to a step"));
+        }
     }
 
     fn work(&mut self, context: &mut Context, is_out_of_time: impl Fn() -> bool) -> Planning {
         self.planner.most_open_elements = context.scheduler.cap() + 2 * ITEMS_AHEAD;
         self.fire_timers(context);
         loop {
-            if self.planner.is_busy() {
+            if !self.can_plan() {
+                return Planning::Done;
+            } else if self.planner.is_busy() {
                 self.planner.advance();
             } else if !self.wants_a_row(context) {
                 if !self.judge_setbacks(context) && !self.judge_forbidden(context) {
@@ -233,12 +287,14 @@ impl LiveRun {
             } else {
                 self.is_replaying &= self.rows.is_replaying();
                 self.begin_turn(context.now);
+                self.reserve_input(context);
                 match self.rows.start() {
-                    Ok((row, input)) => self.start_row(row, &input),
-                    Err(page) => return page.map_or(Planning::Done, Planning::Needs),
+                    Some((row, input)) => self.start_row(row, &input),
+                    None => return self.rows.to_load().map_or(Planning::Done, Planning::Needs),
                 }
             }
             self.act_on_effects(context);
+            self.count_memory(context);
             if is_out_of_time() {
                 return Planning::OutOfTime;
             }
@@ -252,13 +308,14 @@ impl LiveRun {
             false => context.scheduler.cap(),
         };
         let cap = self.controls.jobs.map_or(room, |jobs| room.min(jobs.get() as usize));
-        let looks_ahead = !self.program.features.has_deadlines && self.rows.input_bytes() < INPUT_BYTES_AHEAD;
         let counts = self.items.counts();
         let has_room = counts.all - counts.backing_off - (counts.parked - self.setbacks.len())
-            < cap + if looks_ahead { ITEMS_AHEAD } else { 0 }
-            && self.planner.open_rows() < cap + OPEN_ROWS_AHEAD
+            < cap + if self.program.features.has_deadlines { 0 } else { ITEMS_AHEAD }
+            && self.planner.open_rows() < self.rows_that_fit(context).min(cap + OPEN_ROWS_AHEAD)
+            && context.store_room.has_room(self.spec.batch.is_some(), 0)
             && self.rows.open_pages() <= cap / Page::ROWS + MOST_OPEN_PAGES;
-        self.rows.is_replaying() || (has_room && self.is_running() && self.rows.has_unstarted())
+        !self.waits_for_memory(context)
+            && (self.rows.is_replaying() || has_room && self.is_running() && self.rows.has_unstarted())
     }
 
     fn start_row(&mut self, row: usize, input: &Json) {
@@ -274,14 +331,19 @@ impl LiveRun {
             match effect {
                 Effect::Ready(id) => self.item_ready(id, context),
                 Effect::Dropped(id, path) => self.drop_item(id, &path, context),
-                Effect::RowEnded(row, ended) => self.end_row(row, &ended),
+                Effect::RowEnded(row, ended) => self.end_row(row, &ended, context),
                 Effect::FellBack(row) => self.rows.note_fallback(row, self.spec.batch.is_some()),
                 Effect::Trimmed(..) => {}
             }
         }
     }
 
-    fn end_row(&mut self, row: usize, ended: &Ended) {
+    fn end_row(&mut self, row: usize, ended: &Ended, context: &mut Context) {
+        let bytes = data::bytes(&ended.value());
+        if bytes <= ROW_BYTES && COPIES_WRITTEN * bytes > context.leader_room.for_one_run() {
+            return self.pause_for_size(too_large(COPIES_WRITTEN * bytes, &context.leader_room));
+        }
+        context.store_room.note_result(bytes);
         let result = match ended {
             Ended::Failed(_) => RowResult { value: None, errors: ended.errors().to_vec() },
             _ => match written(&ended.value()) {

@@ -52,9 +52,7 @@ impl LiveRun {
                 self.act_on_effects(context);
             }
             // Its item may be planned later, in a page that was read before this was reported.
-            (None, Some(slot)) if item.is_none() => {
-                drop(self.rows.page(address.page).map(|page| page.slots.insert(address.path, slot)))
-            }
+            (None, Some(slot)) if item.is_none() => self.rows.keep_slot(address.page, address.path, slot),
             (None, _) => {}
         }
     }

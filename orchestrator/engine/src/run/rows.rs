@@ -1,6 +1,7 @@
 //! Which of a run's rows are open. Only their pages are in memory, and only those are read again after a takeover.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Range;
 
 use fanfold_common::Json;
 use fanfold_common::ids::{Path, RowContent};
@@ -12,20 +13,20 @@ use rustc_hash::FxHashMap;
 /// So many rows in a row that fail for the first time suggest a fault in the workflow rather than in the rows.
 pub const FAILURE_STREAK: usize = 50;
 
-/// A page as the store has it.
-pub struct StoredPage {
+/// Some rows of one page, as the store has them.
+pub struct StoredRows {
     pub inputs: Vec<Json>,
     pub slots: Vec<(Path, Slot)>,
     /// What each row came to before, if anything.
     pub results: Vec<Option<RowResult>>,
 }
 
+#[derive(Default)]
 pub struct OpenPage {
     /// Slots that were filled before their item was planned in this session and generation.
-    pub slots: FxHashMap<Path, Slot>,
+    slots: FxHashMap<Path, Slot>,
     pub tally: Tally,
     unfinished: BTreeMap<usize, OpenRow>,
-    input_bytes: usize,
 }
 
 #[derive(Default)]
@@ -41,10 +42,13 @@ pub struct Rows {
     /// Pages that an earlier leader left open.
     to_reopen: VecDeque<Page>,
     next_page: Page,
+    /// The rest of a page whose first rows have been loaded.
+    unloaded: Range<usize>,
     unstarted: VecDeque<(usize, Json)>,
     next_row: usize,
     closed: Tally,
-    input_bytes: usize,
+    /// Of the inputs that have not started, and the slots that have not been taken.
+    bytes: usize,
     new_failures: BTreeSet<usize>,
 }
 
@@ -60,18 +64,21 @@ impl Rows {
             unstarted: Default::default(),
             next_row,
             closed,
-            input_bytes: 0,
+            bytes: 0,
+            unloaded: 0..0,
             new_failures: Default::default(),
         }
     }
 
-    fn page_to_load(&self) -> Option<Page> {
-        self.to_reopen.front().copied().or(Some(self.next_page).filter(|page| !page.rows(self.total).is_empty()))
+    /// The rows to load next, which are of one page.
+    pub fn to_load(&self) -> Option<Range<usize>> {
+        let page = self.to_reopen.front().unwrap_or(&self.next_page);
+        [self.unloaded.clone(), page.rows(self.total)].into_iter().find(|rows| !rows.is_empty())
     }
 
     /// The row that starts next.
     fn upcoming(&self) -> Option<usize> {
-        self.unstarted.front().map(|(row, _)| *row).or_else(|| Some(self.page_to_load()?.rows(self.total).start))
+        self.unstarted.front().map(|(row, _)| *row).or_else(|| Some(self.to_load()?.start))
     }
 
     pub fn has_unstarted(&self) -> bool {
@@ -83,33 +90,49 @@ impl Rows {
         self.upcoming().is_some_and(|row| row < self.next_row)
     }
 
-    /// The next row and its input, or else the page that must be loaded first.
-    pub fn start(&mut self) -> Result<(usize, Json), Option<Page>> {
-        let (row, input) = self.unstarted.pop_front().ok_or_else(|| self.page_to_load())?;
+    /// The next row and its input, unless that must be [loaded](Self::to_load) first.
+    pub fn start(&mut self) -> Option<(usize, Json)> {
+        let (row, input) = self.unstarted.pop_front()?;
         self.next_row = self.next_row.max(row + 1);
-        Ok((row, input))
+        self.bytes -= input.get().len();
+        Some((row, input))
     }
 
-    pub fn load(&mut self, page: Page, StoredPage { inputs, slots, results }: StoredPage) {
-        if self.to_reopen.pop_front().is_none() {
-            self.next_page.0 += 1;
+    /// Takes the first of the rows [to load](Self::to_load).
+    pub fn load(&mut self, StoredRows { inputs, slots, results }: StoredRows) {
+        let Some(rows) = self.to_load() else { return };
+        let page = Page::of(rows.start);
+        if self.unloaded.is_empty() {
+            if self.to_reopen.pop_front().is_none() {
+                self.next_page.0 += 1;
+            }
+            let unfinished = rows.clone().map(|row| (row, OpenRow::default())).collect();
+            self.open.insert(page, OpenPage { unfinished, ..OpenPage::default() });
         }
-        let rows = page.rows(self.total);
-        let has_failed = |at: usize| {
-            results.get(at).is_some_and(|result| result.as_ref().is_some_and(|result| result.value.is_none()))
-        };
-        let unfinished = rows
-            .clone()
-            .enumerate()
-            .map(|(at, row)| (row, OpenRow { has_failed_before: has_failed(at), ..OpenRow::default() }))
-            .collect();
-        let input_bytes = inputs.iter().map(|input| input.get().len()).sum();
-        self.input_bytes += input_bytes;
+        self.unloaded = rows.start + inputs.len()..rows.end;
+        let unfinished = &mut self.open.entry(page).or_default().unfinished;
+        for (row, result) in rows.clone().zip(results) {
+            unfinished.entry(row).or_default().has_failed_before = result.is_some_and(|result| result.value.is_none());
+        }
+        slots.into_iter().for_each(|(path, slot)| self.keep_slot(page, path, slot));
+        self.bytes += inputs.iter().map(|input| input.get().len()).sum::<usize>();
         self.unstarted.extend(rows.zip(inputs));
-        self.open.insert(
-            page,
-            OpenPage { slots: slots.into_iter().collect(), tally: Tally::default(), unfinished, input_bytes },
-        );
+    }
+
+    /// Keeps a slot until its item is planned, if its page is open.
+    pub fn keep_slot(&mut self, page: Page, path: Path, slot: Slot) {
+        if let Some(page) = self.open.get_mut(&page) {
+            self.bytes += slot.memory();
+            self.bytes -= page.slots.insert(path, slot).as_ref().map_or(0, Slot::memory);
+        }
+    }
+
+    pub fn has_slot(&self, page: Page, path: &Path) -> bool {
+        self.open.get(&page).is_some_and(|page| page.slots.contains_key(path))
+    }
+
+    pub fn take_slot(&mut self, page: Page, path: &Path) -> Option<Slot> {
+        self.open.get_mut(&page)?.slots.remove(path).inspect(|slot| self.bytes -= slot.memory())
     }
 
     pub fn page(&mut self, page: Page) -> Option<&mut OpenPage> {
@@ -147,7 +170,7 @@ impl Rows {
         } += 1;
         if page.unfinished.is_empty() {
             self.closed += &page.tally;
-            self.input_bytes -= page.input_bytes;
+            self.bytes -= page.slots.values().map(Slot::memory).sum::<usize>();
             self.open.remove(&Page::of(row));
             self.new_failures =
                 self.new_failures.split_off(&self.in_order().saturating_sub(FAILURE_STREAK + Page::ROWS));
@@ -176,8 +199,13 @@ impl Rows {
         self.open.len()
     }
 
-    pub fn input_bytes(&self) -> usize {
-        self.input_bytes
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// The unfinished row that has `count` such rows before it.
+    pub fn unfinished_after(&self, count: usize) -> Option<usize> {
+        self.open.values().flat_map(|page| page.unfinished.keys()).nth(count).copied()
     }
 
     pub fn tally(&self) -> Tally {

@@ -25,6 +25,7 @@ const LONGEST_THROTTLE_MS: Millis = 15 * 60_000;
 impl LiveRun {
     /// Adds what has changed to the commit. Returns when the run next needs a turn, if nothing else gives it one.
     pub fn write_status(&mut self, other_runs: usize, context: &mut Context) -> Option<Millis> {
+        self.count_memory(context);
         self.pause_if_hopeless(context);
         self.equals.forget_stored();
         let (stored, written_ms) = &self.stored;
@@ -55,7 +56,7 @@ impl LiveRun {
         if !self.update.is_empty() {
             context.commit.runs.push(std::mem::replace(&mut self.update, RunUpdate::of(&self.spec)));
         }
-        let timer = self.items.next_timer().filter(|_| self.is_running());
+        let timer = self.items.next_timer().filter(|_| self.is_running() && !self.is_rendering());
         wake.into_iter().chain(timer).min()
     }
 
@@ -97,7 +98,8 @@ impl LiveRun {
         let stored = &self.stored.0;
         let is_behind = self.is_replaying || stored.state.has_ended();
         // A paused run becomes inactive only once all that has been reported has been worked into its rows.
-        let is_pausing = self.state == State::Paused && (self.is_replaying || self.planner.is_busy());
+        let is_pausing =
+            self.state == State::Paused && self.can_plan() && (self.is_replaying || self.planner.is_busy());
         let state = if is_pausing { stored.state } else { self.state };
         let counts = self.items.counts();
         let in_line = context.scheduler.in_line_of(self.spec.key).min(counts.admitted);
@@ -160,6 +162,12 @@ impl LiveRun {
             None
         } else if context.halt.is_some() && counts.all > counts.admitted + counts.backing_off {
             context.halt.clone()
+        } else if !context.store_room.has_room(self.spec.batch.is_some(), 0) {
+            Some(WaitReason::StoreFull)
+        } else if self.waits_for_memory(context) {
+            Some(WaitReason::LeaderFull)
+        } else if self.rendering_since.is_some() {
+            Some(WaitReason::SlowTemplate)
         } else if !self.may_admit() {
             Some(WaitReason::ManyFailures)
         } else if let Some((obstacle, queue)) = self.obstacle(context) {

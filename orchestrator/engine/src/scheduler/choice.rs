@@ -51,7 +51,7 @@ impl<Item> Scheduler<Item> {
         let takes_last = outage.is_some_and(|outage| outage.failed_probes % 2 == 1);
         self.served += 1;
         let served = self.served;
-        self.change(run, |run_queue| run_queue.last_served = served);
+        self.change(run, |run_queue| run_queue.seniority.last_served = served);
         let item = self.take(run, at, takes_last)?;
         Some(Choice { run, item, permit: Permit { queue, gates: lane.gates }, worker, way })
     }

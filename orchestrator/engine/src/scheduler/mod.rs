@@ -32,7 +32,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 pub use self::choice::Choice;
-use self::fair_order::{Entry, FairOrder};
+use self::fair_order::{Entry, FairOrder, Seniority};
 pub use self::health::{Blame, Evidence, Patience};
 use self::lines::Lines;
 pub use self::permits::Grant;
@@ -100,6 +100,7 @@ pub struct RunLimits {
     pub gates: Arc<[NonZeroU32]>,
     /// The intake queue that it shares its turn with, and when it came.
     pub group: Option<(Arc<str>, Millis)>,
+    pub is_batch: bool,
 }
 
 struct RunQueue<Item> {
@@ -112,20 +113,20 @@ struct RunQueue<Item> {
     reserved: Money,
     /// Queues whose next item the budget holds back, until something is reported or the offers are read again.
     over_budget: BTreeMap<QueueName, Obstacle>,
-    last_served: u64,
+    seniority: Seniority,
     /// Only those that have items.
     lanes: Vec<(Lane, BTreeMap<Order, Item>)>,
 }
 
 impl<Item> RunQueue<Item> {
     fn entry(&self) -> Entry {
-        let Self { limits: RunLimits { priority, jobs, group, .. }, permits, last_served, .. } = self;
+        let Self { limits: RunLimits { priority, jobs, group, is_batch, .. }, permits, seniority, .. } = self;
         let wants_a_permit =
             self.is_open && !self.lanes.is_empty() && jobs.is_none_or(|jobs| *permits < jobs.get() as usize);
         Entry {
             priority: *priority,
             permits: *permits,
-            last_served: *last_served,
+            turn: seniority.turn(*is_batch || group.is_some()),
             wants_a_permit,
             group: group.clone(),
         }
@@ -136,6 +137,7 @@ pub struct Scheduler<Item> {
     cap: Cap,
     permits: usize,
     suspect_permits: usize,
+    /// Counts the runs that have come and the permits that have been given, and so orders them.
     served: u64,
     queue_states: FxHashMap<QueueName, QueueState>,
     run_queues: FxHashMap<RunKey, RunQueue<Item>>,
@@ -265,9 +267,12 @@ impl<Item> Scheduler<Item> {
 
     pub fn add(&mut self, run: RunKey, lane: &Lane, order: Order, item: Item) {
         self.count_waiting(lane, 1);
-        self.change(run, |run_queue| match run_queue.lanes.iter_mut().rev().find(|(known, _)| known == lane) {
-            Some((_, items)) => drop(items.insert(order, item)),
-            None => run_queue.lanes.push((lane.clone(), [(order, item)].into())),
+        self.change(run, |run_queue| {
+            match run_queue.lanes.iter_mut().rev().find(|(known, _)| known == lane) {
+                Some((_, items)) => drop(items.insert(order, item)),
+                None => run_queue.lanes.push((lane.clone(), [(order, item)].into())),
+            }
+            run_queue.seniority.note_item(|| run_queue.lanes.iter().map(|(_, items)| items.len()).sum());
         });
     }
 
@@ -347,7 +352,7 @@ impl<Item> Scheduler<Item> {
             permits_by_gate: Default::default(),
             reserved: Default::default(),
             over_budget: Default::default(),
-            last_served: 0,
+            seniority: Seniority::from_now(&mut self.served),
             lanes: Default::default(),
         });
         let before = run_queue.entry();

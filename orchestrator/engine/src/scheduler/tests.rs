@@ -36,7 +36,13 @@ fn open_run<Item>(scheduler: &mut Scheduler<Item>, priority: i32, jobs: u32) -> 
     let run = RunKey::random();
     scheduler.set_limits(
         run,
-        RunLimits { priority, jobs: NonZeroU32::new(jobs), gates: [GATE.try_into().unwrap()].into(), group: None },
+        RunLimits {
+            priority,
+            jobs: NonZeroU32::new(jobs),
+            gates: [GATE.try_into().unwrap()].into(),
+            group: None,
+            is_batch: true,
+        },
     );
     scheduler.set_open(run, true);
     run

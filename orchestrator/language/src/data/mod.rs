@@ -3,6 +3,7 @@
 //! A value is parsed once and then shared. Lists and objects know their own size and depth, so passing a large result
 //! on, or checking it against a limit, costs nothing.
 
+mod memory;
 mod parse;
 
 use std::borrow::Cow;
@@ -15,6 +16,7 @@ use indexmap::IndexMap;
 pub use minijinja::Value;
 use minijinja::value::{Enumerator, Object, ObjectExt, ObjectRepr, ValueKind};
 
+pub use self::memory::{memory_to_parse, own_memory};
 pub(super) use self::parse::{Parsed, visit_scalars};
 pub use self::parse::{parse, parse_stored};
 

@@ -12,6 +12,7 @@
 //! | `a.b.c` to `a\|_dig(…)` under `default` | One guard covers the whole path |
 //! | `\|_charged`, `\|_searched` | Work on a large value uses fuel in proportion to its size |
 //! | `\|_normalized` in `set ns.field` | A loop cannot nest a value until the stack overflows |
+//! | `_checkpoint()` in each loop and macro | A slow template can be stopped |
 
 use minijinja::Error;
 use minijinja::machinery::ast::Stmt;
@@ -71,6 +72,15 @@ pub fn analyse(text: &str, may_be_expression: bool, rules: Rules) -> Result<Anal
     edits.extend(
         tokens.iter().filter(|(token, _)| matches!(token, Token::Tilde)).map(|(_, span)| (range(*span), ",".into())),
     );
+    for tag in tokens.split_inclusive(|(token, _)| matches!(token, Token::BlockEnd)) {
+        let opens_a_body = |pair: &[(Token, Span)]| {
+            matches!(pair, [(Token::BlockStart, _), (Token::Ident("for" | "macro" | "call"), _)])
+        };
+        if let Some((_, end)) = tag.last().filter(|_| tag.windows(2).any(opens_a_body)) {
+            let at = end.start_offset as usize;
+            edits.push((at..at, format!(" %}}{{% if {}() %}}{{% endif ", environment::CHECKPOINT)));
+        }
+    }
     edits.sort_by_key(|(range, _)| (range.start, range.end));
     let mut source = String::new();
     let mut copied = 0;

@@ -155,7 +155,7 @@ mod tests {
             .unwrap();
             let plain = expression.replace("m.k.z.y", "m.k.z");
             let plain = minijinja::Environment::new().compile_expression_owned(plain).unwrap().eval(scope.clone());
-            assert_eq!(ours.render(&scope).unwrap(), plain.unwrap(), "{expression}");
+            assert_eq!(ours.render_watched(&scope, || true).unwrap(), plain.unwrap(), "{expression}");
         }
     }
 }

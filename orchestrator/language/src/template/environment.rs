@@ -14,8 +14,13 @@ use crate::rules::Rules;
 
 /// A unit of fuel pays for one instruction or for this many bytes.
 const BYTES_PER_FUEL: usize = 64;
+/// Every template is first tried with this little.
+const QUICK_FUEL: u64 = 2000;
 pub const BASE_FUEL: u64 = 2_000_000;
 pub const MOST_FUEL: u64 = 32_000_000;
+
+/// The function that is called at each turn of a loop, and at each call of a macro.
+pub const CHECKPOINT: &str = "_checkpoint";
 
 /// What happens to a value as it is placed in text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -42,7 +47,8 @@ fn build(quoting: Quoting, rules: Rules) -> Environment<'static> {
     environment.set_syntax(syntax());
     environment.set_undefined_behavior(UndefinedBehavior::Strict);
     environment.set_auto_escape_callback(|_| AutoEscape::None);
-    environment.set_fuel(Some(BASE_FUEL));
+    environment.set_fuel(Some(QUICK_FUEL));
+    environment.add_function(CHECKPOINT, || false);
     environment.set_recursion_limit(100);
     environment.remove_global("debug");
     environment.set_formatter(move |output, state, value| {
@@ -64,6 +70,14 @@ pub fn invalid(cause: String) -> Error {
 
 pub fn charge_bytes(state: &State, bytes: usize) -> Result<(), Error> {
     state.consume_fuel(1 + (bytes / BYTES_PER_FUEL) as u64)
+}
+
+/// For work whose time cannot be told from the size of its arguments.
+pub fn refuse_if_quick(state: &State) -> Result<(), Error> {
+    match state.env().fuel() {
+        Some(QUICK_FUEL) => Err(ErrorKind::OutOfFuel.into()),
+        _ => Ok(()),
+    }
 }
 
 /// Fails on an undefined value, except for that of `a if b` without an `else`, which becomes null.

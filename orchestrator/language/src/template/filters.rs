@@ -8,7 +8,7 @@ use minijinja::{Environment, Error, State, filters};
 use quick_cache::sync::Cache;
 use regex::{Regex, RegexBuilder};
 
-use super::environment::{Quoting, charge_bytes, charged, defined, invalid, normalized, text};
+use super::environment::{Quoting, charge_bytes, charged, defined, invalid, normalized, refuse_if_quick, text};
 use crate::data;
 use crate::data::Value;
 
@@ -158,6 +158,7 @@ fn most_common(state: &State, items: &Value) -> Result<Value, Error> {
 
 fn regex_search(state: &State, text: &str, pattern: &str) -> Result<Value, Error> {
     static COMPILED: LazyLock<Cache<String, Arc<Regex>>> = LazyLock::new(|| Cache::new(REGEXES_KEPT));
+    refuse_if_quick(state)?;
     charge_bytes(state, 8 * text.len())?;
     let regex = COMPILED
         .get_or_insert_with(pattern, || RegexBuilder::new(pattern).size_limit(4 << 20).build().map(Arc::new))

@@ -18,11 +18,26 @@ use fanfold_common::limits::{ITEM_BYTES, VALUE_BYTES};
 use minijinja::{Environment, Error, ErrorKind, Expression};
 
 pub use self::environment::Quoting;
-use self::environment::{BASE_FUEL, MOST_FUEL};
+use self::environment::{BASE_FUEL, CHECKPOINT, MOST_FUEL};
 pub use self::read::{Guard, Read};
 use super::data::{self, Missing, Value};
 use super::problem::suggest;
 use super::rules::Rules;
+
+/// An operation that is not charged for may still go through all that the template reads, so a quick one reads little.
+const QUICK_BYTES: usize = 128 << 10;
+const LONGEST_LOOKUP: usize = 200;
+
+/// What templates are rendered against.
+pub trait Names {
+    fn render(&self, template: &Arc<Template>) -> Result<Value, Failure>;
+}
+
+impl Names for Value {
+    fn render(&self, template: &Arc<Template>) -> Result<Value, Failure> {
+        template.render_if_quick(self).map_or_else(|| template.render_watched(self, || true), Ok)
+    }
+}
 
 /// A value of a workflow file, in which any string may be a template.
 #[derive(Clone, Debug)]
@@ -34,11 +49,11 @@ pub enum Expr {
 }
 
 impl Expr {
-    pub fn render(&self, scope: &Value) -> Result<Value, Failure> {
-        self.render_with(&|template| template.render(scope))
+    pub fn render(&self, scope: &dyn Names) -> Result<Value, Failure> {
+        self.render_with(&|template| scope.render(template))
     }
 
-    pub fn render_with(&self, render: &impl Fn(&Template) -> Result<Value, Failure>) -> Result<Value, Failure> {
+    pub fn render_with(&self, render: &impl Fn(&Arc<Template>) -> Result<Value, Failure>) -> Result<Value, Failure> {
         let built = match self {
             Self::Literal(value) => return Ok(value.clone()),
             Self::Template(template) => return render(template),
@@ -64,6 +79,9 @@ pub struct Template {
     /// As rewritten by the analysis.
     source: String,
     rules: Rules,
+    /// Whether it only picks a value out, which takes no longer for a larger one.
+    is_lookup: bool,
+    /// With the fuel of a quick rendering.
     compiled: Compiled,
 }
 
@@ -95,7 +113,19 @@ impl Template {
             let mut environment = environment.clone();
             environment.add_template_owned(NAME, source.clone()).map(|()| Compiled::Text(environment.into()))
         };
-        Ok(Self { reads, tests, sources, source, rules, compiled: compiled.map_err(analysis::syntax_error)? })
+        let is_of_a_path = |c: char| c.is_alphanumeric() || "_.[]'\" ".contains(c);
+        let is_lookup = is_expression
+            && source.len() <= LONGEST_LOOKUP
+            && source.replace("|_charged", "").chars().all(is_of_a_path);
+        Ok(Self {
+            reads,
+            tests,
+            sources,
+            source,
+            rules,
+            is_lookup,
+            compiled: compiled.map_err(analysis::syntax_error)?,
+        })
     }
 
     pub fn is_expression(&self) -> bool {
@@ -106,24 +136,43 @@ impl Template {
         environment::plain().globals().any(|(global, _)| global == name)
     }
 
+    /// Its result, if that takes some milliseconds at most. A failure gives nothing too, since it may be for want of fuel.
+    pub fn render_if_quick(&self, scope: &Value) -> Option<Value> {
+        if !self.is_lookup && self.bytes_read(scope) > QUICK_BYTES {
+            return None;
+        }
+        let value = self.evaluate(scope).and_then(environment::defined).ok()?;
+        let normalized = data::normalize(&value, if self.is_lookup { VALUE_BYTES } else { 2 * QUICK_BYTES }).ok()?;
+        Some(self.inherit_missing(normalized, scope))
+    }
+
     /// A template's bounds on work and output grow with the data that it reads, so that merging a large fan-out
-    /// succeeds while a runaway loop fails quickly.
-    pub fn render(&self, scope: &Value) -> Result<Value, Failure> {
-        let read = self.reads.iter().map(|read| data::bytes(&read.lookup(scope).0)).fold(0, usize::saturating_add);
+    /// succeeds while a runaway loop fails. Each turn of a loop and each call of a macro first asks `may_go_on`.
+    pub fn render_watched(
+        &self,
+        scope: &Value,
+        may_go_on: impl Fn() -> bool + Send + Sync + 'static,
+    ) -> Result<Value, Failure> {
+        let read = self.bytes_read(scope);
         let limit = read.saturating_mul(4).saturating_add(ITEM_BYTES).min(VALUE_BYTES);
-        let more_fuel = (read as u64).saturating_mul(4).min(MOST_FUEL);
-        let computed = match self.evaluate(scope) {
-            Err(error) if error.kind() == ErrorKind::OutOfFuel && more_fuel > BASE_FUEL / 4 => {
-                self.evaluate_with_fuel(scope, BASE_FUEL + more_fuel)
-            }
-            computed => computed,
+        let mut environment = match &self.compiled {
+            Compiled::Expression(_) => environment::get(Quoting::None, self.rules).clone(),
+            Compiled::Text(environment) => (**environment).clone(),
         };
+        environment.set_fuel(Some(BASE_FUEL + (read as u64).saturating_mul(4).min(MOST_FUEL)));
+        environment
+            .add_function(CHECKPOINT, move || may_go_on().then_some(false).ok_or(Error::from(ErrorKind::OutOfFuel)));
+        let computed = self.evaluate_in(&environment, scope);
         let value = computed.and_then(environment::defined).map_err(|error| self.explain(&error, scope))?;
         let normalized = data::normalize(&value, limit).map_err(|failure| match failure.code {
             Code::Template => self.undefined_read(scope).unwrap_or(failure),
             _ => failure,
         })?;
         Ok(self.inherit_missing(normalized, scope))
+    }
+
+    fn bytes_read(&self, scope: &Value) -> usize {
+        self.reads.iter().map(|read| data::bytes(&read.lookup(scope).0)).fold(0, usize::saturating_add)
     }
 
     /// A list that is made from gathered lists lacks what they lack.
@@ -142,12 +191,7 @@ impl Template {
         }
     }
 
-    fn evaluate_with_fuel(&self, scope: &Value, fuel: u64) -> Result<Value, Error> {
-        let mut environment = match &self.compiled {
-            Compiled::Expression(_) => environment::get(Quoting::None, self.rules).clone(),
-            Compiled::Text(environment) => (**environment).clone(),
-        };
-        environment.set_fuel(Some(fuel));
+    fn evaluate_in(&self, environment: &Environment, scope: &Value) -> Result<Value, Error> {
         match &self.compiled {
             Compiled::Expression(_) => environment.compile_expression_owned(self.source.clone())?.eval(scope.clone()),
             Compiled::Text(_) => environment.get_template(NAME)?.render(scope.clone()).map(Value::from),

@@ -2,13 +2,14 @@ use std::num::NonZeroU32;
 use std::path::PathBuf;
 
 use fanfold_common::ids::{Digest, RunId, RunKey};
-use fanfold_common::limits::{MIB, ROW_BYTES};
+use fanfold_common::limits::{INPUT_BYTES, MIB};
 use fanfold_common::money::Money;
 use fanfold_common::records::{Offer, Submitted};
 use fanfold_common::run::{
     Batch, Bundle, Controls, DecimalMark, DesiredState, FileFacts, Origin, Row, Run, Spec, State, TextInput,
 };
 use fanfold_common::{FORMAT, Json, encode, to_json};
+use fanfold_language::data;
 use fanfold_runtime::clock::Clock;
 use fanfold_store::reuse::{NewRows, copy_answers};
 use fanfold_store::{StoreError, patiently};
@@ -44,6 +45,9 @@ pub struct Submission {
     content: blake3::Hasher,
     reuse: Option<Reuse>,
     is_reusing: bool,
+    /// Whether its id is taken, so that its content is only to be compared.
+    is_joining: bool,
+    input_memory: usize,
     uploaded: usize,
     pending: Vec<Json>,
     pending_bytes: usize,
@@ -76,6 +80,8 @@ impl Client {
             content,
             reuse: None,
             is_reusing: false,
+            is_joining: false,
+            input_memory: 0,
             uploaded: 0,
             pending: Vec::new(),
             pending_bytes: 0,
@@ -90,6 +96,12 @@ impl Submission {
 
     pub fn key(&self) -> RunKey {
         self.key
+    }
+
+    /// Stores nothing if a run has this id, so that it can be joined even when the store is full.
+    pub(crate) async fn expect_id(&mut self, id: &RunId) -> Result<()> {
+        self.is_joining = self.client.store.run(id).await?.is_some();
+        Ok(())
     }
 
     /// Has equal items take another run's results in place of their calls. It must come before the first row.
@@ -113,9 +125,14 @@ impl Submission {
     }
 
     async fn push(&mut self, row: Json) -> Result<()> {
-        if row.get().len() > ROW_BYTES {
+        if row.get().len() > INPUT_BYTES {
             return Err(ClientError::TooLarge);
         }
+        if self.is_joining {
+            self.uploaded += 1;
+            return Ok(());
+        }
+        self.input_memory = self.input_memory.max(data::memory_to_parse(row.get()));
         if self.pending_bytes >= UPLOAD_BYTES {
             patiently(|| self.client.store.upload(self.key, self.uploaded, &self.pending)).await?;
             self.uploaded += self.pending.drain(..).len();
@@ -128,7 +145,7 @@ impl Submission {
 
     /// Copies the results to reuse, once the last row has been pushed.
     pub async fn cache(&mut self) -> Result<()> {
-        let Some(Reuse { from, earlier, rows }) = self.reuse.take() else { return Ok(()) };
+        let Some(Reuse { from, earlier, rows }) = self.reuse.take().filter(|_| !self.is_joining) else { return Ok(()) };
         self.is_reusing = true;
         Ok(copy_answers(from.store(), &earlier, rows, self.client.store(), self.key).await?)
     }
@@ -143,6 +160,7 @@ impl Submission {
         match patiently(|| client.store.submit(&spec, &controls, &self.bundle, &self.pending)).await {
             Ok(Submitted::Created) => return Ok(Run::new(spec, controls, None)),
             Ok(Submitted::IdTaken) => self.abandon().await?,
+            Ok(Submitted::Busy) => return self.abandon().await.and(Err(ClientError::Busy)),
             // The run may exist, so its rows must stay. If it does not, they expire.
             Err(StoreError::Unavailable(cause)) => return Err(ClientError::Uncertain(spec.id, cause)),
             Err(error) => return self.abandon().await.and(Err(error.into())),
@@ -185,6 +203,7 @@ impl Submission {
             content: self.content(batch.as_ref()),
             created_ms: Clock::system().now(),
             rows: self.rows(),
+            input_memory: self.input_memory,
             batch,
             sources,
             origin,

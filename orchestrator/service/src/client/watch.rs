@@ -95,9 +95,10 @@ impl Watch {
             if rows.is_empty() {
                 return Ok(Vec::new());
             }
-            let results = store::through_outages(|| self.client.store.results(self.run.spec.key, rows.clone())).await?;
-            if let Some(results) = results.into_iter().collect() {
-                self.results_read = rows.end;
+            let results =
+                store::through_outages(|| self.client.store.some_results(self.run.spec.key, rows.clone())).await?;
+            if let Some(results) = results.into_iter().collect::<Option<Vec<_>>>() {
+                self.results_read += results.len();
                 return Ok(results);
             }
             // The store has forgotten some since the status was read: either the whole run, or work that it will redo.
@@ -117,7 +118,13 @@ impl Watch {
             return Ok(Vec::new());
         }
         let rows = self.results_read - results.len()..self.results_read;
-        Ok(self.client.rows(&self.run.spec, rows).await?.into_iter().zip(results).collect())
+        let inputs = store::through_outages(|| self.client.store.some_inputs(self.run.spec.key, rows.clone())).await?;
+        if inputs.is_empty() {
+            return Err(self.lost());
+        }
+        // The results of rows that did not fit in the read are read again.
+        self.results_read = rows.start + inputs.len();
+        inputs.iter().zip(results).map(|(input, result)| Ok((store::decode(input.get().as_bytes())?, result))).collect()
     }
 
     /// The next events, as JSON lines. None are left for now when it is empty.

@@ -5,18 +5,19 @@ mod rows;
 use std::num::NonZeroUsize;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use anyhow::{Context, Result, anyhow};
 use encoding_rs::Encoding;
 use fanfold_common::failure::Failure;
-use fanfold_common::limits::ROW_BYTES;
+use fanfold_common::limits::{INPUT_BYTES, MIB};
 use fanfold_common::run::{DecimalMark, Row, TextInput};
 use fanfold_common::{Json, to_json};
 use fanfold_language::data::Value;
 use fanfold_language::input::Need;
 use fanfold_language::rows::RowReader;
 use fanfold_language::{Program, data};
+use fanfold_runtime::memory;
 
 use self::rows::Problems;
 use crate::table::Format;
@@ -119,10 +120,18 @@ impl Input {
         let format = self.input_format(path);
         let source = self.source(path, format);
         let too_large =
-            || anyhow!("too_large: {} is over the limit of {} MiB; use --each", source.name(), ROW_BYTES >> 20);
+            || anyhow!("too_large: {} is over the limit of {} MiB; use --each", source.name(), INPUT_BYTES >> 20);
+        let mut memory = 0;
+        let mut expect_room = |json: &str| {
+            static ROOM: LazyLock<usize> = LazyLock::new(|| memory::available() / 3);
+            memory += data::memory_to_parse(json);
+            let too_much = || format!("too_large: {} needs more memory than there is here; use --each", source.name());
+            (memory < 16 * MIB || memory < *ROOM).then_some(()).with_context(too_much)
+        };
         if format == Format::Json {
             let text = source.document()?;
-            anyhow::ensure!(text.len() <= ROW_BYTES, too_large());
+            anyhow::ensure!(text.len() <= INPUT_BYTES, too_large());
+            expect_room(&text)?;
             let parsed = data::parse(&text)
                 .map_err(|error| anyhow!("{} is not JSON ({error}); for a table, give its --format", source.name()))?;
             return Ok(data::within(parsed, usize::MAX)?);
@@ -133,9 +142,10 @@ impl Input {
         let wanted = Wanted { reads_all: true, ..Wanted::default() };
         source.open(&wanted)?.read(&mut |Row(line, json, problem)| {
             bytes += json.get().len();
+            expect_room(json.get())?;
             problems.extend(problem);
             rows.push(data::parse_stored(json.get()).with_context(|| format!("line {line}"))?);
-            if bytes > ROW_BYTES { Err(too_large()) } else { Ok(ControlFlow::Continue(())) }
+            if bytes > INPUT_BYTES { Err(too_large()) } else { Ok(ControlFlow::Continue(())) }
         })?;
         problems.refuse(&source, rows.len(), "correct them")?;
         Ok(data::list(rows))
