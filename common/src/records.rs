@@ -77,6 +77,9 @@ pub struct Offer {
     pub version: Option<Arc<str>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fingerprint: Option<Fingerprint>,
+    /// Why it has no slots for now.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub withdrawn: Option<Arc<str>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -102,7 +105,7 @@ impl Limits {
 
 impl Offer {
     pub fn new(queue: QueueName, slots: u32) -> Self {
-        Self { queue, slots, limits: Limits::default(), version: None, fingerprint: None }
+        Self { queue, slots, limits: Limits::default(), version: None, fingerprint: None, withdrawn: None }
     }
 
     /// Whether it is what gave an answer that has this version and fingerprint. Format 1 recorded no fingerprints.

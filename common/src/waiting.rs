@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::num::{NonZeroU32, NonZeroU64};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -12,6 +13,8 @@ use crate::limits::DEFAULT_QUEUE_CONCURRENCY;
 #[serde(rename_all = "snake_case")]
 pub enum WaitReason {
     Obstacle(Obstacle, QueueName),
+    /// With the cause that a worker gave.
+    Withdrawn(QueueName, Arc<str>),
     BackingOff,
     ManyFailures,
     NoLeader,
@@ -25,10 +28,27 @@ pub enum WaitReason {
     BrokerOutage(String),
 }
 
+impl WaitReason {
+    /// Whether the wait may last until somebody mends something.
+    pub fn needs_attention(&self) -> bool {
+        matches!(
+            self,
+            Self::Obstacle(Obstacle::NoWorker | Obstacle::Outage(_), _)
+                | Self::Withdrawn(..)
+                | Self::IncompatibleWorkers
+                | Self::StoreFull
+                | Self::BrokerOutage(_)
+        )
+    }
+}
+
 impl fmt::Display for WaitReason {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(match self {
             Self::Obstacle(obstacle, queue) => return f.write_str(&obstacle.explain(queue)),
+            Self::Withdrawn(queue, cause) => {
+                return write!(f, "its workers have withdrawn {queue}, and try it again now and then: {cause}");
+            }
             Self::BackingOff => "items are waiting to be retried",
             Self::ManyFailures => "many items have failed, so it waits to see if one succeeds",
             Self::NoLeader => "no orchestrator is running; start `fanfold orchestrator`",

@@ -53,6 +53,10 @@ async fn attempt(session: &Arc<WorkerSession>, Item { mut message, mut stop }: I
         _ = stop => Outcome::Stopped.into(),
     };
     durations.observe(began.elapsed().as_secs_f64());
+    // An executor that gives an item up may have withdrawn its offer, which the leader must hear of.
+    if let Outcome::Stopped = outcome {
+        session.beat.notify_one();
+    }
     if let Outcome::Blocked(Failure { code, .. }) = &outcome {
         tracing::info!(worker = %session.id, path = %message.slot.path, %code, "an attempt here has paused its run");
     }

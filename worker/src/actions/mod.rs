@@ -122,13 +122,8 @@ impl Actions {
             .last()
             .map(|offer| offer.limits)
             .unwrap_or_default();
-        let offer = Offer {
-            queue,
-            slots: self.capacity.slots_or(USUAL_SLOTS),
-            limits,
-            version: handler.version().map(Arc::from),
-            fingerprint: None,
-        };
+        let version = handler.version().map(Arc::from);
+        let offer = Offer { limits, version, ..Offer::new(queue, self.capacity.slots_or(USUAL_SLOTS)) };
         self.add(offer, Ok(Target::Embedded(Box::new(handler))));
         self
     }
@@ -137,7 +132,7 @@ impl Actions {
     pub async fn probe(&self, queue: &QueueName) -> Option<Result<String, String>> {
         match self.targets.get(queue)? {
             Target::Provider(provider) => Some(provider.probe(&self.secrets).await),
-            Target::Processes(pool) => Some(pool.probe(&self.commands)),
+            Target::Processes(pool) => Some(pool.probe(&self.commands, &self.secrets).await),
             Target::Service(_) | Target::Embedded(_) => None,
         }
     }
@@ -196,7 +191,11 @@ impl Actions {
 #[async_trait]
 impl Executor for Actions {
     fn offers(&self) -> Vec<Offer> {
-        self.offers.clone()
+        let as_it_stands = |offer: &Offer| match self.targets.get(&offer.queue) {
+            Some(Target::Processes(pool)) => pool.start_up.adjust(offer.clone()),
+            _ => offer.clone(),
+        };
+        self.offers.iter().map(as_it_stands).collect()
     }
 
     async fn execute(&self, message: &Message) -> Execution {

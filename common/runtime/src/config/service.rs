@@ -122,7 +122,8 @@ impl Provider {
     pub fn offer(&self, name: &str, slots: u32) -> Offer {
         let limits = Limits { concurrency: self.concurrency, rpm: self.rpm, tpm: self.tpm, price: self.price };
         let fingerprint = Some(fingerprint::of_server(&self.base_url, &self.headers, &self.query));
-        Offer { queue: QueueName::Provider(name.into()), slots, limits, fingerprint, version: Some(self.model.clone()) }
+        let version = Some(self.model.clone());
+        Offer { limits, fingerprint, version, ..Offer::new(QueueName::Provider(name.into()), slots) }
     }
 
     /// OpenAI's newer models refuse `max_tokens`, and Ollama silently ignores its replacement.
@@ -139,6 +140,11 @@ impl Handler {
     pub fn offer(&self, name: &str, slots: u32) -> Offer {
         let limits = Limits { concurrency: self.concurrency, rpm: self.rpm, ..Limits::default() };
         let fingerprint = self.version.is_none().then(|| fingerprint::of_handler(self));
-        Offer { queue: QueueName::Handler(name.into()), slots, limits, fingerprint, version: self.version.clone() }
+        Offer {
+            limits,
+            fingerprint,
+            version: self.version.clone(),
+            ..Offer::new(QueueName::Handler(name.into()), slots)
+        }
     }
 }

@@ -79,6 +79,13 @@ impl LiveRun {
             Obstacle::NoWorker if context.only_queues.as_ref().is_some_and(|offered| !offered.contains(&queue)) => {
                 self.pause(format!("{queue} is not in the configuration, or one of its secrets is not set"));
             }
+            // Local mode has no other worker, and somebody is waiting.
+            Obstacle::NoWorker
+                if context.only_queues.is_some()
+                    && let Some(cause) = context.scheduler.why_withdrawn(&queue) =>
+            {
+                self.pause(cause.to_string());
+            }
             Obstacle::Budget if context.scheduler.permits_of(self.spec.key) == 0 => self.pause_for_budget(),
             Obstacle::Throttled
                 if !self.spec.is_unattended()
@@ -171,7 +178,10 @@ impl LiveRun {
         } else if !self.may_admit() {
             Some(WaitReason::ManyFailures)
         } else if let Some((obstacle, queue)) = self.obstacle(context) {
-            Some(WaitReason::Obstacle(obstacle, queue))
+            Some(match context.scheduler.why_withdrawn(&queue) {
+                Some(cause) => WaitReason::Withdrawn(queue, cause),
+                None => WaitReason::Obstacle(obstacle, queue),
+            })
         } else {
             (counts.backing_off + self.setbacks.len() > 0).then_some(WaitReason::BackingOff)
         }

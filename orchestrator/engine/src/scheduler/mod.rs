@@ -196,6 +196,11 @@ impl<Item> Scheduler<Item> {
         self.queue_states.get(queue).is_some_and(QueueState::is_offered)
     }
 
+    /// Why the workers that have a queue take nothing from it.
+    pub fn why_withdrawn(&self, queue: &QueueName) -> Option<Arc<str>> {
+        self.queue_states.get(queue).filter(|queue_state| !queue_state.is_offered())?.offered.withdrawn.clone()
+    }
+
     pub fn queue_state(&mut self, queue: &QueueName) -> &mut QueueState {
         self.queue_states.entry(queue.clone()).or_default()
     }

@@ -73,6 +73,8 @@ pub struct Offered {
     pub has_mixed_versions: bool,
     /// Each worker may have a server of its own.
     pub fingerprints: Arc<[Fingerprint]>,
+    /// Why some worker has withdrawn it.
+    pub withdrawn: Option<Arc<str>>,
 }
 
 impl Offered {
@@ -86,6 +88,7 @@ impl Offered {
             self.fingerprints = self.fingerprints.iter().copied().chain([new]).collect();
         }
         self.has_workers |= takes_items;
+        self.withdrawn = self.withdrawn.take().or_else(|| offer.withdrawn.clone());
         self.is_provider = matches!(offer.queue, QueueName::Provider(_));
         self.limits = self.limits.strictest(offer.limits);
     }

@@ -2,8 +2,10 @@
 
 mod line;
 mod process;
+mod start_up;
 
 use std::ops::Range;
+use std::process::ExitStatus;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -21,6 +23,7 @@ use tokio::sync::oneshot;
 
 use self::line::Answer;
 use self::process::{Ending, Process, Reply};
+use self::start_up::StartUp;
 use super::child::Group;
 use super::exec::{Commands, cannot_start};
 use super::handler::HandlerError;
@@ -29,6 +32,9 @@ use super::{Execution, excerpt, result_of, secrets, timed_out};
 
 /// An item's `timeout` begins when its process first reads its input, or else after this long.
 const LONGEST_START_UP: Duration = Duration::from_secs(300);
+
+/// A probe takes a process that has lived this long to have started.
+const PROBE_TIME: Duration = Duration::from_secs(3);
 
 /// A handler may print a row that has an `id` of its own, which must not pass for an answer. These fit in 32 bits.
 const FIRST_IDS: Range<u64> = 1_000_000_000..1_100_000_000;
@@ -40,6 +46,7 @@ pub struct Pool {
     in_flight: usize,
     processes: Mutex<Vec<Arc<Process>>>,
     last_id: AtomicU64,
+    pub start_up: StartUp,
 }
 
 #[derive(Serialize)]
@@ -61,10 +68,14 @@ impl Pool {
             in_flight,
             processes: Mutex::default(),
             last_id: fastrand::u64(FIRST_IDS).into(),
+            start_up: StartUp::default(),
         })
     }
 
     pub async fn call(&self, call: Call, message: &Message, commands: &Commands, secrets: &Secrets) -> Execution {
+        if self.start_up.is_withdrawn() {
+            return Outcome::Stopped.into();
+        }
         let id = self.last_id.fetch_add(1, Ordering::Relaxed) + 1;
         let key = message.idempotency_key().to_string();
         let mut line = encode(&Request { id, input: call.with, attempt: message.attempt.number, key });
@@ -75,8 +86,7 @@ impl Pool {
             let running = if is_resent { None } else { self.ask_running(id, &line) };
             let (process, reply) = match running.map_or_else(|| self.ask_new(id, &line, commands), Ok) {
                 Ok(assigned) => assigned,
-                // No item could fare better, so the run pauses.
-                Err(error) => return Outcome::Blocked(cannot_start(&self.command[0], &error).0).into(),
+                Err(error) => return self.withdraw(cannot_start(&self.command[0], &error).0.message),
             };
             let asked = Asked { pool: self, was_silent: process.is_silent(), process, id };
             let late = async {
@@ -90,11 +100,25 @@ impl Pool {
                 outcome = late => return Execution::from(outcome).noting(&asked.process.take_log(), secrets),
             };
             match reply {
-                Reply::Answer(answer) => return self.read(answer, log, secrets),
+                Reply::Answer(answer) => {
+                    self.start_up.succeeded();
+                    return self.read(answer, log, secrets);
+                }
+                Reply::NeverRead(status) => return self.withdraw(self.died_at_start(&status, &log, secrets)),
                 Reply::Ended(ending) => return self.explain(ending, &log, secrets),
                 Reply::Unstarted => is_resent = true,
             }
         }
+    }
+
+    /// The item has not run, so it goes to another worker at no attempt.
+    fn withdraw(&self, cause: String) -> Execution {
+        self.start_up.failed(cause);
+        Outcome::Stopped.into()
+    }
+
+    fn died_at_start(&self, status: &ExitStatus, log: &str, secrets: &Secrets) -> String {
+        format!("`{}` ended with {status} before it read any item{}", self.name, excerpt(log, secrets))
     }
 
     fn read(&self, Answer { output, error, retry, .. }: Answer, log: String, secrets: &Secrets) -> Execution {
@@ -114,10 +138,19 @@ impl Pool {
             .noting(log, secrets)
     }
 
-    /// Starts a process, and ends it at once.
-    pub fn probe(&self, commands: &Commands) -> Result<String, String> {
-        let started = Group::spawn(&mut commands.command(&self.command));
-        started.map(|_| "its command starts".into()).map_err(|error| cannot_start(&self.command[0], &error).0.message)
+    /// Starts a process, gives it no item, and sees whether it lives.
+    pub async fn probe(&self, commands: &Commands, secrets: &Secrets) -> Result<String, String> {
+        let group = self.spawn(commands).map_err(|error| cannot_start(&self.command[0], &error).0.message)?;
+        let (_process, ending) = Process::start(group, self.in_flight, 0, &[]);
+        match tokio::time::timeout(PROBE_TIME, ending).await {
+            Ok(Ok((Reply::NeverRead(status), log))) => Err(self.died_at_start(&status, &log, secrets)),
+            _ => Ok("it starts".into()),
+        }
+    }
+
+    fn spawn(&self, commands: &Commands) -> std::io::Result<Group> {
+        // Without the variable, a Python handler that forgets to flush would hang.
+        Group::spawn(commands.command(&self.command).env("PYTHONUNBUFFERED", "1").envs(self.env.clone()))
     }
 
     fn ask_running(&self, id: u64, line: &[u8]) -> Option<Assigned> {
@@ -128,9 +161,7 @@ impl Pool {
 
     /// The worker's slots bound the items, and so the processes.
     fn ask_new(&self, id: u64, line: &[u8], commands: &Commands) -> std::io::Result<Assigned> {
-        // Without the variable, a Python handler that forgets to flush would hang.
-        let group = Group::spawn(commands.command(&self.command).env("PYTHONUNBUFFERED", "1").envs(self.env.clone()))?;
-        let (process, reply) = Process::start(group, self.in_flight, id, line);
+        let (process, reply) = Process::start(self.spawn(commands)?, self.in_flight, id, line);
         Ok((self.processes.lock().push_mut(Arc::new(process)).clone(), reply))
     }
 }

@@ -1,5 +1,6 @@
 //! One process of a handler: the requests that it has been sent, its answers and its log.
 
+use std::process::ExitStatus;
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
@@ -66,6 +67,8 @@ pub enum Reply {
     Answer(Answer),
     /// The process retired before it began on this item.
     Unstarted,
+    /// The process exited before it had read anything.
+    NeverRead(ExitStatus),
     Ended(Ending),
 }
 
@@ -195,8 +198,12 @@ async fn serve(mut group: Group, outbox: mpsc::UnboundedReceiver<Vec<u8>>, share
     for Pending { offset, reply } in std::mem::take(&mut state.pending).into_values() {
         let is_unstarted =
             state.latest_answered.is_some_and(|answered| offset > answered) && (has_retired || offset >= read);
-        let _else_it_was_stopped =
-            reply.send((if is_unstarted { Reply::Unstarted } else { Reply::Ended(ending.clone()) }, log.clone()));
+        let how = match status {
+            Some(status) if read == 0 => Reply::NeverRead(status),
+            _ if is_unstarted => Reply::Unstarted,
+            _ => Reply::Ended(ending.clone()),
+        };
+        let _else_it_was_stopped = reply.send((how, log.clone()));
     }
 }
 
