@@ -1,5 +1,6 @@
 //! The probes and metrics that both of the fleet's processes serve.
 
+mod trace_settings;
 pub mod traces;
 
 use std::collections::BTreeMap;

@@ -11,9 +11,18 @@ use opentelemetry::trace::{SpanContext, SpanId, SpanKind, Status, TraceFlags};
 use opentelemetry::{InstrumentationScope, KeyValue};
 use opentelemetry_otlp::SpanExporter;
 use opentelemetry_sdk::Resource;
+use opentelemetry_sdk::resource::{EnvResourceDetector, ResourceDetector};
 use opentelemetry_sdk::trace::{BatchSpanProcessor, SpanData, SpanProcessor};
 
-static EXPORT: OnceLock<BatchSpanProcessor> = OnceLock::new();
+use crate::trace_settings::share_to_trace;
+
+static EXPORT: OnceLock<Export> = OnceLock::new();
+
+struct Export {
+    processor: BatchSpanProcessor,
+    /// The share of runs that are traced.
+    sampled: f64,
+}
 
 pub struct Span {
     pub id: TraceParent,
@@ -28,37 +37,36 @@ pub struct Span {
 
 /// Starts exporting over OTLP/HTTP, if the standard variables name a collector.
 pub fn start(service: &'static str) -> Result<(), ConfigError> {
-    if ["OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"]
-        .iter()
-        .any(|name| std::env::var(name).is_ok_and(|url| !url.is_empty()))
-    {
-        fanfold_runtime::tls::install_provider();
-        let exporter = SpanExporter::builder()
-            .with_http()
-            .build()
-            .map_err(|error| ConfigError(format!("the OTEL_ variables: {error}")))?;
-        let mut processor = BatchSpanProcessor::builder(exporter).build();
-        let service = std::env::var("OTEL_SERVICE_NAME").unwrap_or(service.into());
-        processor.set_resource(&Resource::builder().with_service_name(service).build());
-        let _started_once = EXPORT.set(processor);
-    }
+    let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
+    let Some(sampled) = share_to_trace(variable).map_err(ConfigError)? else { return Ok(()) };
+    fanfold_runtime::tls::install_provider();
+    let exporter = SpanExporter::builder()
+        .with_http()
+        .build()
+        .map_err(|error| ConfigError(format!("the OTEL_ variables: {error}")))?;
+    let mut processor = BatchSpanProcessor::builder(exporter).build();
+    let in_attributes = || Some(EnvResourceDetector::new().detect().get(&"service.name".into())?.to_string());
+    let service = variable("OTEL_SERVICE_NAME").or_else(in_attributes).unwrap_or(service.into());
+    processor.set_resource(&Resource::builder().with_service_name(service).build());
+    let _started_once = EXPORT.set(Export { processor, sampled });
     Ok(())
 }
 
 pub fn flush() {
-    let _collector_may_be_down = EXPORT.get().map(SpanProcessor::shutdown);
+    let _collector_may_be_down = EXPORT.get().map(|export| export.processor.shutdown());
 }
 
-/// The root span of a run. Absent when traces are off.
+/// The root span of a run. Absent when it is not traced. A key is random, so every leader samples the same runs.
 pub fn root_of(run: RunKey) -> Option<TraceParent> {
-    EXPORT.get().map(|_| TraceParent::of_run(run))
+    let place = u64::from(run) as f64 / u64::MAX as f64;
+    EXPORT.get().filter(|export| place <= export.sampled).map(|_| TraceParent::of_run(run))
 }
 
 impl Span {
     pub fn record(self) {
         let Some(export) = EXPORT.get() else { return };
         let time = |ms| SystemTime::UNIX_EPOCH + Duration::from_millis(ms);
-        export.on_end(SpanData {
+        export.processor.on_end(SpanData {
             span_context: SpanContext::new(
                 self.id.trace.into(),
                 self.id.span.into(),
