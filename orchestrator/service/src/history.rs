@@ -39,9 +39,41 @@ impl History {
 
     /// Plans the rows of a page again over their slots.
     pub async fn page(&self, page: Page) -> Result<impl Iterator<Item = RowHistory> + use<>, ClientError> {
+        let (inputs, slots) = self.client.page(&self.spec, page).await?;
+        Ok(self.replay(page, inputs, slots))
+    }
+
+    /// Like [`page`](Self::page), unless the rows or their slots take over `memory` bytes.
+    pub async fn page_within(
+        &self,
+        page: Page,
+        memory: usize,
+    ) -> Result<Option<impl Iterator<Item = RowHistory> + use<>>, ClientError> {
+        let (store, Spec { key, input_memory, rows, .. }) = (self.client.store(), &self.spec);
+        let rows = page.rows(*rows);
+        let (slots, unread) = store.slots_within(*key, page, store.slot_paths(*key, page).await?, memory).await?;
+        if !unread.is_empty() || *input_memory > memory {
+            return Ok(None);
+        }
+        let mut inputs = Vec::<Json>::new();
+        while inputs.len() < rows.len() {
+            let some = store.some_inputs(*key, rows.start + inputs.len()..rows.end).await?;
+            if some.is_empty() || inputs.iter().map(|input| input.get().len()).sum::<usize>() > memory {
+                return Ok(None);
+            }
+            inputs.extend(some);
+        }
+        Ok(Some(self.replay(page, inputs, slots)))
+    }
+
+    fn replay(
+        &self,
+        page: Page,
+        inputs: Vec<Json>,
+        mut slots: Vec<(Path, Slot)>,
+    ) -> impl Iterator<Item = RowHistory> + use<> {
         let spec = self.spec.clone();
         let program = self.program.clone();
-        let (inputs, mut slots) = self.client.page(&spec, page).await?;
         let mut attempts = FxHashMap::<Path, Vec<Slot>>::default();
         // An item's own slot has its last word. Times cannot tell that: two may be equal, or from different clocks.
         slots.sort_by_cached_key(|(path, Slot { attempt, ended_ms, .. })| {
@@ -50,7 +82,7 @@ impl History {
         slots.into_iter().for_each(|(path, slot)| attempts.entry(path.of_item()).or_default().push(slot));
         let mut replay = Replay::new(program.clone());
         let reader = RowReader::of(program, &spec);
-        Ok(page.rows(spec.rows).zip(inputs).map(move |(row, input)| {
+        page.rows(spec.rows).zip(inputs).map(move |(row, input)| {
             let (path, accepted) = reader.stored(row, &input);
             let mut items = Vec::new();
             let outcome = replay.row(row, path, accepted, |item| {
@@ -66,6 +98,6 @@ impl History {
                 answer
             });
             RowHistory { row, input, items, outcome }
-        }))
+        })
     }
 }

@@ -22,6 +22,8 @@ use serde_json::{Value, json};
 use self::timeline::Timeline;
 use super::problem::{Named, Problem, Result};
 
+/// The page shares its process with the leader.
+const MOST_BYTES_DRAWN: usize = 64 * fanfold_common::limits::MIB;
 const RUNS_PER_PAGE: usize = 50;
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'";
 const OVERVIEW: &str = concat!(include_str!("head.html"), include_str!("overview.html"));
@@ -106,7 +108,9 @@ pub async fn run(
     let (history, snapshot) = futures::try_join!(History::of(&client, &run.spec), client.snapshot())?;
     let pages = run.spec.pages().count();
     let page = Page(position.page.min(pages - 1));
-    let rows = history.page(page).await?;
+    let too_large = "this run is too large to draw here; `fanfold status` and `fanfold show` have it";
+    let rows = history.page_within(page, MOST_BYTES_DRAWN).await?;
+    let rows = rows.ok_or_else(|| Problem::new(StatusCode::PAYLOAD_TOO_LARGE, "too_large", too_large))?;
     // Planning a large run again takes a while, and a leader may share this thread.
     let drawing = tokio::task::spawn_blocking(move || {
         let timeline = Timeline::of(&run, rows, &snapshot.running(), Clock::system().now());
