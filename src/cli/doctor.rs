@@ -1,15 +1,21 @@
-//! `doctor`: checks the settings, the servers, the fleet and the providers, and calls no model.
+//! `doctor`: checks the settings, the servers, the fleet and the providers, and sends one item through a fleet. It calls
+//! no model.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::time::Duration;
 
 use anyhow::Result;
-use fanfold::{Actions, Capacity, Client, Config, Executor, Program, Run, State, fleet};
+use fanfold::{Actions, Capacity, Client, Config, Executor, Options, Program, Run, State, fleet, to_json};
 use fanfold_common::action::QueueName;
+use fanfold_common::waiting::{Obstacle, WaitReason};
 use fanfold_store::redis::RedisStore;
 
 use super::{Exit, print};
 
 const RUNS_LOOKED_AT: usize = 1000;
+const TRIAL: &str = "steps: {trial: {sleep: {for: 0s}}}";
+const TRIAL_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Prints each finding, and keeps the exit status of the worst.
 struct Findings(Exit);
@@ -50,8 +56,10 @@ pub async fn doctor(config: Config) -> Result<Exit> {
             None => findings.add(queue, Err::<&str, _>(error), Exit::Refused)?,
         }
     }
-    for offer in actions.offers() {
-        if let Some(finding) = actions.probe(&offer.queue).await {
+    let offers = actions.offers();
+    let probes = futures::future::join_all(offers.iter().map(|offer| actions.probe(&offer.queue))).await;
+    for (offer, finding) in offers.iter().zip(probes) {
+        if let Some(finding) = finding {
             findings.add(&offer.queue, finding, Exit::Failed)?;
         }
     }
@@ -62,14 +70,21 @@ pub async fn doctor(config: Config) -> Result<Exit> {
 }
 
 async fn check_fleet(config: &Config, findings: &mut Findings) -> Result<()> {
-    findings.add("RabbitMQ", fleet::queue(config).await.map(|_| "connected"), Exit::Refused)?;
+    match fleet::queue(config).await {
+        Ok(queue) => findings.add("RabbitMQ", queue.check().await.map(|()| "it takes messages"), Exit::Failed)?,
+        Err(error) => findings.add("RabbitMQ", Err::<&str, _>(error), Exit::Refused)?,
+    }
     let store: std::sync::Arc<RedisStore> = match fleet::store(config).await {
         Ok(store) => store,
         Err(error) => return findings.add("Redis", Err::<&str, _>(error), Exit::Refused),
     };
     findings.add("Redis", store.condition().await?, Exit::Failed)?;
+    if let Err(error) = store.check_permissions().await {
+        return findings.add("Redis", Err::<&str, _>(error), Exit::Refused);
+    }
     let client = Client::new(store);
-    let leader = client.has_leader().await?.then_some("one leads").ok_or("none leads; start `fanfold orchestrator`");
+    let has_leader = client.has_leader().await?;
+    let leader = has_leader.then_some("one leads").ok_or("none leads; start `fanfold orchestrator`");
     findings.add("orchestrators", leader, Exit::Failed)?;
 
     let (runs, _) = client.runs(None, RUNS_LOOKED_AT).await?;
@@ -80,6 +95,13 @@ async fn check_fleet(config: &Config, findings: &mut Findings) -> Result<()> {
         print(format!("paused   runs that wait for `fanfold resume`: {count}, such as {}: {reason}", spec.id))?;
     }
 
+    let stuck = runs
+        .iter()
+        .filter_map(|run| Some((run.status.waiting.as_ref().filter(|it| it.needs_attention())?.to_string(), run)));
+    for (reason, run) in BTreeMap::from_iter(stuck) {
+        findings.add(format!("run {}", run.spec.id), Err::<&str, _>(reason), Exit::Failed)?;
+    }
+
     let workers = client.snapshot().await?.workers;
     let count = (!workers.live.is_empty()).then(|| format!("{} live", workers.live.len()));
     findings.add("workers", count.ok_or("none is live; start `fanfold worker`"), Exit::Failed)?;
@@ -88,17 +110,28 @@ async fn check_fleet(config: &Config, findings: &mut Findings) -> Result<()> {
         let problem = format!("{incompatible} are of a release that does not work with this one; upgrade the older");
         findings.add("workers", Err::<&str, _>(problem), Exit::Failed)?;
     }
+    let unreachable = workers.live.iter().filter(|(_, it)| it.is_compatible() && it.mailbox.is_none()).count();
+    if unreachable > 0 && unreachable == workers.live.len() {
+        findings.add(
+            "workers",
+            Err::<&str, _>("none takes items; they are draining, or cannot use RabbitMQ"),
+            Exit::Failed,
+        )?;
+    }
     let queues = std::collections::BTreeSet::<QueueName>::from_iter(
         workers.offers().map(|offer| offer.queue.clone()).chain(config.offers().map(|offer| offer.queue)),
     );
     for queue in queues.iter().filter(|_| !workers.live.is_empty()) {
         let own = Vec::from_iter(workers.offers().filter(|offer| offer.queue == *queue));
         let finding = match own.first() {
-            None => Err("no live worker offers it; check the workers' configuration"),
+            None => Err("no live worker offers it; check the workers' configuration".into()),
+            _ if let Some(cause) = own.iter().find_map(|offer| offer.withdrawn.as_ref()) => {
+                Err(format!("a worker has withdrawn it: {cause}"))
+            }
             Some(first)
                 if own.iter().any(|offer| (&offer.limits, &offer.version) != (&first.limits, &first.version)) =>
             {
-                Err("workers disagree on its model, version or limits; give them one configuration")
+                Err("workers disagree on its model, version or limits; give them one configuration".into())
             }
             Some(_) => {
                 Ok(format!("{} slots on {} workers", own.iter().map(|offer| offer.slots).sum::<u32>(), own.len()))
@@ -106,5 +139,26 @@ async fn check_fleet(config: &Config, findings: &mut Findings) -> Result<()> {
         };
         findings.add(format!("queue {queue}"), finding, Exit::Failed)?;
     }
+    if has_leader && !workers.live.is_empty() {
+        findings.add("a trial item", send_an_item(&client).await, Exit::Failed)?;
+    }
     Ok(())
+}
+
+/// Its run is deleted afterwards.
+async fn send_an_item(client: &Client) -> Result<&'static str> {
+    let options = Options { name: "doctor".into(), priority: i32::MAX, ..Options::default() };
+    let run = client.submit(&Program::parse(TRIAL)?.bundle, to_json(&()), options).await?;
+    let id = run.spec.id.clone();
+    let waited = client.wait_up_to(run, TRIAL_PATIENCE, Run::is_inactive).await;
+    client.delete(&id).await?;
+    let status = waited?.status;
+    match status.waiting {
+        _ if status.state == State::Succeeded => Ok("it went through the fleet"),
+        Some(WaitReason::Obstacle(Obstacle::Cap(_) | Obstacle::DefaultConcurrency | Obstacle::WorkersFull, _)) => {
+            Ok("it waits its turn, as the fleet is busy")
+        }
+        Some(reason) => anyhow::bail!("it waits: {reason}"),
+        None => anyhow::bail!("it did not come back; check the logs of the orchestrators and the workers"),
+    }
 }
