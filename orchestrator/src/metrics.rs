@@ -1,5 +1,8 @@
 //! What the leader reports of its work: metrics, log lines and each run's span. None holds an input or a result.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use fanfold_common::action::QueueName;
 use fanfold_common::money::Usage;
 use fanfold_common::run::{Spec, State};
@@ -7,10 +10,19 @@ use fanfold_common::time::Millis;
 use fanfold_engine::observation::{EndedAttempt, Load, Observation};
 use fanfold_telemetry::traces::Span;
 use fanfold_telemetry::{SECONDS_BUCKETS, register, traces};
+use parking_lot::Mutex;
 use prometheus::{CounterVec, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry};
+use rustc_hash::FxHashMap;
+
+/// A template can name any number of queues that no worker offers. Past this many, they share one label.
+const MOST_UNOFFERED_LABELS: usize = 100;
+const OTHER_QUEUES: &str = "other";
 
 #[derive(Clone)]
 pub struct Metrics {
+    labels: Arc<Mutex<FxHashMap<QueueName, Arc<str>>>>,
+    workers_wanted: IntGauge,
+    pub(crate) requests_refused: IntCounterVec,
     pub(crate) leader: IntGauge,
     pub(crate) workers: IntGauge,
     pub(crate) runs_paused: IntGauge,
@@ -41,6 +53,9 @@ impl Metrics {
             )
         };
         let metrics = Self {
+            labels: Arc::default(),
+            workers_wanted: gauge("workers_wanted", "The workers that the busiest queue needs for its slots wanted."),
+            requests_refused: counters("requests_refused_total", "Intake requests that made no run.", &["workflow"]),
             leader: gauge("leader", "1 while this orchestrator leads."),
             workers: gauge("workers", "Workers with a live lease."),
             runs_paused: gauge("runs_paused", "Runs that wait for `fanfold resume`."),
@@ -68,7 +83,7 @@ impl Metrics {
             ),
         };
         metrics.expect_workflow("");
-        metrics.set_load(&QueueName::Sleep, &Load::default());
+        metrics.set_loads(vec![(QueueName::Sleep, Load::default())]);
         metrics
     }
 
@@ -77,11 +92,14 @@ impl Metrics {
         for state in [State::Succeeded, State::Partial, State::Failed, State::Cancelled, State::Paused] {
             self.runs.with_label_values(&[name, state.into()]);
         }
+        self.requests_refused.with_label_values(&[name]);
     }
 
     /// A standby reports zero, so that a sum over orchestrators is the leader's figure.
     pub(crate) fn stand_by(&self) {
-        [&self.leader, &self.workers, &self.runs_paused, &self.concurrency_limit].iter().for_each(|gauge| gauge.set(0));
+        [&self.leader, &self.workers, &self.runs_paused, &self.workers_wanted, &self.concurrency_limit]
+            .iter()
+            .for_each(|gauge| gauge.set(0));
         [&self.items_running, &self.items_waiting, &self.slots_wanted, &self.queue_down, &self.found_limit]
             .iter()
             .for_each(|gauges| gauges.reset());
@@ -89,9 +107,9 @@ impl Metrics {
 
     pub(crate) fn record(&self, observation: Observation) {
         match observation {
-            Observation::Load(queue, load) => self.set_load(&queue, &load),
+            Observation::Loads(loads) => self.set_loads(loads),
             Observation::Admitted { queue, waited_ms } => {
-                self.item_wait.with_label_values(&[queue.to_string()]).observe(waited_ms as f64 / 1000.0);
+                self.item_wait.with_label_values(&[self.label(&queue, true)]).observe(waited_ms as f64 / 1000.0);
             }
             Observation::AttemptEnded(attempt) => self.attempt_ended(attempt),
             Observation::Used(queue, usage) => self.used(&queue, usage),
@@ -99,24 +117,49 @@ impl Metrics {
         }
     }
 
-    fn set_load(&self, queue: &QueueName, load: &Load) {
-        let label = [queue.to_string()];
+    fn label(&self, queue: &QueueName, is_offered: bool) -> Arc<str> {
+        let mut labels = self.labels.lock();
+        match labels.get(queue) {
+            Some(label) => label.clone(),
+            None if !is_offered && labels.len() >= MOST_UNOFFERED_LABELS => OTHER_QUEUES.into(),
+            None => labels.entry(queue.clone()).or_insert(queue.to_string().into()).clone(),
+        }
+    }
+
+    fn set_loads(&self, loads: Vec<(QueueName, Load)>) {
+        // Until a worker has said how many slots it has, one is enough to ask for.
+        let workers = |load: &Load| match load.slots_per_worker {
+            0 => load.wanted.min(1),
+            slots => load.wanted.div_ceil(slots),
+        };
+        self.workers_wanted.set(loads.iter().map(|(_, load)| workers(load)).max().unwrap_or(0) as i64);
+        // A queue that is no longer in use goes back to zero.
+        let known = Vec::from_iter(self.labels.lock().values().cloned().chain([OTHER_QUEUES.into()]));
+        let mut by_label = BTreeMap::from_iter(known.into_iter().map(|label| (label, Load::default())));
+        for (queue, load) in loads {
+            let sum = by_label.entry(self.label(&queue, load.slots_per_worker > 0)).or_default();
+            *sum = Load { waiting: sum.waiting + load.waiting, wanted: sum.wanted + load.wanted, ..load };
+            if let QueueName::Provider(_) = queue {
+                self.used(&queue, Usage::default());
+            }
+        }
+        by_label.iter().for_each(|(label, load)| self.set_load(label, load));
+    }
+
+    fn set_load(&self, label: &str, load: &Load) {
         for (gauges, value) in [
             (&self.items_running, load.running),
             (&self.items_waiting, load.waiting),
             (&self.slots_wanted, load.wanted),
             (&self.queue_down, load.is_down.into()),
         ] {
-            gauges.with_label_values(&label).set(value as i64);
+            gauges.with_label_values(&[label]).set(value as i64);
         }
         for (unit, limit) in [("at_once", load.found.at_once), ("rpm", load.found.rpm), ("tpm", load.found.tpm)] {
             match limit {
-                Some(limit) => self.found_limit.with_label_values(&[&*label[0], unit]).set(limit as i64),
-                None => drop(self.found_limit.remove_label_values(&[&*label[0], unit])),
+                Some(limit) => self.found_limit.with_label_values(&[label, unit]).set(limit as i64),
+                None => drop(self.found_limit.remove_label_values(&[label, unit])),
             }
-        }
-        if let QueueName::Provider(_) = queue {
-            self.used(queue, Usage::default());
         }
     }
 
@@ -131,14 +174,14 @@ impl Metrics {
         // Only a configured workflow is named in labels, since users can submit any number of others.
         let (workflow, step) = run.configured_name().map_or(("", ""), |name| (name, &step));
         if let Some(queue) = queue {
-            self.items.with_label_values(&[&queue.to_string(), workflow, step, outcome]).inc();
+            self.items.with_label_values(&[&*self.label(&queue, false), workflow, step, outcome]).inc();
         }
     }
 
     fn used(&self, queue: &QueueName, usage: Usage) {
-        let queue = queue.to_string();
-        self.tokens.with_label_values(&[&queue, "input"]).inc_by(usage.input_tokens);
-        self.tokens.with_label_values(&[&queue, "output"]).inc_by(usage.output_tokens);
+        let queue = self.label(queue, false);
+        self.tokens.with_label_values(&[&*queue, "input"]).inc_by(usage.input_tokens);
+        self.tokens.with_label_values(&[&*queue, "output"]).inc_by(usage.output_tokens);
         self.cost.with_label_values(&[queue]).inc_by(usage.cost.dollars());
     }
 

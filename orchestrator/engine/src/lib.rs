@@ -168,8 +168,8 @@ impl Engine {
         let Context { scheduler, observations, now, .. } = &mut self.context;
         scheduler.set_cap(cap);
         scheduler.set_offers(offers);
-        observations
-            .extend(scheduler.loads(*now).into_iter().map(|(queue, load)| Observation::Load(queue.clone(), load)));
+        let loads = scheduler.loads(*now).into_iter().map(|(queue, load)| (queue.clone(), load));
+        observations.push(Observation::Loads(loads.collect()));
         scheduler.prune(*now);
         Vec::from_iter(self.runs.keys().copied()).into_iter().for_each(|run| self.touch(run));
     }

@@ -11,7 +11,8 @@ use fanfold_common::run::{Spec, State};
 use fanfold_common::time::Millis;
 
 pub enum Observation {
-    Load(QueueName, Load),
+    /// Of every queue that is in use.
+    Loads(Vec<(QueueName, Load)>),
     Admitted {
         queue: QueueName,
         waited_ms: Millis,
@@ -33,6 +34,8 @@ pub struct Load {
     pub waiting: usize,
     /// What could run now under every limit, given workers enough.
     pub wanted: usize,
+    /// Zero unless a worker offers it.
+    pub slots_per_worker: usize,
     pub is_down: bool,
     pub found: FoundLimit,
 }

@@ -47,6 +47,7 @@ impl<Item> Scheduler<Item> {
                 Load {
                     running: queue_state.permits,
                     waiting: queue_state.waiting,
+                    slots_per_worker: queue_state.slots.per_worker(),
                     is_down: queue_state.health.outage().is_some(),
                     found: queue_state.found_limit(),
                     wanted: queue_state.permits + so_far * free / total.max(1) - before,

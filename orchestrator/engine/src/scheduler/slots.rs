@@ -50,6 +50,11 @@ impl Slots {
         self.by_worker.iter().map(|(worker, load)| (*worker, load.slots)).filter(|(_, slots)| *slots > 0).collect()
     }
 
+    pub fn per_worker(&self) -> usize {
+        let offered = self.offered();
+        offered.iter().map(|(_, slots)| slots).sum::<usize>() / offered.len().max(1)
+    }
+
     pub fn any_is_free(&self) -> bool {
         self.free > 0
     }
