@@ -224,13 +224,16 @@ impl FleetSnapshot {
 }
 
 /// Where the outcome of a request to an intake queue goes.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Reply {
     pub run: RunId,
     /// The queue that the request came on.
     pub queue: Arc<str>,
     pub to: Option<String>,
     pub correlation_id: Option<String>,
+    /// Tells the reply after a `resume` from the one before.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub generation: Option<u32>,
 }
 
 /// What a new leader inherits of a queue: until when a 429, its `rpm` and its `tpm` keep it waiting, whether it is

@@ -16,7 +16,7 @@ use crate::failure::StepFailure;
 use crate::found_limit::FoundLimit;
 use crate::ids::{Digest, Path, RowContent, RunId, RunKey};
 use crate::money::{Money, Overruns, Usage};
-use crate::records::Offer;
+use crate::records::{Offer, Reply};
 use crate::tally::Tally;
 use crate::time::{Millis, millis};
 use crate::waiting::WaitReason;
@@ -71,6 +71,9 @@ pub struct Spec {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_fresh: bool,
     pub origin: Origin,
+    /// Where the request that made it is answered, if that came on an intake queue.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reply: Option<Reply>,
     #[serde(default)]
     pub text_input: TextInput,
     /// What its submitter had configured, so that a command with other settings does not join it unawares.

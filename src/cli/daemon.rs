@@ -40,7 +40,7 @@ pub async fn orchestrator(listen: ListenArgs, config: Config) -> Result<Exit> {
     on_signals(move || signalled.cancel(), || std::process::exit(0))?;
     catalog.names().for_each(|name| orchestrator.metrics.expect_workflow(name));
     let intakes = TaskTracker::new();
-    for intake in Intake::all(&catalog, &fleet::broker(&config)?, &config, &orchestrator.health) {
+    for intake in Intake::all(&catalog, &fleet::broker(&config)?, &config, &orchestrator) {
         intakes.spawn_on(intake.run(orchestrator.leading.subscribe(), shutdown.clone()), background());
     }
     if let Some(address) = listen.listen {

@@ -261,7 +261,7 @@ on_both_stores! {
             client.set_cap(cap).await.unwrap();
             assert_eq!((stage.session.workers().await.unwrap().cap, client.snapshot().await.unwrap().workers.cap), (cap, cap));
         }
-        let reply = Reply { run: stage.run.spec.id.clone(), queue: "q".into(), to: None, correlation_id: Some("c".into()) };
+        let reply = Reply { run: stage.run.spec.id.clone(), queue: "q".into(), to: None, correlation_id: Some("c".into()), generation: None };
         client.add_reply(&reply).await.unwrap();
         client.add_reply(&reply).await.unwrap();
         assert_eq!(client.owed_replies().await.unwrap(), std::slice::from_ref(&reply));

@@ -2,7 +2,9 @@
 //!
 //! At every moment either the broker still has the request or the store has the reply's address, so a crash loses
 //! nothing. Only the leader consumes, and it takes only so many at once, so a backlog stays in the broker.
+//! It holds no message that it cannot store, because a quorum queue drops one that has been returned too often.
 
+mod owed;
 mod replies;
 mod request;
 
@@ -11,19 +13,25 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fanfold_broker::{Broker, QueueError, Result};
+use fanfold_common::ids::RunId;
 use fanfold_runtime::backoff::{Backoff, until_answered};
 use fanfold_runtime::config::Config;
 use fanfold_service::catalog::Catalog;
-use fanfold_telemetry::{Health, Part};
-use futures::StreamExt;
+use fanfold_telemetry::Part;
+use futures::future::{Either, OptionFuture};
+use futures::{FutureExt, StreamExt};
+use lapin::message::Delivery;
 use lapin::options::QueueDeclareOptions;
 use lapin::{Channel, Connection};
-use tokio::sync::{Semaphore, watch};
+use rustc_hash::FxHashMap;
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use self::owed::Owed;
 use self::replies::Replies;
 use self::request::RequestHandler;
+use crate::Orchestrator;
 
 const POLL: Duration = Duration::from_millis(500);
 const FEWEST_AT_ONCE: usize = 16;
@@ -38,13 +46,19 @@ pub struct Intake {
 
 impl Intake {
     /// One for each configured workflow that has a `queue`.
-    pub fn all(catalog: &Catalog, broker: &Broker, config: &Config, health: &Health) -> Vec<Self> {
+    pub fn all(catalog: &Catalog, broker: &Broker, config: &Config, orchestrator: &Orchestrator) -> Vec<Self> {
         let intakes = config.workflows.iter().filter_map(|(name, workflow)| {
             let queue = workflow.queue.clone()?;
             let replies = Replies::new(broker.clone(), workflow.results.clone());
-            let health = health.part(&format!("the intake queue {queue}"));
-            let handler =
-                RequestHandler { catalog: catalog.clone(), workflow: name.clone(), queue: queue.into(), replies };
+            let health = orchestrator.health.part(&format!("the intake queue {queue}"));
+            let handler = RequestHandler {
+                catalog: catalog.clone(),
+                workflow: name.clone(),
+                queue: queue.into(),
+                replies,
+                owed: Owed::default(),
+                refused: orchestrator.metrics.requests_refused.with_label_values(&[name]),
+            };
             Some(Self { handler: handler.into(), broker: broker.clone(), configured_cap: config.cap(), health })
         });
         intakes.collect()
@@ -65,6 +79,7 @@ impl Intake {
             let mut channel = None;
             tokio::select! {
                 () = self.serve(leads.then_some(at_once), &mut channel, &stop, &tasks) => {}
+                () = self.take_up_owed(&stop, &tasks), if leads => {}
                 () = resized, if leads => {}
                 _ = leading.changed() => {}
                 () = shutdown.cancelled() => {}
@@ -83,6 +98,27 @@ impl Intake {
         (2 * cap.get() as usize).clamp(FEWEST_AT_ONCE, MOST_AT_ONCE)
     }
 
+    /// Keeps looking for replies that are owed and not in hand. It never returns.
+    async fn take_up_owed(&self, stop: &CancellationToken, tasks: &TaskTracker) {
+        loop {
+            self.take_up_owed_once(stop, tasks).await;
+            tokio::time::sleep(2 * POLL).await;
+        }
+    }
+
+    async fn take_up_owed_once(&self, stop: &CancellationToken, tasks: &TaskTracker) {
+        // A reply that is sent during the read would otherwise seem new.
+        let mut in_hand = self.handler.owed.in_hand();
+        let owed = until_answered(|| self.handler.catalog.client.owed_replies()).await;
+        in_hand.extend(self.handler.owed.in_hand());
+        for reply in owed.into_iter().filter(|reply| reply.queue == self.handler.queue && !in_hand.contains(reply)) {
+            let (handler, claim) = (self.handler.clone(), self.handler.owed.claim(&reply));
+            tasks.spawn(
+                stop.clone().run_until_cancelled_owned(async move { handler.send_owed_reply(&reply, claim).await }),
+            );
+        }
+    }
+
     /// Without `at_once` it stands by.
     async fn serve(
         &self,
@@ -91,26 +127,17 @@ impl Intake {
         stop: &CancellationToken,
         tasks: &TaskTracker,
     ) {
-        let room = Arc::new(Semaphore::new(at_once.unwrap_or(0)));
         let mut backoff = Backoff::default();
-        if at_once.is_some() {
-            let owed = until_answered(|| self.handler.catalog.client.owed_replies()).await;
-            for reply in owed.into_iter().filter(|reply| reply.queue == self.handler.queue) {
-                let handler = self.handler.clone();
-                let permit = room.clone().try_acquire_owned();
-                tasks.spawn(
-                    stop.clone()
-                        .run_until_cancelled_owned(async move { (handler.send_owed_reply(&reply).await, permit) }),
-                );
-            }
-        }
         loop {
             let error = match self.open().await {
                 Ok(opened) => {
                     backoff.reset();
                     let (_, channel) = open.insert(opened);
                     match at_once {
-                        Some(prefetch) => self.consume(channel, prefetch, &room, stop, tasks).await,
+                        Some(at_once) => tokio::select! {
+                            error = self.stand_by(channel) => error,
+                            Err(error) = self.consume(channel, at_once, stop, tasks) => error,
+                        },
                         None => self.stand_by(channel).await,
                     }
                 }
@@ -138,38 +165,66 @@ impl Intake {
         self.broker.error("the connection was lost")
     }
 
+    /// Subscribes whenever fewer than `at_once` runs are waiting for their ends, and the store takes more.
     async fn consume(
         &self,
         channel: &Channel,
-        prefetch: usize,
-        room: &Arc<Semaphore>,
+        at_once: usize,
         stop: &CancellationToken,
         tasks: &TaskTracker,
-    ) -> QueueError {
-        let subscribing = async {
-            channel.basic_qos(prefetch as u16, Default::default()).await?;
-            channel
-                .basic_consume((*self.handler.queue).into(), Default::default(), Default::default(), Default::default())
-                .await
-        };
-        let mut deliveries = match self.broker.answer(subscribing).await {
-            Ok(consumer) => consumer,
-            Err(error) => return error,
-        };
-        self.health.set(true);
-        while let Some(Ok(delivery)) = deliveries.next().await {
-            let handler = self.handler.clone();
-            let stop = stop.clone();
-            let permit = room.clone().acquire_owned().await;
-            // After a long wait for room the channel may be gone, and the message back in the queue.
-            if !channel.status().connected() {
-                break;
+    ) -> Result<std::convert::Infallible> {
+        let RequestHandler { catalog, queue, owed, .. } = &*self.handler;
+        let mut latest = Latest::default();
+        self.take_up_owed_once(stop, tasks).await;
+        loop {
+            owed.wait_for(|open| open < at_once).await;
+            if !until_answered(|| catalog.client.takes_new_runs()).await {
+                tokio::time::sleep(POLL).await;
+                continue;
             }
-            tasks.spawn(async move { (handler.handle(delivery, &stop).await, permit) });
+            self.broker.answer(channel.basic_qos(at_once as u16, Default::default())).await?;
+            let subscribing =
+                channel.basic_consume((**queue).into(), Default::default(), Default::default(), Default::default());
+            let mut deliveries = self.broker.answer(subscribing).await?;
+            let tag = deliveries.tag();
+            let filling = std::pin::pin!(async {
+                owed.wait_for(|open| open >= at_once).await;
+                self.broker.answer(channel.basic_cancel(tag, Default::default())).await
+            });
+            // What the broker sent before it heard of the cancel is still taken, and not returned.
+            let receiving = async {
+                while let Some(Ok(delivery)) = deliveries.next().await {
+                    self.take(delivery, &mut latest, stop, tasks);
+                }
+            };
+            match futures::future::select(filling, std::pin::pin!(receiving)).await {
+                Either::Left((cancelled, receiving)) => cancelled.map(|()| receiving)?.await,
+                // The broker cancels a consumer whose queue is deleted, or whose node is lost.
+                Either::Right(_) if !owed.has_open(at_once) => {
+                    return Err(self.broker.error("the intake's consumer has ended"));
+                }
+                Either::Right(_) => {}
+            }
         }
-        self.broker.error("the intake's consumer has ended")
+    }
+
+    /// Of two requests with one id, the earlier is submitted first.
+    fn take(&self, delivery: Delivery, latest: &mut Latest, stop: &CancellationToken, tasks: &TaskTracker) {
+        let (handler, stop) = (self.handler.clone(), stop.clone());
+        let reply = handler.reply_for(&delivery);
+        if latest.len() == latest.capacity() {
+            latest.retain(|_, submitted| !submitted.is_cancelled());
+        }
+        let submitted = CancellationToken::new();
+        let earlier = latest.insert(reply.run.clone(), submitted.clone());
+        let guard = submitted.drop_guard();
+        let turn = OptionFuture::from(earlier.map(CancellationToken::cancelled_owned)).map(|_| guard);
+        tasks.spawn(async move { handler.handle(delivery, reply, turn, &stop).await });
     }
 }
+
+/// For each run id, what tells that its latest request has been submitted.
+type Latest = FxHashMap<RunId, CancellationToken>;
 
 /// A queue that exists is left as it is, since declaring it with other arguments would be refused.
 async fn declare_if_missing(broker: &Broker, connection: &Connection, queue: &str) -> Result<()> {

@@ -6,11 +6,12 @@ mod watch;
 use std::num::NonZeroU32;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use fanfold_common::Json;
 use fanfold_common::ids::{Path, RunId};
 use fanfold_common::money::Money;
-use fanfold_common::records::{FleetSnapshot, Reply};
+use fanfold_common::records::{FleetSnapshot, Reply, StoreMemory};
 use fanfold_common::run::{Bundle, Controls, DesiredState, Page, Row, RowResult, Run, Spec, State};
 use fanfold_common::slot::Slot;
 use fanfold_common::waiting::WaitReason;
@@ -114,6 +115,10 @@ impl Client {
         Ok(self.store.owed_replies().await?)
     }
 
+    pub async fn takes_new_runs(&self) -> Result<bool> {
+        Ok(self.store.memory().await?.is_none_or(StoreMemory::takes_new_runs))
+    }
+
     pub async fn has_leader(&self) -> Result<bool> {
         Ok(self.store.has_leader().await?)
     }
@@ -157,8 +162,10 @@ impl Client {
 
     /// Runs what has not succeeded, and whatever changes as a result.
     pub async fn resume(&self, id: &RunId, resume: &Resume) -> Result<Run> {
-        self.update_controls(id, |run, controls| {
+        let had_ended = AtomicBool::new(false);
+        let resumed = self.update_controls(id, |run, controls| {
             if run.status.state != State::Succeeded || resume.fallbacks {
+                had_ended.store(run.status.state.has_ended(), Ordering::Relaxed);
                 controls.generation += 1;
                 controls.desired = DesiredState::Run;
                 controls.jobs = resume.jobs.or(controls.jobs);
@@ -172,8 +179,14 @@ impl Client {
                     controls.redo_fallbacks_before = controls.generation;
                 }
             }
-        })
-        .await
+        });
+        let run = resumed.await?;
+        // A paused run's reply is still owed, but that of one which had ended has gone out.
+        if let Some(reply) = run.spec.reply.clone().filter(|_| had_ended.into_inner()) {
+            let reply = Reply { generation: Some(run.controls.generation), ..reply };
+            store::patiently(|| self.store.add_reply(&reply)).await?;
+        }
+        Ok(run)
     }
 
     /// Asks the leader to start nothing more.

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use fanfold_common::ids::{Digest, RunId, RunKey};
 use fanfold_common::limits::{INPUT_BYTES, MIB};
 use fanfold_common::money::Money;
-use fanfold_common::records::{Offer, Submitted};
+use fanfold_common::records::{Offer, Reply, Submitted};
 use fanfold_common::run::{
     Batch, Bundle, Controls, DecimalMark, DesiredState, FileFacts, Origin, Row, Run, Spec, State, TextInput,
 };
@@ -31,6 +31,7 @@ pub struct Options {
     pub events: bool,
     pub budget: Option<Money>,
     pub origin: Origin,
+    pub reply: Option<Reply>,
     pub text_input: TextInput,
     pub offers: Vec<Offer>,
     /// Ask again what kept runs have answered.
@@ -193,7 +194,7 @@ impl Submission {
     }
 
     fn spec(&self, batch: Option<Batch>, options: Options) -> Spec {
-        let Options { id, name, sources, origin, text_input, offers, is_fresh, .. } = options;
+        let Options { id, name, sources, origin, reply, text_input, offers, is_fresh, .. } = options;
         Spec {
             format: FORMAT,
             id: id.unwrap_or_else(RunId::random),
@@ -207,6 +208,7 @@ impl Submission {
             batch,
             sources,
             origin,
+            reply,
             text_input,
             offers,
             reuses: self.is_reusing,
