@@ -24,10 +24,13 @@ impl ReadSize {
         Self { entries: 1 }
     }
 
-    pub fn follow(&mut self, entries: &[Entry]) {
+    /// Takes what a read has brought, and returns its bytes.
+    pub fn follow(&mut self, entries: &[Entry]) -> usize {
         let size = |(_, fields): &Entry| fields.iter().map(|(_, value)| value.len()).sum::<usize>();
-        let largest = entries.iter().map(size).fold(1, usize::max);
-        self.entries = (Self::BYTES / largest).min(4 * self.entries).clamp(1, MOST_ENTRIES_PER_READ);
+        if let Some(largest) = entries.iter().map(size).max() {
+            self.entries = (Self::BYTES / largest.max(1)).min(4 * self.entries).clamp(1, MOST_ENTRIES_PER_READ);
+        }
+        entries.iter().map(size).sum()
     }
 }
 

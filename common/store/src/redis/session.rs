@@ -242,19 +242,24 @@ impl LeaderSession for RedisSession {
 
     async fn notices(&self, mut cursor: Cursor) -> Result<(Cursor, Vec<Notice>)> {
         let mut notices = Vec::new();
-        while notices.is_empty() {
+        let mut bytes = 0;
+        loop {
+            let count = self.read_size.lock().entries;
             let mut read = cmd("XREAD");
-            read.arg(("COUNT", self.read_size.lock().entries, "BLOCK", millis(LONGEST_BLOCK)));
+            read.arg(("COUNT", count, notices.is_empty().then_some(("BLOCK", millis(LONGEST_BLOCK)))));
             read.arg(("STREAMS", &self.keys.inbox, format!("{}-{}", cursor.0, cursor.1)));
             let streams: Option<Vec<(String, Vec<Entry>)>> = self.inbox.query_large(&read, ReadSize::BYTES).await?;
-            streams.iter().flatten().for_each(|(_, entries)| self.read_size.lock().follow(entries));
-            for (id, fields) in streams.into_iter().flatten().flat_map(|(_, entries)| entries) {
+            let entries = streams.and_then(|mut streams| streams.pop()).unwrap_or_default().1;
+            bytes += self.read_size.lock().follow(&entries);
+            for (id, fields) in &entries {
                 let (time, sequence) = id.split_once('-').unwrap_or_default();
                 cursor = Cursor(parse(time)?, parse(sequence)?);
-                read_entry(&fields, &mut notices);
+                read_entry(fields, &mut notices);
+            }
+            if !notices.is_empty() && (entries.len() < count || bytes > READ_BYTES) {
+                return Ok((cursor, notices));
             }
         }
-        Ok((cursor, notices))
     }
 
     async fn revoke(&self, owner: Option<WorkerId>, grounds: Grounds, reports: &[AttemptReport]) -> Result<()> {
