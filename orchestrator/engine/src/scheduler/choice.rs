@@ -49,9 +49,6 @@ impl<Item> Scheduler<Item> {
         // Every other probe is the last item, in case it is a stretch of bad rows that fails and not the server.
         let outage = queue_state.health.outage().filter(|_| lane.patience != Patience::SpendsAttempts);
         let takes_last = outage.is_some_and(|outage| outage.failed_probes % 2 == 1);
-        self.served += 1;
-        let served = self.served;
-        self.change(run, |run_queue| run_queue.seniority.last_served = served);
         let item = self.take(run, at, takes_last)?;
         Some(Choice { run, item, permit: Permit { queue, gates: lane.gates }, worker, way })
     }
@@ -98,7 +95,10 @@ impl<Item> Scheduler<Item> {
     }
 
     fn take(&mut self, run: RunKey, at: usize, takes_last: bool) -> Option<Item> {
+        self.served += 1;
+        let served = self.served;
         let (lane, taken) = self.change(run, |run_queue| {
+            run_queue.seniority.last_served = served;
             let (lane, items) = &mut run_queue.lanes[at];
             let taken = if takes_last { items.pop_last() } else { items.pop_first() };
             (if items.is_empty() { run_queue.lanes.swap_remove(at).0 } else { lane.clone() }, taken)

@@ -137,7 +137,7 @@ pub struct Scheduler<Item> {
     cap: Cap,
     permits: usize,
     suspect_permits: usize,
-    /// Counts the runs that have come and the permits that have been given, and so orders them.
+    /// Counts the runs that have come and the items that have been chosen, and so orders them.
     served: u64,
     queue_states: FxHashMap<QueueName, QueueState>,
     run_queues: FxHashMap<RunKey, RunQueue<Item>>,
