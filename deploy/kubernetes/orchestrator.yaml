@@ -31,7 +31,8 @@ spec:
           ports:
             - {name: http, containerPort: 9400}
           livenessProbe: {httpGet: {path: /healthz, port: http}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 6}
-          readinessProbe: {httpGet: {path: /readyz, port: http}, periodSeconds: 5, timeoutSeconds: 5}
+          # The API needs only Redis, so an outage of RabbitMQ must not take it out of the Service.
+          readinessProbe: {httpGet: {path: /readyz/api, port: http}, periodSeconds: 5, timeoutSeconds: 5}
           resources: {requests: {cpu: 500m, memory: 512Mi}, limits: {memory: 4Gi}}
           securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
           volumeMounts:

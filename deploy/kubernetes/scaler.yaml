@@ -10,9 +10,8 @@ spec:
     - type: prometheus
       metadata:
         serverAddress: http://prometheus-operated.monitoring:9090
-        # A worker has its slots once for each queue, so the busiest queue decides.
-        query: max(sum by (queue) (fanfold_slots_wanted))
-        # A worker's --slots.
-        threshold: "64"
+        # The leader knows how many slots a worker has for each queue, and so counts in workers.
+        query: sum(fanfold_workers_wanted{namespace="fanfold"})
+        threshold: "1"
         # With no leader there is no figure, and that must not be taken for zero.
         ignoreNullValues: "false"

@@ -19,7 +19,7 @@ spec:
       containers:
         - name: worker
           image: fanfold
-          args: [worker, --slots, "64", --listen, "0.0.0.0:9400"]
+          args: [worker, --listen, "0.0.0.0:9400"]
           envFrom:
             - secretRef: {name: fanfold}
             - secretRef: {name: fanfold-keys, optional: true}

@@ -10,7 +10,7 @@ tests:
       - {series: 'fanfold_items_total{queue="exec", outcome="succeeded"}', values: 0+100x60}
       - {series: 'fanfold_items_total{queue="exec", outcome="failed"}', values: 0+1x60}
       - {series: 'fanfold_items_total{queue="exec", outcome="throttled"}', values: 0+1x60}
-      - {series: 'fanfold_runs_total{state="paused"}', values: 3x60}
+      - {series: fanfold_runs_paused, values: 1x9 0x50}
     promql_expr_test:
       - {expr: ALERTS, eval_time: 50m, exp_samples: []}
   - name: each fault raises its alert
@@ -22,7 +22,7 @@ tests:
       - {series: 'fanfold_items_total{queue="service.crm", outcome="succeeded"}', values: 0+100x60}
       - {series: 'fanfold_items_total{queue="service.crm", outcome="failed"}', values: 0+10x60}
       - {series: 'fanfold_items_total{queue="service.crm", outcome="throttled"}', values: 0+10x60}
-      - {series: 'fanfold_runs_total{state="paused"}', values: 0x44 1x15}
+      - {series: fanfold_runs_paused, values: 1x60}
       - {series: 'fanfold_queue_down{queue="exec"}', values: 1x60}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
@@ -34,3 +34,13 @@ tests:
           - {labels: '{alertname="FanfoldItemsAreFailing"}', value: 1}
           - {labels: '{alertname="FanfoldIsThrottled"}', value: 1}
           - {labels: '{alertname="FanfoldRunHasPaused"}', value: 1}
+  - name: one fleet's leader does not hide that another has none
+    interval: 1m
+    input_series:
+      - {series: 'fanfold_leader{namespace="sound"}', values: 1x60}
+      - {series: 'fanfold_leader{namespace="gone"}', values: 1x9}
+    promql_expr_test:
+      - expr: count by (alertname, namespace) (ALERTS{alertstate="firing"})
+        eval_time: 50m
+        exp_samples:
+          - {labels: '{alertname="FanfoldHasNoLeader", namespace="gone"}', value: 1}
