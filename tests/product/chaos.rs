@@ -1,4 +1,4 @@
-//! Random kills of everything, and outages of the service, under load. `make chaos` raises the numbers.
+//! Random kills of everything, and outages of the service, under load and beside hostile runs. `make chaos` raises the numbers.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use crate::harness::{Site, names};
+use crate::isolation::{SLICING, long_text};
 use crate::servers::{Server, until};
 
 const CAP: usize = 32;
@@ -20,6 +21,7 @@ fn random_kills_lose_nothing_and_repeat_only_what_was_in_flight() {
     let mut broker = Server::rabbitmq("");
     let mut site = Site::on(Server::redis(&["--appendfsync", "no"]), &broker);
     (site.cap, site.lease) = (CAP, "2s");
+    site.settings.0 = "memory_limit = '256MB'".into();
     site.staff();
     site.orchestrator();
     site.write("rows.txt", names(items).join("\n"));
@@ -40,6 +42,9 @@ fn random_kills_lose_nothing_and_repeat_only_what_was_in_flight() {
     });
     let answered = |site: &Site| site.witness.count() - refused.load(Relaxed);
     let run = site.spawn("run w.yaml --each rows.txt");
+    let _slow = site.begin(SLICING, "--id slow", long_text());
+    site.write("large.yaml", "steps: {a: {repeat: 900, sleep: {for: 0s, then: \"{{ 'x' * 1000000 }}\"}}}");
+    let large = site.spawn("run large.yaml");
 
     let mut random = fastrand::Rng::with_seed(seed as u64);
     let mut victims =
@@ -81,6 +86,7 @@ fn random_kills_lose_nothing_and_repeat_only_what_was_in_flight() {
         rows.len() == items
             && rows.iter().zip(names(items)).all(|(row, name)| row["line"] == name && row["echo"] == name)
     );
+    large.finish().expect(3, &["memory_limit"]);
     let calls = answered(&site);
     let peak = site.witness.peak();
     println!(

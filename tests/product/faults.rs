@@ -9,11 +9,11 @@ use serde_json::{Value, json};
 
 use crate::harness::{BROKER, CALLS, Process, Site, calls, names};
 use crate::relay::Relay;
-use crate::servers::{Server, repository, until};
+use crate::servers::{Server, until};
 use crate::witness::Reply;
 
 pub const CAP: usize = 6;
-const COUNT: usize = 150;
+pub const COUNT: usize = 150;
 
 fn fleet() -> Site {
     short_leased(Site::fleet())
@@ -43,21 +43,15 @@ pub fn ends_well(site: &Site, run: Process, repeats: usize) {
     assert!(site.witness.count() - keys.len() <= repeats, "{} repeats", site.witness.count() - keys.len());
 }
 
-fn wait_for_all_ready(site: &mut Site, is_ready: bool) {
+pub fn wait_for_all_ready(site: &mut Site, is_ready: bool) {
     site.orchestrators.iter_mut().chain(&mut site.workers).for_each(|process| process.wait_for_ready(is_ready));
 }
 
 fn set_memory_watermark(broker: &Server, share: &str) {
-    control(broker, &["set_vm_memory_high_watermark", share]);
+    broker.control(&["set_vm_memory_high_watermark", share]);
 }
 
-fn control(broker: &Server, words: &[&str]) {
-    let mut command = Command::new(repository().join("scripts/server"));
-    let output = command.arg("rabbitmqctl").args(&broker.arguments[1..]).args(words).output().unwrap();
-    assert!(output.status.success(), "{output:?}");
-}
-
-fn behind_relay(site: &mut Site, start: impl FnOnce(&mut Site)) -> Relay {
+pub fn behind_relay(site: &mut Site, start: impl FnOnce(&mut Site)) -> Relay {
     let relay = Relay::to(site.redis.as_ref().unwrap().port);
     site.with_env("FANFOLD_REDIS_URL", format!("redis://127.0.0.1:{}", relay.port), start);
     relay
@@ -166,8 +160,15 @@ fn a_full_redis_refuses_new_runs_while_running_work_is_reported() {
     let run = busy(&mut site);
     site.redis::<()>(&["CONFIG", "SET", "maxmemory", "1"]);
     site.run(CALLS, "--id refused", calls(1, 0)).expect(2, &["maxmemory"]);
-    ends_well(&site, run, 0);
     let id = site.cli("runs --json").value(0)[0]["id"].as_str().unwrap().to_owned();
+    until("it waits with nothing running", || {
+        let status = site.status(&id);
+        (status["reason"].to_string().contains("maxmemory") && status["items"]["running"] == 0).then_some(())
+    });
+    assert_eq!(site.status(&id)["items"]["succeeded"], site.witness.count());
+    site.redis::<()>(&["CONFIG", "SET", "maxmemory", "0"]);
+    ends_well(&site, run, 0);
+    site.redis::<()>(&["CONFIG", "SET", "maxmemory", "1"]);
     site.cli(&format!("delete {id}")).expect(0, &[]);
 }
 
@@ -215,6 +216,8 @@ fn a_broker_that_restarts_or_raises_an_alarm_repeats_nothing() {
     set_memory_watermark(&broker, "0.0001");
     let run = site.begin(CALLS, "", calls(COUNT, 10));
     site.orchestrators[0].wait_for_ready(false);
+    assert_eq!(site.orchestrators[0].request("GET /readyz/api", "").unwrap().0, 200);
+    assert!(site.cli("doctor").expect(1, &[]).out.contains("alarm"));
     set_memory_watermark(&broker, "0.6");
     ends_well(&site, run, 0);
 }
@@ -240,7 +243,7 @@ fn a_foreign_message_or_a_deleted_mailbox_repeats_nothing() {
     let delete = format!(
         r#"{{ok, Q}} = rabbit_amqqueue:lookup(rabbit_misc:r(<<"/">>, queue, <<"{queue}">>)), {{ok, _}} = rabbit_amqqueue:delete(Q, false, false, <<"test">>)."#
     );
-    control(&BROKER, &["eval", &delete]);
+    BROKER.control(&["eval", &delete]);
     ends_well(&site, run, 0);
 }
 

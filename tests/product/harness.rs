@@ -37,6 +37,11 @@ pub fn calls(count: usize, ms: u64) -> Value {
     json!({ "ids": names(count), "ms": ms })
 }
 
+pub fn ask<T: redis::FromRedisValue>(redis: &Server, words: &[&str]) -> T {
+    let mut connection = redis::Client::open(redis.url()).unwrap().get_connection().unwrap();
+    redis::cmd(words[0]).arg(&words[1..]).query(&mut connection).unwrap()
+}
+
 /// Settings must be changed before the first command.
 pub struct Site {
     pub orchestrators: Vec<Process>,
@@ -85,8 +90,12 @@ impl Site {
     }
 
     pub fn redis<T: redis::FromRedisValue>(&self, words: &[&str]) -> T {
-        let mut connection = redis::Client::open(self.redis.as_ref().unwrap().url()).unwrap().get_connection().unwrap();
-        redis::cmd(words[0]).arg(&words[1..]).query(&mut connection).unwrap()
+        ask(self.redis.as_ref().unwrap(), words)
+    }
+
+    /// The name of one of the namespace's keys.
+    pub fn key(&self, name: &str) -> String {
+        format!("fanfold:{{{}}}:{name}", self.namespace)
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -214,6 +223,12 @@ pub struct Process {
 impl Process {
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    pub fn peak_megabytes(&self) -> usize {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM")).unwrap();
+        line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() / 1000
     }
 
     pub fn has_exited(&mut self) -> bool {

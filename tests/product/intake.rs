@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use lapin::options::{BasicGetOptions, QueueDeclareOptions};
+use lapin::types::{AMQPValue, FieldTable};
 use lapin::{BasicProperties, Channel, Connection, ConnectionProperties};
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -11,7 +12,7 @@ use crate::api::offering;
 use crate::harness::{BROKER, Site, calls, names};
 use crate::servers::until;
 
-struct Requester {
+pub struct Requester {
     channel: Channel,
     queue: String,
     _connection: Connection,
@@ -19,7 +20,7 @@ struct Requester {
 }
 
 impl Requester {
-    fn of(site: &Site) -> Self {
+    pub fn of(site: &Site) -> Self {
         let runtime = tokio::runtime::Runtime::new().unwrap();
         let connection = runtime
             .block_on(async { Connection::connect(&BROKER.url(), ConnectionProperties::default()).await })
@@ -32,7 +33,7 @@ impl Requester {
         }
     }
 
-    fn send(&self, correlation_id: &str, properties: BasicProperties, body: impl ToString) {
+    pub fn send(&self, correlation_id: &str, properties: BasicProperties, body: impl ToString) {
         let (properties, body) = (properties.with_correlation_id(correlation_id.into()), body.to_string());
         self.runtime
             .block_on(self.channel.basic_publish(
@@ -45,6 +46,12 @@ impl Requester {
             .unwrap();
     }
 
+    fn declare<const N: usize>(&self, queue: &str, arguments: [(&str, AMQPValue); N]) {
+        let mut table = FieldTable::default();
+        arguments.into_iter().for_each(|(name, value)| _ = table.insert(name.into(), value));
+        self.runtime.block_on(self.channel.queue_declare(queue.into(), QueueDeclareOptions::durable(), table)).unwrap();
+    }
+
     /// Declares the queue if need be, and counts the messages that no consumer holds.
     fn backlog(&self, queue: &str) -> u32 {
         self.runtime
@@ -53,7 +60,7 @@ impl Requester {
             .message_count()
     }
 
-    fn replies(&self, queue: &str, count: usize) -> BTreeMap<String, Value> {
+    pub fn replies(&self, queue: &str, count: usize) -> BTreeMap<String, Value> {
         let mut replies = BTreeMap::new();
         until(&format!("{count} replies have come"), || {
             while let Some(reply) =
@@ -70,7 +77,7 @@ impl Requester {
     }
 }
 
-fn with_id(id: &str) -> BasicProperties {
+pub fn with_id(id: &str) -> BasicProperties {
     BasicProperties::default().with_message_id(id.into())
 }
 
@@ -90,7 +97,9 @@ fn every_request_is_answered_and_a_repeated_id_is_one_run() {
     requester.send("changed", with_id("m"), calls(3, 0));
     requester.send("garbled", BasicProperties::default(), "{");
     requester.send("unfit", BasicProperties::default(), json!({"ids": 1}));
-    until("a reply finds no queue", || site.orchestrators[0].logged().contains("RabbitMQ").then_some(()));
+    until("a reply finds no queue", || {
+        site.orchestrators[0].logged().contains("results queue was missing").then_some(())
+    });
     requester.backlog(&results);
     assert!(
         requester
@@ -98,6 +107,8 @@ fn every_request_is_answered_and_a_repeated_id_is_one_run() {
             .values()
             .all(|reply| reply["state"] == "failed" && reply["error"]["code"] == "invalid_input")
     );
+    assert_eq!(site.orchestrators[0].metric("requests_refused_total"), 3.0);
+    assert!(site.orchestrators[0].logged().contains("garbled"));
 }
 
 #[test]
@@ -111,8 +122,13 @@ fn a_backlog_stays_in_the_broker_and_long_runs_are_answered_after_a_crash() {
         requester.send(&name, BasicProperties::default(), json!({"ids": [name], "ms": 0}));
     }
     let owed = format!("fanfold:{{{}}}:replies", site.namespace);
-    until("16 are in Redis and 16 more in hand", || {
-        (site.redis::<usize>(&["SCARD", &owed]) == 16 && requester.backlog(&site.namespace) == 68).then_some(())
+    until("from 16 to 32 are in Redis", || {
+        let open: u32 = site.redis(&["SCARD", &owed]);
+        ((16..=32).contains(&open) && open + requester.backlog(&site.namespace) == 100).then_some(())
+    });
+    let none_in_hand = format!("{}\t0\n", site.namespace);
+    until("all are acknowledged", || {
+        BROKER.control(&["list_queues", "name", "messages_unacknowledged"]).contains(&none_in_hand).then_some(())
     });
     site.orchestrators[0].signal(Signal::KILL);
     site.witness.release();
@@ -139,4 +155,76 @@ fn an_intake_goes_on_by_itself_after_an_outage_or_a_refused_key() {
         let replies = requester.replies(&results, 40);
         assert!(replies.iter().all(|(name, reply)| reply["result"] == json!([name])), "{replies:?}");
     }
+}
+
+#[test]
+fn a_full_reply_queue_holds_up_no_other_caller_and_loses_no_reply() {
+    let mut site = offering(Site::fleet());
+    site.cap = 4;
+    site.staff();
+    let requester = Requester::of(&site);
+    let [full, mine, gone, results] =
+        ["full", "mine", "gone", "results"].map(|name| format!("{}.{name}", site.namespace));
+    requester
+        .declare(&full, [("x-max-length", 20.into()), ("x-overflow", AMQPValue::LongString("reject-publish".into()))]);
+    requester.backlog(&mine);
+    let to = |queue: &str| BasicProperties::default().with_reply_to(queue.into());
+    names(70).iter().for_each(|name| requester.send(name, to(&full), calls(1, 0)));
+    requester.send("mine", to(&mine), calls(1, 0));
+    requester.send("orphan", to(&gone), calls(1, 0));
+    assert_eq!(requester.replies(&mine, 1)["mine"]["state"], "succeeded");
+    assert_eq!(requester.replies(&results, 1)["orphan"]["state"], "succeeded");
+    assert!(requester.replies(&full, 70).values().all(|reply| reply["state"] == "succeeded"));
+}
+
+#[test]
+fn restarts_during_a_stall_return_no_request_to_a_quorum_queue() {
+    let mut site = offering(Site::fleet());
+    site.cap = 4;
+    site.witness.answer(|call| call.echo().held());
+    let requester = Requester::of(&site);
+    let quorum = ("x-queue-type", AMQPValue::LongString("quorum".into()));
+    requester.declare(&site.namespace, [quorum, ("x-delivery-limit", 2.into())]);
+    site.staff();
+    names(60).iter().for_each(|name| requester.send(name, with_id(name), calls(1, 0)));
+    until("the intake is full", || (site.redis::<usize>(&["SCARD", &site.key("replies")]) >= 16).then_some(()));
+    for _ in 0..5 {
+        let leader = site.orchestrators.remove(0);
+        leader.signal(Signal::TERM);
+        leader.finish().expect(0, &[]);
+        site.orchestrator();
+        site.cli("doctor");
+    }
+    site.witness.release();
+    assert_eq!(requester.replies(&format!("{}.results", site.namespace), 60).len(), site.witness.count());
+}
+
+#[test]
+fn the_first_of_two_bodies_under_one_id_runs() {
+    let mut site = offering(Site::fleet());
+    site.staff();
+    let requester = Requester::of(&site);
+    for name in names(150) {
+        // The first takes longer to check and to store.
+        let first = json!({"ids": ["first"], "ms": 0, "padding": vec![1; 2000]});
+        requester.send(&format!("{name} first"), with_id(&name), first);
+        requester.send(&format!("{name} second"), with_id(&name), json!({"ids": ["second"], "ms": 0}));
+    }
+    let replies = requester.replies(&format!("{}.results", site.namespace), 300);
+    assert!(replies.iter().all(|(id, reply)| id.ends_with("first") == (reply["state"] == "succeeded")), "{replies:?}");
+}
+
+#[test]
+fn a_failed_run_that_is_resumed_is_answered_again() {
+    let mut site = offering(Site::fleet());
+    site.witness.answer(|call| call.echo().status(404));
+    site.staff();
+    let (requester, own) = (Requester::of(&site), format!("{}.own", site.namespace));
+    requester.backlog(&own);
+    requester.send("c", with_id("m").with_reply_to(own.as_str().into()), calls(1, 0));
+    let failed = requester.replies(&own, 1).remove("c").unwrap();
+    assert_eq!(failed["state"], "failed");
+    site.witness.answer(crate::witness::Call::echo);
+    site.cli(&format!("resume {}", failed["id"].as_str().unwrap())).expect(0, &[]);
+    assert_eq!(requester.replies(&own, 1)["c"]["result"], json!(names(1)));
 }

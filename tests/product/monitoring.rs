@@ -41,7 +41,7 @@ fn prometheus_has_data_for_every_dashboard_alert_and_scaler_query() {
     let targets = Vec::from_iter(
         site.orchestrators.iter().chain(&site.workers).map(|process| format!("127.0.0.1:{}", process.port)),
     );
-    let scrapes = json!({"global": {"scrape_interval": "500ms"}, "scrape_configs": [{"job_name": "fanfold", "static_configs": [{"targets": targets}]}]});
+    let scrapes = json!({"global": {"scrape_interval": "500ms"}, "scrape_configs": [{"job_name": "fanfold", "static_configs": [{"targets": targets, "labels": {"namespace": "fanfold"}}]}]});
     site.write("prometheus.yml", scrapes.to_string());
     let port = free_port();
     let listen = format!("--web.listen-address=127.0.0.1:{port}");
@@ -52,9 +52,9 @@ fn prometheus_has_data_for_every_dashboard_alert_and_scaler_query() {
     ]));
     prometheus.port = port;
 
-    let dashboard = values_of("expr", &shipped("grafana/dashboard.json"))
-        .into_iter()
-        .map(|query| query.replace("$__rate_interval", "1m").replace("$__range", "1h"));
+    let dashboard = values_of("expr", &shipped("grafana/dashboard.json")).into_iter().map(|query| {
+        query.replace("$__rate_interval", "1m").replace("$__range", "1h").replace("$namespace", "fanfold")
+    });
     // A condition that is false gives nothing, unless it is asked for as a boolean.
     let alerts = values_of("expr", &shipped("prometheus/alerts.yml")).into_iter().map(|query| {
         [" > ", " < ", " == "].iter().fold(query, |query, test| query.replace(test, &format!("{test}bool ")))
@@ -150,13 +150,24 @@ fn doctor_names_what_is_missing() {
     assert!(["fanfold orchestrator", "fanfold worker", "401"].iter().all(|words| printed.contains(words)), "{printed}");
     site.staff();
     site.witness.answer(|_| Reply::json(json!({"data": [{"id": "m"}]})));
-    assert!(site.cli("doctor").expect(0, &[]).out.contains("it serves m"));
+    let printed = site.cli("doctor").expect(0, &[]).out;
+    assert!(printed.contains("it serves m") && printed.contains("it went through the fleet"), "{printed}");
+    assert_eq!(site.cli("runs --json").value(0), json!([]));
     assert!(site.witness.calls().iter().all(|call| call.path == "/v1/models"));
 
     site.witness.answer(|_| Reply::json(json!({})).status(401));
     site.run("steps: {a: {llm: {prompt: x}}}", "--id stuck", json!(null)).expect(3, &[]);
     let without_the_key = site.with_env("TEST_SECRET", String::new(), |site| site.cli("doctor")).expect(0, &[]).out;
     assert!(without_the_key.contains("skipped") && without_the_key.contains("1, such as stuck"), "{without_the_key}");
+    let paused = |site: &Site, count: f64| {
+        until("the gauge says so", || (site.orchestrators[0].metric("runs_paused") == count).then_some(()))
+    };
+    paused(&site, 1.0);
+    site.cli("delete stuck").expect(0, &[]);
+    paused(&site, 0.0);
+
+    site.workers.iter().for_each(|worker| worker.signal(Signal::STOP));
+    assert!(site.cli("doctor").expect(1, &[]).out.contains("PROBLEM  a trial item"));
 }
 
 #[test]
@@ -169,4 +180,25 @@ fn the_shipped_configuration_starts_a_fleet() {
     site.staff();
     let (status, body) = site.orchestrators[0].request("POST /v1/runs?wait=60s", r#"{"workflow": "hello"}"#).unwrap();
     assert!(status == 200 && body.contains("[\"Hello, world\"]"), "{body}");
+}
+
+#[test]
+fn templated_queue_names_make_few_series_and_workers_are_wanted_by_their_slots() {
+    let mut site = Site::fleet();
+    site.witness.answer(|call| call.echo().held());
+    site.orchestrator();
+    site.worker("--slots 2");
+    let waiting = site.begin("steps: {a: {repeat: 500, call: {handler: 'h{{ index }}', with: 1}}}", "", Value::Null);
+    let metric = |site: &Site, name: &str, value: f64| {
+        until(&format!("{name} is {value}"), || (site.orchestrators[0].metric(name) == value).then_some(()))
+    };
+    metric(&site, "items_waiting", 500.0);
+    let (_, text) = site.orchestrators[0].request("GET /metrics", "").unwrap();
+    assert!(text.matches("fanfold_items_waiting{").count() <= 102 && text.contains("queue=\"other\""));
+    drop(waiting);
+    let id = site.cli("runs --json").value(0)[0]["id"].as_str().unwrap().to_owned();
+    site.cli(&format!("delete {id}")).expect(0, &[]);
+    metric(&site, "items_waiting", 0.0);
+    let _held = site.begin(CALLS, "", calls(19, 0));
+    metric(&site, "workers_wanted", 10.0);
 }

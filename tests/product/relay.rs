@@ -1,14 +1,17 @@
-//! A TCP relay to a loopback port, which can go silent or drop its connections.
+//! A TCP relay to a loopback port, which can be slow, go silent or drop its connections.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
 #[derive(Default)]
 struct Wires {
     is_silent: Mutex<bool>,
+    /// How long each byte takes.
+    pace: Mutex<Duration>,
     changed: Condvar,
     sockets: Mutex<Vec<TcpStream>>,
 }
@@ -47,6 +50,10 @@ impl Relay {
         self.wires.changed.notify_all();
     }
 
+    pub fn set_megabits(&self, per_second: u32) {
+        *self.wires.pace.lock() = Duration::from_micros(8) / per_second;
+    }
+
     /// New connections still work.
     pub fn cut(&self) {
         self.wires.sockets.lock().drain(..).for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
@@ -57,6 +64,8 @@ fn pump(mut from: TcpStream, mut to: TcpStream, wires: &Wires) {
     let mut buffer = vec![0; 1 << 16];
     while let Ok(length @ 1..) = from.read(&mut buffer) {
         wires.changed.wait_while(&mut wires.is_silent.lock(), |is_silent| *is_silent);
+        let pace = *wires.pace.lock();
+        std::thread::sleep(pace * length as u32);
         if to.write_all(&buffer[..length]).is_err() {
             break;
         }

@@ -8,6 +8,7 @@ mod faults;
 mod lines;
 mod link;
 mod observer;
+mod overload;
 mod store;
 mod workflows;
 mod world;

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 /// Runs the server, and kills its whole process group once standard input closes. A line before that keeps its folder.
 const WATCHDOG: &str =
     r#""$@" </dev/null >>"$3/log.txt" 2>&1 & read -r keep || { kill -9 $!; rm -rf "$3"; }; kill -9 0"#;
-const PATIENCE: Duration = Duration::from_secs(120);
+const PATIENCE: Duration = Duration::from_secs(40);
 
 /// Polls until there is an answer.
 pub fn until<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
@@ -43,16 +43,50 @@ pub struct Server {
     folder: PathBuf,
     /// Those of `scripts/server`.
     pub arguments: Vec<String>,
+    env: Vec<(&'static str, PathBuf)>,
     watchdog: Option<Child>,
 }
 
 impl Server {
     pub fn redis(options: &[&str]) -> Self {
-        Self::new("redis", options.iter().map(|option| option.to_string()).collect(), "")
+        Self::redis_with(options, Vec::new())
+    }
+
+    pub fn redis_with(options: &[&str], env: Vec<(&'static str, PathBuf)>) -> Self {
+        let mut server = Self::new("redis", options.iter().map(|option| option.to_string()).collect(), "");
+        server.env = env;
+        server.started()
     }
 
     pub fn rabbitmq(configuration: &str) -> Self {
-        Self::new("rabbitmq", vec![free_port().to_string(), free_port().to_string()], configuration)
+        Self::new("rabbitmq", vec![free_port().to_string(), free_port().to_string()], configuration).started()
+    }
+
+    /// Another node in this broker's cluster.
+    pub fn joined_by_another(&self) -> Self {
+        let options = vec![free_port().to_string(), self.arguments[4].clone()];
+        let node = Self::new("rabbitmq", options, "");
+        let listed = |(server, place): (&Self, u8)| {
+            format!("cluster_formation.classic_config.nodes.{place} = fanfold{}@localhost\n", server.port)
+        };
+        let nodes = String::from_iter([self, &node].into_iter().zip(1..).map(listed));
+        let configuration = format!("cluster_formation.peer_discovery_backend = classic_config\n{nodes}");
+        std::fs::write(node.folder.join("extra.conf"), configuration).unwrap();
+        std::fs::copy(self.folder.join(".erlang.cookie"), node.folder.join(".erlang.cookie")).unwrap();
+        node.started()
+    }
+
+    /// Runs `rabbitmqctl` on it, and returns what that prints.
+    pub fn control(&self, words: &[&str]) -> String {
+        let mut command = Command::new(repository().join("scripts/server"));
+        let output = command.arg("rabbitmqctl").args(&self.arguments[1..]).args(words).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    fn started(mut self) -> Self {
+        self.start();
+        self
     }
 
     fn new(kind: &str, options: Vec<String>, configuration: &str) -> Self {
@@ -60,9 +94,7 @@ impl Server {
         std::fs::write(folder.join("extra.conf"), configuration).unwrap();
         let arguments =
             [kind.into(), folder.display().to_string(), port.to_string()].into_iter().chain(options).collect();
-        let mut server = Self { port, folder, arguments, watchdog: None };
-        server.start();
-        server
+        Self { port, folder, arguments, env: Vec::new(), watchdog: None }
     }
 
     pub fn url(&self) -> String {
@@ -71,7 +103,11 @@ impl Server {
 
     pub fn start(&mut self) {
         let mut command = Command::new("sh");
-        command.args(["-c", WATCHDOG, "sh"]).arg(repository().join("scripts/server")).args(&self.arguments);
+        command
+            .args(["-c", WATCHDOG, "sh"])
+            .arg(repository().join("scripts/server"))
+            .args(&self.arguments)
+            .envs(self.env.clone());
         self.watchdog = Some(
             command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap(),
         );
