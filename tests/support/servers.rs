@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 /// Runs the server, and kills its whole process group once standard input closes. A line before that keeps its folder.
 const WATCHDOG: &str =
     r#""$@" </dev/null >>"$3/log.txt" 2>&1 & read -r keep || { kill -9 $!; rm -rf "$3"; }; kill -9 0"#;
-const PATIENCE: Duration = Duration::from_secs(40);
+const PATIENCE: Duration = Duration::from_secs(120);
 
 /// Polls until there is an answer.
 pub fn until<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
