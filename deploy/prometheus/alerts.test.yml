@@ -23,7 +23,7 @@ tests:
       - {series: 'fanfold_items_total{queue="service.crm", outcome="failed"}', values: 0+10x60}
       - {series: 'fanfold_items_total{queue="service.crm", outcome="throttled"}', values: 0+10x60}
       - {series: fanfold_runs_paused, values: 1x60}
-      - {series: 'fanfold_queue_down{queue="exec"}', values: 1x60}
+      - {series: 'fanfold_queue_down{queue="service.crm"}', values: 1x60}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 50m

@@ -13,10 +13,10 @@ groups:
         labels: {severity: critical}
         annotations: {summary: "Items wait for {{ $labels.queue }} and none starts. fanfold status says why."}
       - alert: FanfoldQueueIsDown
-        expr: sum by (namespace, queue) (fanfold_queue_down) > 0 and sum by (namespace, queue) (fanfold_items_waiting) > 0
+        expr: sum by (namespace, queue) (fanfold_queue_down) > 0
         for: 5m
         labels: {severity: critical}
-        annotations: {summary: "{{ $labels.queue }} is down or refuses the account, and its items wait. fanfold status says which."}
+        annotations: {summary: "{{ $labels.queue }} is down or refuses the account, and no call to it has succeeded since."}
       - alert: FanfoldItemsAreFailing
         expr: sum by (namespace) (rate(fanfold_items_total{outcome=~"failed|fell_back"}[10m])) / sum by (namespace) (rate(fanfold_items_total{outcome=~"succeeded|failed|fell_back"}[10m])) > 0.05
         for: 10m
