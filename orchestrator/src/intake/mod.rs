@@ -10,6 +10,7 @@ mod request;
 
 use std::num::NonZeroU32;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use fanfold_broker::{Broker, QueueError, Result};
@@ -18,7 +19,7 @@ use fanfold_runtime::backoff::{Backoff, until_answered};
 use fanfold_runtime::config::Config;
 use fanfold_service::catalog::Catalog;
 use fanfold_telemetry::Part;
-use futures::future::{Either, OptionFuture};
+use futures::future::OptionFuture;
 use futures::{FutureExt, StreamExt};
 use lapin::message::Delivery;
 use lapin::options::QueueDeclareOptions;
@@ -187,24 +188,24 @@ impl Intake {
                 channel.basic_consume((**queue).into(), Default::default(), Default::default(), Default::default());
             let mut deliveries = self.broker.answer(subscribing).await?;
             let tag = deliveries.tag();
-            let filling = std::pin::pin!(async {
+            // The broker too cancels a consumer, when its queue is deleted or its node is lost.
+            let is_full = AtomicBool::new(false);
+            let cancelling = async {
                 owed.wait_for(|open| open >= at_once).await;
+                is_full.store(true, Ordering::Relaxed);
                 self.broker.answer(channel.basic_cancel(tag, Default::default())).await
-            });
+            };
             // What the broker sent before it heard of the cancel is still taken, and not returned.
             let receiving = async {
                 while let Some(Ok(delivery)) = deliveries.next().await {
                     self.take(delivery, &mut latest, stop, tasks);
                 }
+                is_full
+                    .load(Ordering::Relaxed)
+                    .then_some(())
+                    .ok_or_else(|| self.broker.error("the intake's consumer has ended"))
             };
-            match futures::future::select(filling, std::pin::pin!(receiving)).await {
-                Either::Left((cancelled, receiving)) => cancelled.map(|()| receiving)?.await,
-                // The broker cancels a consumer whose queue is deleted, or whose node is lost.
-                Either::Right(_) if !owed.has_open(at_once) => {
-                    return Err(self.broker.error("the intake's consumer has ended"));
-                }
-                Either::Right(_) => {}
-            }
+            futures::try_join!(cancelling, receiving)?;
         }
     }
 

@@ -59,10 +59,6 @@ impl Owed {
         in_hand.iter().filter(|(_, claims)| claims.strong_count() > 0).map(|(reply, _)| reply.clone()).collect()
     }
 
-    pub fn has_open(&self, count: usize) -> bool {
-        *self.open.borrow() >= count
-    }
-
     pub async fn wait_for(&self, is_ready: impl Fn(usize) -> bool) {
         let _sender_lives = self.open.subscribe().wait_for(|open| is_ready(*open)).await.is_ok();
     }
