@@ -235,7 +235,7 @@ impl<'o> LeaderLoop<'o> {
         self.engine.set_halt(self.reason_to_halt(kind));
         self.engine.set_time(clock.now());
         let Turn { commit, messages, observations } = self.engine.end_turn(&stopwatch);
-        let commit = Commit { deaths: self.suspects.take_cleared(&self.engine), ..commit };
+        let commit = Commit { deaths: self.suspects.take_cleared(&self.engine, kind == TurnKind::Last), ..commit };
         observations.into_iter().for_each(|observation| self.orchestrator.metrics.record(observation));
         let must_trim_inbox = self.applied.is_some() && (is_sweep_due || kind == TurnKind::Last);
         if commit.can_wait() && !must_trim_inbox {

@@ -8,6 +8,8 @@ use fanfold_engine::Engine;
 
 /// The first of the deaths came while the run was under way, and was counted against none.
 const FATAL_DEATHS: u32 = 3;
+/// Planning runs one at a time is slow, and one death may be chance.
+const SUSPECT_DEATHS: u32 = 2;
 
 pub const REASON: &str =
     "four orchestrators have died while planning it; check their memory and logs, and then resume it";
@@ -34,8 +36,8 @@ impl Suspects {
 
     pub fn verdict(&self, run: &RunId) -> Verdict {
         match self.deaths.get(run) {
-            None => Verdict::Clear,
-            Some(..FATAL_DEATHS) => Verdict::Suspect,
+            None | Some(..SUSPECT_DEATHS) => Verdict::Clear,
+            Some(SUSPECT_DEATHS..FATAL_DEATHS) => Verdict::Suspect,
             Some(_) => Verdict::Guilty,
         }
     }
@@ -52,8 +54,8 @@ impl Suspects {
         self.catching_up.extend(std::mem::take(&mut self.deaths).into_keys());
     }
 
-    /// The counts to store along with what the engine has just decided.
-    pub fn take_cleared(&mut self, engine: &Engine) -> Vec<(RunId, u32)> {
-        self.catching_up.extract_if(.., |run| !engine.is_catching_up(run)).map(|run| (run, 0)).collect()
+    /// The counts to store along with what the engine has just decided. A leader that resigns has not died.
+    pub fn take_cleared(&mut self, engine: &Engine, is_resigning: bool) -> Vec<(RunId, u32)> {
+        self.catching_up.extract_if(.., |run| is_resigning || !engine.is_catching_up(run)).map(|run| (run, 0)).collect()
     }
 }

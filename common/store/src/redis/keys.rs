@@ -9,7 +9,7 @@ pub struct Keys {
     pub leader: String,
     /// Hash: which Redis process the last leader saw, and until when admissions wait after it changed.
     pub server: String,
-    /// Hash: the time by which workers' leases run.
+    /// Hash: the time by which workers' leases run, and the length of the leader's.
     pub clock: String,
     /// Stream of notices for the leader.
     pub inbox: String,

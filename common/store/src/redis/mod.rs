@@ -254,9 +254,9 @@ impl RunWriter for RedisStore {
 
     async fn update_controls(&self, run: &Run, controls: &Controls) -> Result<bool> {
         let Spec { id, key, .. } = &run.spec;
-        let mut call = script::UPDATE_CONTROLS.on(&[&self.keys.run(id), &self.keys.inbox]);
+        let mut call = script::UPDATE_CONTROLS.on(&[&self.keys.run(id), &self.keys.inbox, &self.keys.active]);
         call.arg((id.as_str(), key.to_string(), run.controls.revision, controls.revision, encode(controls)));
-        self.data.call(&call).await
+        self.data.call(call.arg(controls.generation > run.controls.generation)).await
     }
 
     async fn erase(&self, run: &Run) -> Result<bool> {
@@ -325,7 +325,7 @@ impl FleetStore for RedisStore {
     async fn lead(&self, candidate: CandidateId, lease: Duration) -> Result<Option<Box<dyn LeaderSession>>> {
         let epoch = Epoch::random();
         let name = session_name(candidate, epoch);
-        let mut call = script::LEAD.on(&[&self.keys.leader]);
+        let mut call = script::LEAD.on(&[&self.keys.leader, &self.keys.clock]);
         call.arg((candidate.to_string(), &name, millis(lease), &self.keys.stop_channel, encode(&Topic::Stops)));
         let won: bool = self.leases.call(&call).await?;
         let was_in_use = self.seen_in_use.swap(true, Ordering::Relaxed);
