@@ -98,7 +98,7 @@ fn a_run_that_keeps_killing_leaders_is_paused_and_the_others_go_on() {
     site.write("killer.yaml", "steps: {a: {repeat: 100, steps: {b: {repeat: 9, value: \"{{ 'x' * 1000000 }}\"}}}}");
     let innocent = site.spawn("run calls.yaml --input calls.json --json --id innocent");
     site.wait_for_status("innocent", "running");
-    let mut killer = site.spawn("run killer.yaml");
+    let mut killer = site.spawn("run killer.yaml --id killer");
     let line = format!("ulimit -c 0 -d 400000; exec {} orchestrator", env!("CARGO_BIN_EXE_fanfold"));
     until("the run has stopped", || {
         if site.orchestrators.last_mut().is_none_or(|leader| leader.has_exited()) {
@@ -112,6 +112,11 @@ fn a_run_that_keeps_killing_leaders_is_paused_and_the_others_go_on() {
     assert_eq!((innocent.finish().value(0), site.witness.count()), (json!(names(3)), 3));
     assert!((4..=5).contains(&site.orchestrators.len()));
     assert_eq!(site.redis::<usize>(&["HLEN", &site.key("deaths")]), 0);
+
+    // With no leader to list it, a resumed run would be counted against no successor.
+    site.orchestrators.clear();
+    site.cli("resume killer --detach").expect(0, &[]);
+    assert_eq!(site.redis::<Vec<String>>(&["SMEMBERS", &site.key("active")]), ["killer"]);
 }
 
 #[test]
@@ -159,4 +164,22 @@ fn stalled_readers_of_events_hold_little() {
     });
     let peak = site.orchestrators[1].peak_megabytes();
     assert!(peak < 150, "{peak} MB for {} readers of 80 MB", stalled.len());
+}
+
+#[test]
+fn large_rows_wait_out_an_outage_and_a_stretch_of_bad_ones_holds_up_no_others() {
+    let mut site = Site::local();
+    (site.cap, site.settings.0) = (4, "memory_limit = '64MB'".into());
+    site.witness.answer(|call| match call.id()[1..].parse().unwrap() {
+        10..18 => call.echo().status(500),
+        _ if (20..26).contains(&call.number) => call.echo().status(503),
+        _ => Reply::bytes("text/plain", "x".repeat(4_000_000)),
+    });
+    let workflow = "
+steps: {page: {retry: {backoff: 1ms}, http: {service: witness, query: {id: '{{ input.line }}'}}}}
+output: {a: '{{ page | length }}'}";
+    site.write("w.yaml", workflow);
+    site.write("rows.txt", names(30).join("\n"));
+    let lengths = site.cli("run w.yaml --each rows.txt").column(4);
+    assert_eq!(lengths, Vec::from_iter((0..30).map(|row| json!((!(10..18).contains(&row)).then_some(4_000_000)))));
 }

@@ -94,10 +94,6 @@ impl Admissions {
         Some(open)
     }
 
-    pub fn count(&self) -> usize {
-        self.by_token.len()
-    }
-
     pub fn is_unassigned(&self, run: RunKey, path: &Path) -> bool {
         !self.unassigned.is_empty() && self.unassigned.contains_key(&(run, path.clone()))
     }

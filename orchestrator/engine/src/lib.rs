@@ -44,13 +44,15 @@ pub use self::renderer::Renderer;
 pub use self::replay::{PlannedItem, Replay, Replayed};
 use self::room::{LeaderRoom, StoreRoom};
 pub use self::run::StoredRows;
-use self::run::{LiveRun, Planning, too_large};
+use self::run::{LiveRun, Planning, SMALL_RUN_BYTES, too_large};
 pub use self::scheduler::{AddressedOffer, Cap};
 use self::scheduler::{Evidence, Scheduler};
 pub use self::scope::{Scope, ScopeId};
 
 /// How long one run may plan, and how long actions may be rendered, before the others get a turn.
 const SLICE: Duration = Duration::from_millis(5);
+
+const CROWDED_OUT: &str = "it and other runs fill the orchestrator's `memory_limit`; resume it when they have ended";
 
 /// Tells how much time has passed since any fixed moment.
 pub type Stopwatch<'s> = &'s dyn Fn() -> Duration;
@@ -179,14 +181,11 @@ impl Engine {
         self.context.store_room.memory = memory;
     }
 
-    /// The memory that one run may take.
-    pub fn room_for_one_run(&self) -> usize {
-        self.context.leader_room.for_one_run()
-    }
-
-    /// Why a run is paused that needs about `bytes` of memory.
-    pub fn too_large(&self, bytes: usize) -> String {
-        too_large(bytes, &self.context.leader_room)
+    /// The memory that the slots of one more run may take, and why a run is paused whose slots take more.
+    pub fn room_to_load(&self) -> (usize, String) {
+        let room = &self.context.leader_room;
+        let bytes = room.to_load();
+        (bytes, if bytes < room.for_one_run() / 2 { CROWDED_OUT.into() } else { too_large(bytes, room) })
     }
 
     /// Whether a run is still being planned, and has got no further than under the leader before.
@@ -254,8 +253,8 @@ impl Engine {
     }
 
     pub fn start(&mut self, run: Run, program: Arc<Program>, renderer: Box<dyn Renderer>) {
-        if run.spec.input_memory > self.room_for_one_run() {
-            let reason = self.too_large(run.spec.input_memory);
+        if run.spec.input_memory > self.context.leader_room.for_one_run() {
+            let reason = too_large(run.spec.input_memory, &self.context.leader_room);
             return self.refuse(run, reason);
         }
         let key = run.spec.key;
@@ -379,7 +378,7 @@ impl Engine {
     /// Takes the first of the rows that were wanted, or all of them.
     pub fn load(&mut self, run: RunKey, stored: StoredRows) {
         if let Some(run) = self.runs.get_mut(&run) {
-            run.load(stored);
+            run.load(stored, &mut self.context);
         }
     }
 
@@ -433,12 +432,18 @@ impl Engine {
         self.context.commit = commit;
     }
 
+    /// A paused run keeps its memory until its items have ended, so others are paused only if they go on growing.
     fn pause_largest_if_full(&mut self) {
-        let is_full = self.context.leader_room.is_exceeded();
-        let largest = self.runs.iter_mut().take_while(|_| is_full).max_by_key(|(_, run)| run.holding.counted);
-        if let Some((&key, run)) = largest {
-            let reason = "it and other runs fill the orchestrator's `memory_limit`; resume it when they have ended";
-            run.pause_for_size(reason.into());
+        let room = &self.context.leader_room;
+        if !room.is_exceeded() {
+            return;
+        }
+        let candidates = self.runs.iter_mut().filter(|(_, run)| !(room.is_far_exceeded() && run.holding.is_too_large));
+        let largest = candidates.max_by_key(|(_, run)| run.holding.counted);
+        if let Some((&key, run)) =
+            largest.filter(|(_, run)| !run.holding.is_too_large && run.holding.counted > SMALL_RUN_BYTES)
+        {
+            run.pause_for_size(CROWDED_OUT.into());
             self.touch(key);
         }
     }

@@ -32,8 +32,17 @@ impl LeaderRoom {
         BATCH_BYTES.min(self.limit / 4).saturating_sub(held).min(self.free())
     }
 
+    /// What one more run may load.
+    pub fn to_load(&self) -> usize {
+        (self.limit / 4 * 3).saturating_sub(self.held).min(self.for_one_run())
+    }
+
     pub fn is_exceeded(&self) -> bool {
         self.held > self.limit / 4 * 3
+    }
+
+    pub fn is_far_exceeded(&self) -> bool {
+        self.held > self.limit / 8 * 7
     }
 }
 
@@ -41,22 +50,23 @@ impl LeaderRoom {
 pub struct StoreRoom {
     /// As it was last measured, with what has been stored since. Absent if the store has no limit.
     pub memory: Option<StoreMemory>,
-    largest_recent: usize,
 }
 
 impl StoreRoom {
-    pub fn note_result(&mut self, bytes: usize) {
-        if let Some(memory) = &mut self.memory {
-            memory.used += COPIES_STORED * (bytes + ITEM_OVERHEAD);
-            self.largest_recent = bytes.max(self.largest_recent - self.largest_recent / 16);
-        }
+    /// What the store keeps of an item whose result has so many bytes.
+    fn stored_bytes(result_bytes: usize) -> usize {
+        COPIES_STORED * (result_bytes + ITEM_OVERHEAD)
     }
 
-    /// Whether there is room beyond the results of `running` items. Batches stop before new runs are refused, so that
-    /// no batch shuts others out.
-    pub fn has_room(&self, is_batch: bool, running: usize) -> bool {
-        let expected = running * COPIES_STORED * (self.largest_recent + ITEM_OVERHEAD);
+    pub fn note_result(&mut self, bytes: usize) {
+        self.memory.iter_mut().for_each(|memory| memory.used += Self::stored_bytes(bytes));
+    }
+
+    /// Whether there is room beyond `results` more of `bytes` each. Batches stop before new runs are refused, so that no
+    /// batch shuts others out.
+    pub fn has_room(&self, is_batch: bool, results: usize, bytes: usize) -> bool {
         let percent = if is_batch { 75 } else { 90 };
+        let expected = results * Self::stored_bytes(bytes);
         self.memory.is_none_or(|StoreMemory { used, most }| used + expected < most / 100 * percent)
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use fanfold_common::FORMAT;
 use fanfold_common::ids::{Digest, Path, RunId, RunKey};
-use fanfold_common::limits::ITEM_BYTES;
+use fanfold_common::limits::READ_BYTES;
 use fanfold_common::run::{Page, Run, Spec};
 use fanfold_common::time::Millis;
 use fanfold_engine::{Engine, StoredRows};
@@ -26,7 +26,8 @@ const PROGRAMS_KEPT: usize = 64;
 /// The sizes of these runs are not known yet, so only a few are read ahead.
 const MOST_READ_AHEAD: usize = 8;
 /// A batch loads no more rows at once than have this much in their slots.
-const SLOT_BYTES_PER_LOAD: usize = ITEM_BYTES;
+const SLOT_BYTES_PER_LOAD: usize = 4 * READ_BYTES;
+const LOADS_AT_ONCE: usize = 64;
 
 pub struct Loader {
     store: Arc<dyn RunReader>,
@@ -55,7 +56,7 @@ impl Loader {
     /// Begins a turn.
     pub async fn load_runs(&mut self, ids: &[RunId], submitted: &[RunKey], engine: &mut Engine) -> Result<()> {
         let store = &*self.store;
-        let read_ahead = async |key: &RunKey| match read_rows(store, *key, 0..1, false, ITEM_BYTES).await {
+        let read_ahead = async |key: &RunKey| match read_rows(store, *key, 0..1, false, 0).await {
             Ok(Read::Rows(stored)) => Some((*key, stored)),
             _ => None,
         };
@@ -133,40 +134,50 @@ impl Loader {
 
     /// Returns whether any were wanted.
     pub async fn load_rows(&mut self, wanted: Vec<(Arc<Spec>, Range<usize>)>, engine: &mut Engine) -> Result<bool> {
-        let store = &*self.store;
-        let room = engine.room_for_one_run();
-        let reads = wanted.iter().map(|(spec, rows)| {
-            let is_batch = spec.batch.is_some();
-            match self.read_ahead.remove(&spec.key).filter(|_| spec.rows == 1 && !is_batch) {
-                Some(stored) => Either::Left(ready(Ok(Read::Rows(stored)))),
-                None => Either::Right(read_rows(store, spec.key, rows.clone(), is_batch, room)),
-            }
-        });
-        for ((spec, _), stored) in wanted.iter().zip(join_all(Vec::from_iter(reads)).await) {
-            let reason = match stored {
-                Ok(Read::Rows(stored)) => {
-                    engine.load(spec.key, stored);
-                    continue;
+        for some in wanted.chunks(LOADS_AT_ONCE) {
+            let store = &*self.store;
+            // The slots of several large rows could not all be in memory, so those are read again one at a time.
+            let reads = some.iter().map(|(spec, rows)| {
+                let is_batch = spec.batch.is_some();
+                match self.read_ahead.remove(&spec.key).filter(|_| spec.rows == 1 && !is_batch) {
+                    Some(stored) => Either::Left(ready(Ok(Read::Rows(stored)))),
+                    None => Either::Right(read_rows(store, spec.key, rows.clone(), is_batch, READ_BYTES)),
                 }
-                Ok(Read::TooLarge) => engine.too_large(room),
-                Ok(Read::Gone) => "part of its input is missing from the store; delete it and submit it again".into(),
-                Err(error @ StoreError::Unreadable(_)) => error.to_string(),
-                Err(error) => return Err(error),
-            };
-            match store.run(&spec.id).await {
-                Ok(Some(run)) if run.spec.key == spec.key => engine.refuse(run, reason),
-                Ok(_) => drop(engine.run_changed(&spec.id, None)),
-                Err(StoreError::Unreadable(_)) => engine.pause(spec.key, reason),
-                Err(error) => return Err(error),
+            });
+            for ((spec, rows), read) in some.iter().zip(join_all(Vec::from_iter(reads)).await) {
+                self.load(spec, rows.clone(), read, engine).await?;
             }
         }
         Ok(!wanted.is_empty())
+    }
+
+    async fn load(&self, spec: &Spec, rows: Range<usize>, mut read: Result<Read>, engine: &mut Engine) -> Result<()> {
+        if let Ok(Read::TooLarge) = read {
+            read = read_rows(&*self.store, spec.key, rows, spec.batch.is_some(), engine.room_to_load().0).await;
+        }
+        let reason = match read {
+            Ok(Read::Rows(stored)) => {
+                engine.load(spec.key, stored);
+                return Ok(());
+            }
+            Ok(Read::TooLarge) => engine.room_to_load().1,
+            Ok(Read::Gone) => "part of its input is missing from the store; delete it and submit it again".into(),
+            Err(error @ StoreError::Unreadable(_)) => error.to_string(),
+            Err(error) => return Err(error),
+        };
+        match self.store.run(&spec.id).await {
+            Ok(Some(run)) if run.spec.key == spec.key => engine.refuse(run, reason),
+            Ok(_) => drop(engine.run_changed(&spec.id, None)),
+            Err(StoreError::Unreadable(_)) => engine.pause(spec.key, reason),
+            Err(error) => return Err(error),
+        }
+        Ok(())
     }
 }
 
 enum Read {
     Rows(StoredRows),
-    /// The slots of one row take more than a run may.
+    /// The slots of one row take more than there is room for.
     TooLarge,
     Gone,
 }

@@ -1,5 +1,5 @@
-//! Keeps a run within its share of the leader's memory. A batch works only on as many rows as fit, and any other run
-//! that cannot fit pauses.
+//! Keeps a run within its share of the leader's memory, and of the store's. A batch works only on as many rows as fit,
+//! and any other run that cannot fit pauses.
 
 use std::collections::BTreeSet;
 
@@ -12,8 +12,8 @@ use crate::node::NodeId;
 use crate::planner::Forecast;
 use crate::room::LeaderRoom;
 
-/// A run whose input takes less never waits for others' memory.
-const SMALL_INPUT: usize = MIB / 4;
+/// A run that takes less neither waits nor is paused for the sake of others.
+pub const SMALL_RUN_BYTES: usize = MIB / 4;
 /// A fan-out's first results say little of the rest, until they fill this share of what they may.
 const TELLING_SHARE: usize = 8;
 
@@ -28,6 +28,15 @@ pub struct Holding {
     /// The items of this row, and of later ones, do not start.
     first_late_row: Option<usize>,
     held_back: BTreeSet<(usize, NodeId)>,
+    /// The failures that may be a server's, since a row last ended.
+    pub setbacks_in_a_row: usize,
+    largest_recent_result: usize,
+}
+
+impl Holding {
+    pub fn note_result(&mut self, bytes: usize) {
+        self.largest_recent_result = bytes.max(self.largest_recent_result - self.largest_recent_result / 16);
+    }
 }
 
 /// Why a run is paused that needs about `needed` bytes.
@@ -79,7 +88,7 @@ impl LiveRun {
     /// Whether a single run has yet to find room for its input among the other runs.
     pub(super) fn waits_for_memory(&self, context: &Context) -> bool {
         let is_decided = self.spec.batch.is_some() || self.holding.has_room_for_input;
-        !is_decided && self.spec.input_memory > context.leader_room.free().max(SMALL_INPUT)
+        !is_decided && self.spec.input_memory > context.leader_room.free().max(SMALL_RUN_BYTES)
     }
 
     pub(super) fn reserve_input(&mut self, context: &mut Context) {
@@ -87,9 +96,18 @@ impl LiveRun {
         self.count_memory(context);
     }
 
+    /// Whether the store has room beyond what its running items are likely to bring.
+    pub(super) fn has_room_in_store(&self, context: &Context) -> bool {
+        let running = self.items.counts().admitted;
+        context.store_room.has_room(self.spec.batch.is_some(), running, self.holding.largest_recent_result)
+    }
+
     /// How many of its rows could all grow as large as a recent one.
     pub(super) fn rows_that_fit(&self, context: &Context) -> usize {
-        (context.leader_room.free_for_batch(self.held()) / self.planner.memory.largest_row.max(1)).max(1)
+        let fitting = context.leader_room.free_for_batch(self.held()) / self.planner.memory.largest_row.max(1);
+        // Only other rows can tell bad rows from an outage, and rows that fail do not grow.
+        let to_compare = self.holding.setbacks_in_a_row.min(if fitting > 0 { usize::MAX } else { 1 });
+        fitting.max(1) + to_compare
     }
 
     /// Decides which rows may go on, and has the items of those that now may wait for a permit again.
@@ -117,10 +135,11 @@ impl LiveRun {
         }
     }
 
-    /// Returns whether a chosen item must wait for the rows before its own.
+    /// Returns whether a chosen item must wait for the rows before its own. One whose `deadline` runs does not.
     pub(super) fn hold_back_if_late(&mut self, id: NodeId, context: &mut Context) -> bool {
         let row = self.node(id).place.row();
-        let is_late = self.holding.first_late_row.is_some_and(|late| row >= late);
+        let is_late =
+            self.holding.first_late_row.is_some_and(|late| row >= late) && self.items[id].deadline().is_none();
         if is_late {
             self.apply(id, Event::HoldBack, context);
             self.holding.held_back.insert((row, id));

@@ -37,7 +37,7 @@ use self::failing_steps::FailingSteps;
 use self::forbidden::Forbidden;
 use self::lifecycle::Items;
 use self::memory::Holding;
-pub use self::memory::too_large;
+pub use self::memory::{SMALL_RUN_BYTES, too_large};
 use self::outages::Setback;
 pub use self::rows::StoredRows;
 use self::rows::{FAILURE_STREAK, Rows};
@@ -205,7 +205,7 @@ impl LiveRun {
 
     /// Whether nothing but the scheduler and the budget holds its items back.
     fn can_go_on(&self, context: &Context) -> bool {
-        self.can_plan() && context.store_room.has_room(self.spec.batch.is_some(), context.admissions.count())
+        self.can_plan() && self.has_room_in_store(context)
     }
 
     fn is_running(&self) -> bool {
@@ -232,8 +232,9 @@ impl LiveRun {
         }
     }
 
-    pub fn load(&mut self, stored: StoredRows) {
+    pub fn load(&mut self, stored: StoredRows, context: &mut Context) {
         self.rows.load(stored);
+        self.count_memory(context);
     }
 
     /// Plans until there is nothing to plan or `is_out_of_time`.
@@ -272,6 +273,7 @@ impl LiveRun {
     fn work(&mut self, context: &mut Context, is_out_of_time: impl Fn() -> bool) -> Planning {
         self.planner.most_open_elements = context.scheduler.cap() + 2 * ITEMS_AHEAD;
         self.fire_timers(context);
+        self.choose_rows(context);
         loop {
             if !self.can_plan() {
                 return Planning::Done;
@@ -312,7 +314,7 @@ impl LiveRun {
         let has_room = counts.all - counts.backing_off - (counts.parked - self.setbacks.len())
             < cap + if self.program.features.has_deadlines { 0 } else { ITEMS_AHEAD }
             && self.planner.open_rows() < self.rows_that_fit(context).min(cap + OPEN_ROWS_AHEAD)
-            && context.store_room.has_room(self.spec.batch.is_some(), 0)
+            && self.has_room_in_store(context)
             && self.rows.open_pages() <= cap / Page::ROWS + MOST_OPEN_PAGES;
         !self.waits_for_memory(context)
             && (self.rows.is_replaying() || has_room && self.is_running() && self.rows.has_unstarted())
@@ -344,6 +346,7 @@ impl LiveRun {
             return self.pause_for_size(too_large(COPIES_WRITTEN * bytes, &context.leader_room));
         }
         context.store_room.note_result(bytes);
+        self.holding.setbacks_in_a_row = 0;
         let result = match ended {
             Ended::Failed(_) => RowResult { value: None, errors: ended.errors().to_vec() },
             _ => match written(&ended.value()) {

@@ -64,6 +64,7 @@ impl LiveRun {
                 "{failure}; it has never answered, so check `base_url` under {section}, or start the server"
             ));
         }
+        self.holding.setbacks_in_a_row += 1;
         self.setbacks.insert(id, Setback { slot, origin, since: context.now });
         self.apply(id, Event::Park, context);
     }

@@ -40,6 +40,7 @@ impl LiveRun {
         slot: Option<Slot>,
         context: &mut Context,
     ) {
+        self.holding.note_result(slot.as_ref().map_or(0, Slot::result_bytes));
         let address = admission.slot;
         let origin = Origin::Worker(call);
         match (item.filter(|id| self.items.contains(*id)), slot) {

@@ -58,7 +58,9 @@ impl LiveRun {
 
     /// Whether another turn would look something up.
     pub fn has_lookups(&self, context: &Context) -> bool {
-        self.is_running() && self.items.pending_lookups().any(|item| can_be_looked_up(item, context))
+        self.is_running()
+            && !(self.is_replaying && self.is_rendering())
+            && self.items.pending_lookups().any(|item| can_be_looked_up(item, context))
     }
 
     pub fn found(&mut self, items: Vec<NodeId>, Taken { found, cache }: Taken, context: &mut Context) {

@@ -169,7 +169,7 @@ impl LiveRun {
             None
         } else if context.halt.is_some() && counts.all > counts.admitted + counts.backing_off {
             context.halt.clone()
-        } else if !context.store_room.has_room(self.spec.batch.is_some(), 0) {
+        } else if !self.has_room_in_store(context) {
             Some(WaitReason::StoreFull)
         } else if self.waits_for_memory(context) {
             Some(WaitReason::LeaderFull)
