@@ -5,7 +5,7 @@ use std::ops::Range;
 use async_trait::async_trait;
 use fanfold_common::Json;
 use fanfold_common::ids::{Digest, Path, RunId, RunKey};
-use fanfold_common::limits::READ_BYTES;
+use fanfold_common::limits::{BUNDLE_BYTES, ITEM_BYTES, READ_BYTES};
 use fanfold_common::run::{Bundle, Page, RowResult, Run};
 use fanfold_common::slot::Slot;
 use redis::{Cmd, ToRedisArgs, Value, cmd};
@@ -68,7 +68,8 @@ impl RunReader for RedisStore {
     }
 
     async fn bundle(&self, run: RunKey) -> Result<Option<Bundle>> {
-        let bundle: Option<Vec<u8>> = self.data.query(cmd("GET").arg(self.keys.bundle(run))).await?;
+        let bundle: Option<Vec<u8>> =
+            self.data.query_large(cmd("GET").arg(self.keys.bundle(run)), BUNDLE_BYTES).await?;
         bundle.as_deref().map(decode).transpose()
     }
 
@@ -81,7 +82,8 @@ impl RunReader for RedisStore {
     }
 
     async fn slot_paths(&self, run: RunKey, page: Page) -> Result<Vec<Path>> {
-        let paths: Vec<String> = self.data.query(cmd("HKEYS").arg(self.keys.slots(run, page))).await?;
+        let paths: Vec<String> =
+            self.data.query_large(cmd("HKEYS").arg(self.keys.slots(run, page)), ITEM_BYTES).await?;
         Ok(paths.iter().map(|path| path.as_str().into()).collect())
     }
 
