@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use fanfold_broker::Broker;
 use fanfold_broker::amqp::AmqpQueue;
-use fanfold_broker::{Broker, Queue};
 use fanfold_runtime::config::Config;
 pub use fanfold_service::fleet::{client, store};
 
@@ -16,7 +16,7 @@ pub fn broker(config: &Config) -> Result<Broker> {
     Ok(Broker::new(address, config)?)
 }
 
-pub async fn queue(config: &Config) -> Result<Arc<dyn Queue>> {
+pub async fn queue(config: &Config) -> Result<Arc<AmqpQueue>> {
     match AmqpQueue::connect(broker(config)?, &config.namespace).await {
         Ok(queue) => Ok(Arc::new(queue)),
         Err(cause) => anyhow::bail!("{cause}; check that it is running, and that `amqp_url` is right"),

@@ -71,7 +71,9 @@ pub async fn doctor(config: Config) -> Result<Exit> {
 
 async fn check_fleet(config: &Config, findings: &mut Findings) -> Result<()> {
     match fleet::queue(config).await {
-        Ok(queue) => findings.add("RabbitMQ", queue.check().await.map(|()| "it takes messages"), Exit::Failed)?,
+        Ok(queue) => {
+            findings.add("RabbitMQ", queue.try_publishing().await.map(|()| "it takes messages"), Exit::Failed)?
+        }
         Err(error) => findings.add("RabbitMQ", Err::<&str, _>(error), Exit::Refused)?,
     }
     let store: std::sync::Arc<RedisStore> = match fleet::store(config).await {

@@ -3,6 +3,7 @@
 //! connection whole.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -14,11 +15,12 @@ use futures::{FutureExt, StreamExt};
 use lapin::options::{BasicConsumeOptions, BasicPublishOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 use lapin::{BasicProperties, Channel, Connection, Consumer};
-use tokio::sync::{Mutex, OnceCell};
+use tokio::sync::Mutex;
 
 use super::{Broker, Envelope, Queue, QueueError, Result, Subscription};
 
 const MESSAGES_PER_READ: usize = 1024;
+const ALARM: &str = "a memory or disk alarm blocks publishing";
 const ALARM_POLL: Duration = Duration::from_millis(50);
 const TRACE_HEADER: &str = "traceparent";
 
@@ -27,18 +29,23 @@ pub struct AmqpQueue {
     /// What the name of each mailbox begins with.
     prefix: String,
     session: Mutex<Option<Arc<Session>>>,
+    /// Set when the broker has closed a channel, until it has let a message through again.
+    may_be_forbidden: AtomicBool,
 }
 
 struct Session {
     connection: Connection,
     publishing: Channel,
-    /// Set once the broker has let it publish.
-    is_permitted: OnceCell<()>,
 }
 
 impl AmqpQueue {
     pub async fn connect(broker: Broker, namespace: &str) -> Result<Self> {
-        let queue = Self { broker, prefix: format!("fanfold.{namespace}/worker."), session: Mutex::default() };
+        let queue = Self {
+            broker,
+            prefix: format!("fanfold.{namespace}/worker."),
+            session: Mutex::default(),
+            may_be_forbidden: false.into(),
+        };
         queue.session().await?;
         Ok(queue)
     }
@@ -48,21 +55,33 @@ impl AmqpQueue {
         if let Some(session) = current.as_ref().filter(|session| session.publishing.status().connected()) {
             return Ok(session.clone());
         }
+        if current.as_ref().is_some_and(|session| session.connection.status().connected()) {
+            self.may_be_forbidden.store(true, Ordering::Relaxed);
+        }
         let connection = self.broker.connect().await?;
         let publishing = self.broker.answer(connection.create_channel()).await?;
-        Ok(current.insert(Arc::new(Session { connection, publishing, is_permitted: OnceCell::new() })).clone())
+        Ok(current.insert(Arc::new(Session { connection, publishing })).clone())
     }
 
     /// Publishing has no answer, so a user who may not publish would only lose one channel after another. This sends a
     /// message to nobody, and then a request that the broker answers only if it has taken the message.
-    async fn try_publishing(&self, channel: &Channel) -> Result<()> {
+    pub async fn try_publishing(&self) -> Result<()> {
+        let Session { connection, publishing } = &*self.session().await?;
         let nobody = self.name(MailboxId::random())?;
         let trial = async {
-            channel.basic_publish(Default::default(), nobody, Default::default(), &[], Default::default()).await?;
-            channel.basic_qos(0, Default::default()).await
+            publishing.basic_publish(Default::default(), nobody, Default::default(), &[], Default::default()).await?;
+            publishing.basic_qos(0, Default::default()).await
+        };
+        let blocked = async {
+            while !connection.status().blocked() {
+                tokio::time::sleep(ALARM_POLL).await;
+            }
         };
         let remedy = "check that its user may write to `amq.default`";
-        self.broker.answer(trial).await.map_err(|error| QueueError(format!("{error}; {remedy}")))
+        tokio::select! {
+            () = blocked => Err(self.broker.error(ALARM)),
+            answer = self.broker.answer(trial) => answer.map_err(|error| QueueError(format!("{error}; {remedy}"))),
+        }
     }
 
     /// The namespace is checked to be short when the configuration is read.
@@ -74,19 +93,14 @@ impl AmqpQueue {
 #[async_trait]
 impl Queue for AmqpQueue {
     async fn check(&self) -> Result<()> {
-        let session = self.session().await?;
-        let blocked = async {
-            while !session.connection.status().blocked() {
-                tokio::time::sleep(ALARM_POLL).await;
-            }
-        };
-        tokio::select! {
-            biased;
-            () = blocked => Err(self.broker.error("a memory or disk alarm blocks publishing")),
-            permitted = session.is_permitted.get_or_try_init(|| self.try_publishing(&session.publishing)) => {
-                permitted.copied()
-            }
+        if self.session().await?.connection.status().blocked() {
+            return Err(self.broker.error(ALARM));
         }
+        if self.may_be_forbidden.load(Ordering::Relaxed) {
+            self.try_publishing().await?;
+            self.may_be_forbidden.store(false, Ordering::Relaxed);
+        }
+        Ok(())
     }
 
     async fn publish(&self, mut messages: Vec<Envelope>) -> Result<()> {
