@@ -17,6 +17,8 @@ pub const SMALL_RUN_BYTES: usize = MIB / 4;
 /// A fan-out's first results say little of the rest, until they fill this share of what they may.
 const TELLING_SHARE: usize = 8;
 
+const SPLIT_IT: &str = "split the work into rows and use --each, where --reuse keeps the results of a `for_each`";
+
 #[derive(Default)]
 pub struct Holding {
     /// What [`LeaderRoom::held`] includes of it.
@@ -42,10 +44,11 @@ impl Holding {
 /// Why a run is paused that needs about `needed` bytes.
 pub fn too_large(needed: usize, room: &LeaderRoom) -> String {
     format!(
-        "it needs over {} MiB of memory, and a run may have half of the orchestrator's `memory_limit` of {} MiB; \
-         raise that and resume, or split the work into rows and use --each, with --reuse to keep its results",
+        "it needs over {} MiB of memory, and a run may have half of the `memory_limit` of {} MiB; set it \
+         above {} MiB, restart any orchestrators and resume, or {SPLIT_IT}",
         needed / MIB,
-        room.limit / MIB
+        room.limit / MIB,
+        2 * needed / MIB,
     )
 }
 
@@ -60,21 +63,20 @@ impl LiveRun {
         let held = self.held();
         let room = &mut context.leader_room;
         room.held = room.held - std::mem::replace(&mut self.holding.counted, held) + held;
-        // Whoever resumes a run has seen the forecast, and may know better.
-        let is_forecast = self.spec.batch.is_none() && self.controls.generation == 0;
-        let forecast = self.planner.memory.forecast.take().filter(|_| is_forecast);
-        let Forecast { memory, json_bytes, growth } = forecast.unwrap_or_default();
+        let Forecast { memory, json_bytes, growth } = self.planner.memory.forecast.take().unwrap_or_default();
         let to_come = |so_far: usize, most: usize| match so_far >= most / TELLING_SHARE {
             true => (so_far as f64 * (growth - 1.0)) as usize,
             false => 0,
         };
+        // Whoever resumes a run has seen the forecast, and may know better.
+        let heeds_forecast = self.spec.batch.is_none() && self.controls.generation == 0;
         let needed = held + to_come(memory, room.for_one_run());
-        if needed > room.for_one_run() {
+        if room.for_one_run() < if heeds_forecast { needed } else { held } {
             self.pause_for_size(too_large(needed, room));
-        } else if json_bytes + to_come(json_bytes, VALUE_BYTES) > VALUE_BYTES {
+        } else if heeds_forecast && json_bytes + to_come(json_bytes, VALUE_BYTES) > VALUE_BYTES {
             self.pause_for_size(format!(
-                "a fan-out's results are set to pass the limit of {} MiB for a value; split the work into rows and use \
-                 --each, with --reuse to keep its results, or resume if the rest are smaller",
+                "a fan-out's results are set to pass the limit of {} MiB for a value; resume if the rest are smaller, \
+                 or {SPLIT_IT}",
                 VALUE_BYTES / MIB
             ));
         }
