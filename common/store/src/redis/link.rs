@@ -51,6 +51,9 @@ impl<'r> Request<'r> {
     fn explain(self, error: RedisError, server: &Server) -> StoreError {
         match error.code() {
             Some("NOPERM") => server.refused(format!("denies a request ({error}); docs/deploying.md has the ACL")),
+            Some("ASK" | "TRYAGAIN") => {
+                server.unavailable("the namespace is being moved to another shard, and waits for that")
+            }
             // A passing state of the server, such as OOM, READONLY, LOADING or MOVED, has a code of its own.
             Some("ERR" | "WRONGTYPE") if self.script.is_some() => StoreError::Script(error.to_string()),
             _ => server.unavailable(error),

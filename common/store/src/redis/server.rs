@@ -117,6 +117,9 @@ impl Server {
         // Without keepalives, a load balancer or a firewall may silently forget an idle connection.
         let tcp = TcpSettings::default().set_nodelay(true).set_keepalive(TcpKeepalive::new().with_time(KEEPALIVE));
         let info = url.clone().into_connection_info()?.set_tcp_settings(tcp);
+        // `CLIENT SETINFO` would be one more permission to ask for.
+        let settings = info.redis_settings().clone().set_skip_set_lib_name();
+        let info = info.set_redis_settings(settings);
         match self.certificates(url) {
             Some(certificates) => Client::build_with_tls(info, certificates),
             None => Client::open(info),
