@@ -54,7 +54,8 @@ impl fmt::Display for WaitReason {
             Self::NoLeader => "no orchestrator is running; start `fanfold orchestrator`",
             Self::Handover => "the orchestrator is handing over",
             Self::QuietPeriod => {
-                "Redis has restarted or failed over, so nothing starts until workers have stopped what it forgot"
+                "Redis has restarted or failed over, or the namespace has moved, so nothing starts until workers have \
+                 stopped what it may have forgotten"
             }
             Self::IncompatibleWorkers => {
                 "the workers and the orchestrator are of releases that do not work together; upgrade the older ones"

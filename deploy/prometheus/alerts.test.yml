@@ -23,6 +23,7 @@ tests:
       - {series: 'fanfold_items_total{queue="service.crm", outcome="failed"}', values: 0+10x60}
       - {series: 'fanfold_items_total{queue="service.crm", outcome="throttled"}', values: 0+10x60}
       - {series: fanfold_runs_paused, values: 1x60}
+      - {series: fanfold_redis_memory_ratio, values: 0.75x60}
       - {series: 'fanfold_queue_down{queue="service.crm"}', values: 1x60}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
@@ -34,6 +35,7 @@ tests:
           - {labels: '{alertname="FanfoldItemsAreFailing"}', value: 1}
           - {labels: '{alertname="FanfoldIsThrottled"}', value: 1}
           - {labels: '{alertname="FanfoldRunHasPaused"}', value: 1}
+          - {labels: '{alertname="FanfoldRedisIsNearlyFull"}', value: 1}
   - name: one fleet's leader does not hide that another has none
     interval: 1m
     input_series:

@@ -31,3 +31,8 @@ groups:
         expr: sum by (namespace) (fanfold_runs_paused) > 0
         labels: {severity: warning}
         annotations: {summary: A run has paused and waits for a person. fanfold runs shows which.}
+      - alert: FanfoldRedisIsNearlyFull
+        expr: sum by (namespace) (fanfold_redis_memory_ratio) > 0.7
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "Redis is near its maxmemory, where runs wait and new ones are refused. Delete runs or raise it."}

@@ -11,7 +11,9 @@ use fanfold_engine::observation::{EndedAttempt, Load, Observation};
 use fanfold_telemetry::traces::Span;
 use fanfold_telemetry::{SECONDS_BUCKETS, register, traces};
 use parking_lot::Mutex;
-use prometheus::{CounterVec, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry};
+use prometheus::{
+    CounterVec, Gauge, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
+};
 use rustc_hash::FxHashMap;
 
 /// A template can name any number of queues that no worker offers. Past this many, they share one label.
@@ -23,6 +25,8 @@ pub struct Metrics {
     labels: Arc<Mutex<FxHashMap<QueueName, Arc<str>>>>,
     workers_wanted: IntGauge,
     pub(crate) requests_refused: IntCounterVec,
+    pub(crate) replies_refused: IntCounterVec,
+    pub(crate) redis_memory: Gauge,
     pub(crate) leader: IntGauge,
     pub(crate) workers: IntGauge,
     pub(crate) runs_paused: IntGauge,
@@ -56,6 +60,15 @@ impl Metrics {
             labels: Arc::default(),
             workers_wanted: gauge("workers_wanted", "The workers that the busiest queue needs for its slots wanted."),
             requests_refused: counters("requests_refused_total", "Intake requests that made no run.", &["workflow"]),
+            replies_refused: counters(
+                "replies_refused_total",
+                "Tries of replies that a queue did not take.",
+                &["workflow"],
+            ),
+            redis_memory: register(
+                registry,
+                Gauge::with_opts(named("redis_memory_ratio", "The share of `maxmemory` in use.")),
+            ),
             leader: gauge("leader", "1 while this orchestrator leads."),
             workers: gauge("workers", "Workers with a live lease."),
             runs_paused: gauge("runs_paused", "Runs that wait for `fanfold resume`."),
@@ -97,6 +110,7 @@ impl Metrics {
 
     /// A standby reports zero, so that a sum over orchestrators is the leader's figure.
     pub(crate) fn stand_by(&self) {
+        self.redis_memory.set(0.0);
         [&self.leader, &self.workers, &self.runs_paused, &self.workers_wanted, &self.concurrency_limit]
             .iter()
             .for_each(|gauge| gauge.set(0));

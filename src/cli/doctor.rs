@@ -9,6 +9,7 @@ use anyhow::Result;
 use fanfold::{Actions, Capacity, Client, Config, Executor, Options, Program, Run, State, fleet, to_json};
 use fanfold_common::action::QueueName;
 use fanfold_common::waiting::{Obstacle, WaitReason};
+use fanfold_orchestrator::intake;
 use fanfold_store::redis::RedisStore;
 
 use super::{Exit, print};
@@ -128,7 +129,8 @@ async fn check_fleet(config: &Config, findings: &mut Findings) -> Result<()> {
         let finding = match own.first() {
             None => Err("no live worker offers it; check the workers' configuration".into()),
             _ if let Some(cause) = own.iter().find_map(|offer| offer.withdrawn.as_ref()) => {
-                Err(format!("a worker has withdrawn it: {cause}"))
+                let count = own.iter().filter(|offer| offer.withdrawn.is_some()).count();
+                Err(format!("{count} of {} workers have withdrawn it, until it starts for an item: {cause}", own.len()))
             }
             Some(first)
                 if own.iter().any(|offer| (&offer.limits, &offer.version) != (&first.limits, &first.version)) =>
@@ -143,6 +145,10 @@ async fn check_fleet(config: &Config, findings: &mut Findings) -> Result<()> {
     }
     if has_leader && !workers.live.is_empty() {
         findings.add("a trial item", send_an_item(&client).await, Exit::Failed)?;
+    }
+    for queue in config.workflows.values().filter_map(|workflow| workflow.queue.as_ref()).filter(|_| has_leader) {
+        let finding = async { anyhow::Ok(intake::condition(&fleet::broker(config)?, &client, queue).await?) };
+        findings.add(format!("intake {queue}"), finding.await, Exit::Failed)?;
     }
     Ok(())
 }

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use lapin::options::{BasicGetOptions, QueueDeclareOptions};
+use futures::{FutureExt, StreamExt};
+use lapin::options::{BasicConsumeOptions, BasicGetOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable};
 use lapin::{BasicProperties, Channel, Connection, ConnectionProperties};
 use rustix::process::Signal;
@@ -174,6 +175,7 @@ fn a_full_reply_queue_holds_up_no_other_caller_and_loses_no_reply() {
     requester.send("orphan", to(&gone), calls(1, 0));
     assert_eq!(requester.replies(&mine, 1)["mine"]["state"], "succeeded");
     assert_eq!(requester.replies(&results, 1)["orphan"]["state"], "succeeded");
+    assert!(site.orchestrators[0].metric("replies_refused_total") > 0.0);
     assert!(requester.replies(&full, 70).values().all(|reply| reply["state"] == "succeeded"));
 }
 
@@ -227,4 +229,27 @@ fn a_failed_run_that_is_resumed_is_answered_again() {
     site.witness.answer(crate::witness::Call::echo);
     site.cli(&format!("resume {}", failed["id"].as_str().unwrap())).expect(0, &[]);
     assert_eq!(requester.replies(&own, 1)["c"]["result"], json!(names(1)));
+}
+
+#[test]
+fn a_direct_reply_goes_to_its_requester_or_else_to_results() {
+    let mut site = offering(Site::fleet());
+    site.witness.answer(|call| call.echo().held());
+    site.staff();
+    let [mut staying, leaving] = ["staying", "leaving"].map(|name| {
+        let requester = Requester::of(&site);
+        let options = BasicConsumeOptions { no_ack: true, ..Default::default() };
+        let address = "amq.rabbitmq.reply-to";
+        let consuming =
+            requester.channel.basic_consume(address.into(), Default::default(), options, Default::default());
+        let consumer = requester.runtime.block_on(consuming).unwrap();
+        requester.send(name, with_id(name).with_reply_to(address.into()), calls(1, 0));
+        (consumer, requester)
+    });
+    site.witness.wait_for_calls(2);
+    leaving.1.runtime.block_on(leaving.1.channel.close(200, "".into())).unwrap();
+    site.witness.release();
+    let reply = until("the reply has come", || staying.0.next().now_or_never()).unwrap().unwrap();
+    assert_eq!(serde_json::from_slice::<Value>(&reply.data).unwrap()["result"], json!(names(1)));
+    assert!(staying.1.replies(&format!("{}.results", site.namespace), 1).contains_key("leaving"));
 }

@@ -130,8 +130,9 @@ fn a_worker_withdraws_a_handler_that_cannot_start_and_tries_it_again() {
     site.workers.pop();
     let run = site.begin(CALL, "--id r", Value::Null);
     site.wait_for_status("r", "no module named torch");
+    until("it counts as down", || (site.orchestrators[0].metric("queue_down") == 1.0).then_some(()));
     let findings = site.cli("doctor").expect(1, &[]).out;
-    assert!(findings.contains("handler.h: `h` ended") && findings.contains("has withdrawn it"), "{findings}");
+    assert!(findings.contains("handler.h: `h` ended") && findings.contains("have withdrawn it"), "{findings}");
     std::fs::remove_file(site.path("broken")).unwrap();
     assert_eq!(run.finish().value(0), json!([""]));
 }

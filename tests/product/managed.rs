@@ -70,18 +70,20 @@ fn the_least_rabbitmq_permissions_are_enough_and_a_missing_one_is_named() {
     let [configure, write, read] =
         [3, 4, 5].map(|at| words[at].replace("articles", &user).replace("enriched", "results"));
     BROKER.control(&["add_user", &user, "secret"]);
-    BROKER.control(&["set_permissions", &user, &configure, "^$", &read]);
+    BROKER.control(&["set_permissions", &user, &configure, "^$", r"^fanfold\."]);
     let orchestrator = site.spawn("orchestrator");
     site.orchestrators.push(orchestrator);
     site.worker("");
     let run = site.begin(CALLS, "--id r", calls(3, 0));
     site.wait_for_status("r", "amq.default");
-    assert!(site.cli("doctor").expect(1, &[]).out.contains("amq.default"));
+    let findings = site.cli("doctor").expect(1, &[]).out;
+    assert!(findings.contains("amq.default") && findings.contains("nobody takes its requests"), "{findings}");
     BROKER.control(&["set_permissions", &user, &configure, &write, &read]);
     assert_eq!(run.finish().value(0), json!(names(3)));
     let requester = Requester::of(&site);
     requester.send("", with_id("m"), calls(2, 0));
     assert_eq!(requester.replies(&format!("{user}.results"), 1)["m"]["result"], json!(names(2)));
+    site.cli("doctor").expect(0, &[]);
 }
 
 #[test]

@@ -130,7 +130,7 @@ fn a_batch_waits_for_room_in_redis_without_shutting_out_small_runs_and_can_be_jo
     let line = "run w.yaml --each rows.txt --id r";
     let run = site.spawn(line);
     site.wait_for_status("r", "maxmemory");
-    assert!(site.cli("doctor").expect(1, &[]).out.contains("maxmemory"));
+    until("`doctor` says so too", || site.cli("doctor").out.contains("PROBLEM  run r: Redis is near").then_some(()));
     assert_eq!(site.eval("steps: {a: {sleep: {for: 0s, then: 1}}}"), json!({"a": 1}));
     assert!(site.redis::<redis::InfoDict>(&["INFO"]).get::<usize>("used_memory").unwrap() < 30 << 20);
     site.redis::<()>(&["CONFIG", "SET", "maxmemory", "0"]);

@@ -59,7 +59,8 @@ impl Health {
 }
 
 fn verdict(parts: &BTreeMap<Arc<str>, bool>) -> Result<(), String> {
-    match parts.iter().find(|(_, works)| !**works) {
+    // Without the store, a process may not know how its other parts stand.
+    match parts.get_key_value(STORE).into_iter().chain(parts).find(|(_, works)| !**works) {
         Some((name, _)) => Err(format!("not using {name}")),
         None if parts.is_empty() => Err("starting".into()),
         None => Ok(()),

@@ -4,6 +4,7 @@
 //! nothing. Only the leader consumes, and it takes only so many at once, so a backlog stays in the broker.
 //! It holds no message that it cannot store, because a quorum queue drops one that has been returned too often.
 
+mod condition;
 mod owed;
 mod replies;
 mod request;
@@ -29,6 +30,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+pub use self::condition::condition;
 use self::owed::Owed;
 use self::replies::Replies;
 use self::request::RequestHandler;
@@ -50,7 +52,11 @@ impl Intake {
     pub fn all(catalog: &Catalog, broker: &Broker, config: &Config, orchestrator: &Orchestrator) -> Vec<Self> {
         let intakes = config.workflows.iter().filter_map(|(name, workflow)| {
             let queue = workflow.queue.clone()?;
-            let replies = Replies::new(broker.clone(), workflow.results.clone());
+            let replies = Replies::new(
+                broker.clone(),
+                workflow.results.clone(),
+                orchestrator.metrics.replies_refused.with_label_values(&[name]),
+            );
             let health = orchestrator.health.part(&format!("the intake queue {queue}"));
             let handler = RequestHandler {
                 catalog: catalog.clone(),

@@ -2,18 +2,20 @@
 
 use std::sync::Arc;
 
-use fanfold_broker::{Broker, Result};
+use fanfold_broker::{Broker, QueueError, Result};
 use fanfold_common::records::Reply;
 use fanfold_runtime::backoff::until_answered;
-use lapin::options::BasicPublishOptions;
+use lapin::options::{BasicPublishOptions, QueueDeclareOptions};
 use lapin::{BasicProperties, Channel, Confirmation, Connection};
+use prometheus::IntCounter;
 use tokio::sync::{Mutex, Semaphore};
 
 use super::declare_if_missing;
 
 const PERSISTENT: u8 = 2;
 const MOST_CHANNELS: usize = 64;
-/// The broker returns a mandatory message to such an address even when it has delivered it.
+/// The broker may return a mandatory message to such an address even when it has delivered it, so it is asked first
+/// whether the requester is still there.
 const DIRECT_REPLY_TO: &str = "amq.rabbitmq.reply-to";
 
 pub struct Replies {
@@ -23,6 +25,7 @@ pub struct Replies {
     /// A channel carries one reply at a time, because lapin may pin a return on any publish that is in flight.
     idle: parking_lot::Mutex<Vec<Channel>>,
     channels: Semaphore,
+    refused: IntCounter,
 }
 
 #[derive(PartialEq)]
@@ -41,13 +44,14 @@ enum Answer {
 }
 
 impl Replies {
-    pub fn new(broker: Broker, results: Option<String>) -> Self {
+    pub fn new(broker: Broker, results: Option<String>, refused: IntCounter) -> Self {
         Self {
             broker,
             results,
             connection: Mutex::default(),
             idle: Default::default(),
             channels: Semaphore::new(MOST_CHANNELS),
+            refused,
         }
     }
 
@@ -80,7 +84,7 @@ impl Replies {
                     declare_if_missing(&self.broker, &*self.connection().await?, results).await?;
                     Err(self.broker.error("the results queue was missing"))
                 }
-                Answer::Refused => Err(self.broker.error(format!("the queue {results} refuses a reply"))),
+                Answer::Refused => Err(QueueError(format!("the queue {results} refuses a reply, and may be full"))),
             }
         })
         .await
@@ -89,12 +93,16 @@ impl Replies {
     async fn publish(&self, queue: &str, reply: &Reply, body: &[u8]) -> Result<Answer> {
         let _permit = self.channels.acquire().await;
         let channel = self.channel().await?;
+        let is_direct = queue.starts_with(DIRECT_REPLY_TO);
+        if is_direct && !self.has_requester(&channel, queue).await {
+            return Ok(Answer::NoQueue);
+        }
         let mut properties =
             BasicProperties::default().with_content_type("application/json".into()).with_delivery_mode(PERSISTENT);
         if let Some(id) = &reply.correlation_id {
             properties = properties.with_correlation_id(id.as_str().into());
         }
-        let options = BasicPublishOptions { mandatory: !queue.starts_with(DIRECT_REPLY_TO), ..Default::default() };
+        let options = BasicPublishOptions { mandatory: !is_direct, ..Default::default() };
         let confirm =
             self.broker.answer(channel.basic_publish("".into(), queue.into(), options, body, properties)).await?;
         let answer = match self.broker.answer(confirm).await {
@@ -102,11 +110,21 @@ impl Replies {
             Ok(Confirmation::Ack(Some(_))) => Answer::NoQueue,
             Ok(_) => Answer::Refused,
             // A quorum queue that has lost its majority gives no answer.
-            Err(_) if channel.status().connected() => return Ok(Answer::Refused),
+            Err(_) if channel.status().connected() => {
+                self.refused.inc();
+                return Ok(Answer::Refused);
+            }
             Err(error) => return Err(error),
         };
+        self.refused.inc_by((answer == Answer::Refused).into());
         self.idle.lock().push(channel);
         Ok(answer)
+    }
+
+    async fn has_requester(&self, channel: &Channel, address: &str) -> bool {
+        let passive = QueueDeclareOptions { passive: true, ..Default::default() };
+        let found = self.broker.answer(channel.queue_declare(address.into(), passive, Default::default())).await;
+        found.is_ok_and(|queue| queue.consumer_count() > 0)
     }
 
     async fn channel(&self) -> Result<Channel> {

@@ -290,6 +290,7 @@ impl<'o> LeaderLoop<'o> {
         let Orchestrator { store, queue, cap, limits, clock, metrics, .. } = self.orchestrator;
         let (workers, memory) = futures::try_join!(self.session.workers(), store.memory())?;
         self.engine.set_store_memory(memory);
+        metrics.redis_memory.set(memory.map_or(0.0, |memory| memory.used as f64 / memory.most as f64));
         let now = clock.now();
         self.next_sweep = now + SWEEP_INTERVAL_MS;
         metrics.runs_paused.set(workers.paused_runs as i64);

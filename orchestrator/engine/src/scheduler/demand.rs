@@ -48,7 +48,7 @@ impl<Item> Scheduler<Item> {
                     running: queue_state.permits,
                     waiting: queue_state.waiting,
                     slots_per_worker: queue_state.slots.per_worker(),
-                    is_down: queue_state.health.outage().is_some(),
+                    is_down: queue_state.is_down(),
                     found: queue_state.found_limit(),
                     wanted: queue_state.permits + so_far * free / total.max(1) - before,
                 },

@@ -75,6 +75,7 @@ pub struct Offered {
     pub fingerprints: Arc<[Fingerprint]>,
     /// Why some worker has withdrawn it.
     pub withdrawn: Option<Arc<str>>,
+    has_sound_worker: bool,
 }
 
 impl Offered {
@@ -88,6 +89,7 @@ impl Offered {
             self.fingerprints = self.fingerprints.iter().copied().chain([new]).collect();
         }
         self.has_workers |= takes_items;
+        self.has_sound_worker |= takes_items && offer.withdrawn.is_none();
         self.withdrawn = self.withdrawn.take().or_else(|| offer.withdrawn.clone());
         self.is_provider = matches!(offer.queue, QueueName::Provider(_));
         self.limits = self.limits.strictest(offer.limits);
@@ -114,6 +116,10 @@ impl QueueState {
 
     pub fn is_offered(&self) -> bool {
         self.offered.has_workers
+    }
+
+    pub(super) fn is_down(&self) -> bool {
+        self.health.outage().is_some() || self.offered.withdrawn.is_some() && !self.offered.has_sound_worker
     }
 
     /// An item in a line starts when its worker sees fit, so nothing that is paced or probed may wait in one. Nor may a
