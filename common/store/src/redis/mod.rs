@@ -31,6 +31,7 @@ use fanfold_runtime::clock::Clock;
 use fanfold_runtime::config::{Addresses, Config};
 use futures::StreamExt;
 use parking_lot::Mutex;
+use redis::aio::PubSub;
 use redis::{InfoDict, cmd};
 use rustc_hash::FxHashSet;
 use tokio::sync::OnceCell;
@@ -130,21 +131,22 @@ impl RedisStore {
         Ok(uploads)
     }
 
-    async fn start_subscriber(&self, channel: &str) -> Result<AbortOnDropHandle<()>> {
+    /// Listeners also look now and then, so they need not wait for a subscription that is refused, as by a full Redis 8.
+    async fn start_subscriber(&self, channel: &str) -> AbortOnDropHandle<()> {
         let server = self.server.clone();
         let channel = channel.to_owned();
         let notifier = self.notifier.clone();
-        let mut subscription = server.subscribe(&channel).await?;
-        Ok(AbortOnDropHandle::new(tokio::spawn(async move {
+        let mut subscription = server.subscribe(&channel).await.ok();
+        AbortOnDropHandle::new(tokio::spawn(async move {
             loop {
-                let mut notifies = subscription.into_on_message();
+                let mut notifies = futures::stream::iter(subscription).flat_map(PubSub::into_on_message);
                 while let Some(notify) = notifies.next().await {
                     decode(notify.get_payload_bytes()).into_iter().for_each(|topic| notifier.notify(topic));
                 }
-                subscription = until_answered(|| server.subscribe(&channel)).await;
+                subscription = Some(until_answered(|| server.subscribe(&channel)).await);
                 notifier.notify_all();
             }
-        })))
+        }))
     }
 }
 
@@ -194,7 +196,7 @@ impl Notifications for RedisStore {
             Topic::Run(_) => (&self.run_subscriber, &self.keys.run_channel),
             Topic::Stops => (&self.stop_subscriber, &self.keys.stop_channel),
         };
-        subscriber.get_or_try_init(|| self.start_subscriber(channel)).await?;
+        subscriber.get_or_init(|| self.start_subscriber(channel)).await;
         Ok(self.notifier.listen(topic))
     }
 }
