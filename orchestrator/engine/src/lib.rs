@@ -26,7 +26,7 @@ use std::time::Duration;
 use fanfold_common::action::QueueName;
 use fanfold_common::ids::{RunId, RunKey, Series, Token, WorkerId};
 use fanfold_common::money::Money;
-use fanfold_common::records::{Admission, Commit, QueueRecord, RunUpdate, StoreMemory};
+use fanfold_common::records::{Admission, Commit, QueueRecord, RunUpdate};
 use fanfold_common::reuse::{Taken, Wanted};
 use fanfold_common::run::{DesiredState, Run, Spec, State, Status};
 use fanfold_common::slot::{Outcome, Slot};
@@ -44,15 +44,13 @@ pub use self::renderer::Renderer;
 pub use self::replay::{PlannedItem, Replay, Replayed};
 use self::room::{LeaderRoom, StoreRoom};
 pub use self::run::StoredRows;
-use self::run::{LiveRun, Planning, SMALL_RUN_BYTES, too_large};
+use self::run::{LiveRun, Planning, too_large};
 pub use self::scheduler::{AddressedOffer, Cap};
 use self::scheduler::{Evidence, Scheduler};
 pub use self::scope::{Scope, ScopeId};
 
 /// How long one run may plan, and how long actions may be rendered, before the others get a turn.
 const SLICE: Duration = Duration::from_millis(5);
-
-const CROWDED_OUT: &str = "it and other runs fill the orchestrator's `memory_limit`; resume it when they have ended";
 
 /// Tells how much time has passed since any fixed moment.
 pub type Stopwatch<'s> = &'s dyn Fn() -> Duration;
@@ -174,18 +172,6 @@ impl Engine {
         observations.push(Observation::Loads(loads.collect()));
         scheduler.prune(*now);
         Vec::from_iter(self.runs.keys().copied()).into_iter().for_each(|run| self.touch(run));
-    }
-
-    /// Takes a measurement of the store, if it has a limit.
-    pub fn set_store_memory(&mut self, memory: Option<StoreMemory>) {
-        self.context.store_room.memory = memory;
-    }
-
-    /// The memory that the slots of one more run may take, and why a run is paused whose slots take more.
-    pub fn room_to_load(&self) -> (usize, String) {
-        let room = &self.context.leader_room;
-        let bytes = room.to_load();
-        (bytes, if bytes < room.for_one_run() / 2 { CROWDED_OUT.into() } else { too_large(bytes, room) })
     }
 
     /// Whether a run is still being planned, and has got no further than under the leader before.
@@ -430,22 +416,6 @@ impl Engine {
     /// Takes back a commit that was not stored, to be part of the next.
     pub fn postpone(&mut self, commit: Commit) {
         self.context.commit = commit;
-    }
-
-    /// A paused run keeps its memory until its items have ended, so others are paused only if they go on growing.
-    fn pause_largest_if_full(&mut self) {
-        let room = &self.context.leader_room;
-        if !room.is_exceeded() {
-            return;
-        }
-        let candidates = self.runs.iter_mut().filter(|(_, run)| !(room.is_far_exceeded() && run.holding.is_too_large));
-        let largest = candidates.max_by_key(|(_, run)| run.holding.counted);
-        if let Some((&key, run)) =
-            largest.filter(|(_, run)| !run.holding.is_too_large && run.holding.counted > SMALL_RUN_BYTES)
-        {
-            run.pause_for_size(CROWDED_OUT.into());
-            self.touch(key);
-        }
     }
 
     /// Gives a run a turn.

@@ -3,12 +3,16 @@
 use fanfold_common::limits::MIB;
 use fanfold_common::records::StoreMemory;
 
+use crate::Engine;
+use crate::run::{SMALL_RUN_BYTES, too_large};
+
 /// A batch's open rows take at most this, unless one of them needs more.
 const BATCH_BYTES: usize = 80 * MIB;
 /// A result is stored in its slot, and for a while in the inbox, and again in its row's result or its events.
 const COPIES_STORED: usize = 3;
 /// What the store keeps of an item besides its result.
 const ITEM_OVERHEAD: usize = 256;
+const CROWDED_OUT: &str = "it and other runs fill the orchestrator's `memory_limit`; resume it when they have ended";
 
 /// The counts are estimates, and leave out what passes through. So runs may fill only part of the limit.
 pub struct LeaderRoom {
@@ -68,5 +72,35 @@ impl StoreRoom {
         let percent = if is_batch { 75 } else { 90 };
         let expected = results * Self::stored_bytes(bytes);
         self.memory.is_none_or(|StoreMemory { used, most }| used + expected < most / 100 * percent)
+    }
+}
+
+impl Engine {
+    /// Takes a measurement of the store, if it has a limit.
+    pub fn set_store_memory(&mut self, memory: Option<StoreMemory>) {
+        self.context.store_room.memory = memory;
+    }
+
+    /// The memory that the slots of one more run may take, and why a run is paused whose slots take more.
+    pub fn room_to_load(&self) -> (usize, String) {
+        let room = &self.context.leader_room;
+        let bytes = room.to_load();
+        (bytes, if bytes < room.for_one_run() / 2 { CROWDED_OUT.into() } else { too_large(bytes, room) })
+    }
+
+    /// A paused run keeps its memory until its items have ended, so others are paused only if they go on growing.
+    pub(crate) fn pause_largest_if_full(&mut self) {
+        let room = &self.context.leader_room;
+        if !room.is_exceeded() {
+            return;
+        }
+        let candidates = self.runs.iter_mut().filter(|(_, run)| !(room.is_far_exceeded() && run.holding.is_too_large));
+        let largest = candidates.max_by_key(|(_, run)| run.holding.counted);
+        if let Some((&key, run)) =
+            largest.filter(|(_, run)| !run.holding.is_too_large && run.holding.counted > SMALL_RUN_BYTES)
+        {
+            run.pause_for_size(CROWDED_OUT.into());
+            self.touch(key);
+        }
     }
 }

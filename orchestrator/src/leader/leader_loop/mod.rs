@@ -1,10 +1,12 @@
 //! One session as leader: rebuild, then take turns until the session ends.
 
+mod takeover;
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use fanfold_broker::Envelope;
-use fanfold_common::ids::{RunId, RunKey};
+use fanfold_common::ids::RunKey;
 use fanfold_common::records::{Commit, Cursor, Grounds, Notice, Recovered, Workers};
 use fanfold_common::time::{Millis, millis};
 use fanfold_common::waiting::WaitReason;
@@ -20,15 +22,13 @@ use tokio_util::task::AbortOnDropHandle;
 use super::loader::Loader;
 use super::mailboxes::Mailboxes;
 use super::publisher::Publisher;
-use super::suspects::{self, Suspects, Verdict};
+use super::suspects::Suspects;
 use super::sweeper::{Sweeper, enforce_retention};
 use super::{Orchestrator, lease};
 
 const SWEEP_INTERVAL_MS: Millis = 250;
 /// How long a leader that is shutting down waits for its last messages to go out.
 const LAST_PUBLISH: Duration = Duration::from_millis(300);
-/// How long a new leader may leave the inbox unread while it plans its runs again.
-const LONGEST_CATCH_UP: Duration = Duration::from_secs(2);
 
 type Inbox = mpsc::Receiver<Result<(Cursor, Vec<Notice>)>>;
 
@@ -138,49 +138,6 @@ impl<'o> LeaderLoop<'o> {
             began: Instant::now(),
         };
         Ok((leader_loop, recovered))
-    }
-
-    /// Plans the runs that earlier leaders left.
-    async fn take_up(
-        &mut self,
-        Recovered { queues, admissions, runs, unreadable: unreadable_runs, .. }: Recovered,
-    ) -> Result<()> {
-        self.engine.set_time(self.orchestrator.clock.now());
-        self.engine.inherit_queues(queues);
-        admissions.into_iter().for_each(|(token, admission)| self.engine.inherit(token, admission));
-        let (clear, others): (Vec<_>, _) =
-            runs.into_iter().partition(|run| matches!(self.suspects.verdict(run), Verdict::Clear));
-        self.catch_up(&clear, &unreadable_runs).await?;
-        for run in others {
-            match self.suspects.verdict(&run) {
-                Verdict::Guilty => self.loader.refuse(&run, suspects::REASON, &mut self.engine).await?,
-                _ => self.catch_up(&[run], &unreadable_runs).await?,
-            }
-        }
-        self.suspects.clear_others();
-        // An item whose run is not in memory may belong to a run that could not be read, rather than a deleted one.
-        if !self.loader.has_met_unreadable_run {
-            self.engine.stop_unwanted();
-        }
-        self.turn(Vec::new(), TurnKind::Ordinary).await
-    }
-
-    /// The inbox waits meanwhile, since a report that came before its item was planned again would have no events.
-    async fn catch_up(&mut self, runs: &[RunId], unreadable_runs: &[RunKey]) -> Result<()> {
-        let deaths = self.suspects.accuse(runs);
-        if !deaths.is_empty() {
-            self.session.commit(&Commit { deaths, ..Commit::default() }).await?;
-        }
-        self.loader.load_runs(runs, &[], &mut self.engine).await?;
-        unreadable_runs.iter().for_each(|run| self.engine.pause(*run, unreadable("an admission")));
-        let began = Instant::now();
-        loop {
-            self.turn(Vec::new(), TurnKind::Ordinary).await?;
-            if !runs.iter().any(|run| self.engine.is_planning(run)) || began.elapsed() > LONGEST_CATCH_UP {
-                return Ok(());
-            }
-            tokio::task::yield_now().await;
-        }
     }
 
     async fn take_turns(mut self, mut inbox: Inbox, shutdown: &CancellationToken) -> Result<()> {
