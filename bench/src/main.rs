@@ -7,6 +7,7 @@ mod provider;
 mod relay;
 mod rig;
 mod scenarios;
+#[expect(dead_code, reason = "only the tests start clusters")]
 #[path = "../../tests/support/servers.rs"]
 mod servers;
 

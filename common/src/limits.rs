@@ -15,9 +15,7 @@ pub const ITEM_BYTES: usize = 8 * MIB;
 pub const ITEMS: usize = 1_000_000;
 /// The steps and fan-out elements of one run or row, inline ones included.
 pub const EVALUATIONS: usize = 5 * ITEMS;
-/// The input of one run or row.
-pub const INPUT_BYTES: usize = 64 * MIB;
-/// The result of one run or row. Redis takes at most twice this in one value.
+/// The input or the result of one run or row. Redis takes at most twice this in one value.
 pub const ROW_BYTES: usize = 256 * MIB;
 /// Any value between steps, such as all the results of one fan-out.
 pub const VALUE_BYTES: usize = 1024 * MIB;

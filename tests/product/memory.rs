@@ -183,3 +183,12 @@ output: {a: '{{ page | length }}'}";
     let lengths = site.cli("run w.yaml --each rows.txt").column(4);
     assert_eq!(lengths, Vec::from_iter((0..30).map(|row| json!((!(10..18).contains(&row)).then_some(4_000_000)))));
 }
+
+#[test]
+fn an_input_that_the_command_has_no_memory_for_is_refused() {
+    let mut site = Site::local();
+    site.write("w.yaml", "steps: {a: {value: '{{ input | length }}'}}");
+    site.write("table.json", format!("[{}{{}}]", r#"{"a":1,"b":2},"#.repeat(1_000_000)));
+    let line = format!("ulimit -d 400000; exec {} run w.yaml --input table.json", env!("CARGO_BIN_EXE_fanfold"));
+    site.spawn_with(Command::new("bash").args(["-c", &line])).finish().expect(2, &["too_large", "--each"]);
+}

@@ -33,7 +33,7 @@ pub enum ClientError {
     Lost(RunId),
     #[error("run `{0}` may or may not have been submitted ({1}); submit it again with that id, which repeats nothing")]
     Uncertain(RunId, String),
-    #[error("too_large: the input is over {} MiB; split it into rows and use --each", fanfold_common::limits::INPUT_BYTES >> 20)]
+    #[error("too_large: the input is over {} MiB; split it into rows and use --each", fanfold_common::limits::ROW_BYTES >> 20)]
     TooLarge,
     #[error("the fleet has as many runs under way as its `backlog` allows; try again shortly")]
     Busy,

@@ -2,7 +2,7 @@ use std::num::NonZeroU32;
 use std::path::PathBuf;
 
 use fanfold_common::ids::{Digest, RunId, RunKey};
-use fanfold_common::limits::{INPUT_BYTES, MIB};
+use fanfold_common::limits::{MIB, ROW_BYTES};
 use fanfold_common::money::Money;
 use fanfold_common::records::{Offer, Reply, Submitted};
 use fanfold_common::run::{
@@ -126,7 +126,7 @@ impl Submission {
     }
 
     async fn push(&mut self, row: Json) -> Result<()> {
-        if row.get().len() > INPUT_BYTES {
+        if row.get().len() > ROW_BYTES {
             return Err(ClientError::TooLarge);
         }
         if self.is_joining {

@@ -10,7 +10,7 @@ use std::sync::{Arc, LazyLock};
 use anyhow::{Context, Result, anyhow};
 use encoding_rs::Encoding;
 use fanfold_common::failure::Failure;
-use fanfold_common::limits::{INPUT_BYTES, MIB};
+use fanfold_common::limits::{MIB, ROW_BYTES};
 use fanfold_common::run::{DecimalMark, Row, TextInput};
 use fanfold_common::{Json, to_json};
 use fanfold_language::data::Value;
@@ -120,7 +120,7 @@ impl Input {
         let format = self.input_format(path);
         let source = self.source(path, format);
         let too_large =
-            || anyhow!("too_large: {} is over the limit of {} MiB; use --each", source.name(), INPUT_BYTES >> 20);
+            || anyhow!("too_large: {} is over the limit of {} MiB; use --each", source.name(), ROW_BYTES >> 20);
         let mut memory = 0;
         let mut expect_room = |json: &str| {
             static ROOM: LazyLock<usize> = LazyLock::new(|| memory::available() / 3);
@@ -130,7 +130,7 @@ impl Input {
         };
         if format == Format::Json {
             let text = source.document()?;
-            anyhow::ensure!(text.len() <= INPUT_BYTES, too_large());
+            anyhow::ensure!(text.len() <= ROW_BYTES, too_large());
             expect_room(&text)?;
             let parsed = data::parse(&text)
                 .map_err(|error| anyhow!("{} is not JSON ({error}); for a table, give its --format", source.name()))?;
@@ -145,7 +145,7 @@ impl Input {
             expect_room(json.get())?;
             problems.extend(problem);
             rows.push(data::parse_stored(json.get()).with_context(|| format!("line {line}"))?);
-            if bytes > INPUT_BYTES { Err(too_large()) } else { Ok(ControlFlow::Continue(())) }
+            if bytes > ROW_BYTES { Err(too_large()) } else { Ok(ControlFlow::Continue(())) }
         })?;
         problems.refuse(&source, rows.len(), "correct them")?;
         Ok(data::list(rows))
