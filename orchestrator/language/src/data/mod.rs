@@ -27,7 +27,12 @@ struct Extent {
     /// Roughly the length of the value's JSON.
     bytes: usize,
     depth: usize,
+    /// What it costs to go once through its longest text, list or object, in bytes of text.
+    widest: usize,
 }
+
+/// A member of a list or an object takes about as long to visit as this much text.
+const MEMBER_COST: usize = 10;
 
 impl Extent {
     fn of(value: &Value) -> Self {
@@ -36,16 +41,17 @@ impl Extent {
             of_list.or_else(|| value.downcast_object_ref::<Map>().map(|map| map.extent))
         };
         match value.as_str() {
-            Some(text) => Self { bytes: text.len() + 2, depth: 0 },
-            None => known().unwrap_or(Self { bytes: 4, depth: 0 }),
+            Some(text) => Self { bytes: text.len() + 2, depth: 0, widest: text.len() },
+            None => known().unwrap_or(Self { bytes: 4, depth: 0, widest: 0 }),
         }
     }
 
     fn around<'v>(members: impl Iterator<Item = (usize, &'v Value)>) -> Self {
-        members.fold(Self { bytes: 2, depth: 1 }, |whole, (label_bytes, member)| {
+        members.zip(1..).fold(Self { bytes: 2, depth: 1, widest: 0 }, |whole, ((label_bytes, member), count)| {
             let member = Self::of(member);
             let bytes = whole.bytes.saturating_add(member.bytes).saturating_add(label_bytes + 1);
-            Self { bytes, depth: whole.depth.max(member.depth + 1) }
+            let widest = whole.widest.max(member.widest).max(count * MEMBER_COST);
+            Self { bytes, depth: whole.depth.max(member.depth + 1), widest }
         })
     }
 }
@@ -158,6 +164,10 @@ pub fn as_object(value: &Value) -> Option<&Fields> {
 
 pub fn bytes(value: &Value) -> usize {
     Extent::of(value).bytes
+}
+
+pub(crate) fn widest(value: &Value) -> usize {
+    Extent::of(value).widest
 }
 
 /// Like [`bytes`], for what a template has computed too. It stops counting once it is past `limit`.

@@ -26,7 +26,31 @@ use super::rules::Rules;
 
 /// An operation that is not charged for may still go through all that the template reads, so a quick one reads little.
 const QUICK_BYTES: usize = 128 << 10;
-const LONGEST_LOOKUP: usize = 200;
+/// A short template has no loop and few operations, so each of them may go through more.
+const QUICK_WIDTH: usize = 2 << 20;
+const LONGEST_SHORT: usize = 120;
+
+/// How a template's time can grow with what it reads.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Shape {
+    /// It only picks a value out.
+    Lookup,
+    Short,
+    Any,
+}
+
+impl Shape {
+    fn of(text: &str) -> Self {
+        let tags =
+            Vec::from_iter(text.split("{{").skip(1).map(|rest| rest.rsplit_once("}}").map_or(rest, |(tag, _)| tag)));
+        let is_of_a_path = |c: char| c.is_alphanumeric() || "_.[]'\"".contains(c);
+        match tags[..] {
+            _ if text.contains("{%") || tags.iter().map(|tag| tag.len()).sum::<usize>() > LONGEST_SHORT => Self::Any,
+            [tag] if text.len() == tag.len() + 4 && tag.trim().chars().all(is_of_a_path) => Self::Lookup,
+            _ => Self::Short,
+        }
+    }
+}
 
 /// What templates are rendered against.
 pub trait Names {
@@ -79,8 +103,7 @@ pub struct Template {
     /// As rewritten by the analysis.
     source: String,
     rules: Rules,
-    /// Whether it only picks a value out, which takes no longer for a larger one.
-    is_lookup: bool,
+    shape: Shape,
     /// With the fuel of a quick rendering.
     compiled: Compiled,
 }
@@ -113,17 +136,13 @@ impl Template {
             let mut environment = environment.clone();
             environment.add_template_owned(NAME, source.clone()).map(|()| Compiled::Text(environment.into()))
         };
-        let is_of_a_path = |c: char| c.is_alphanumeric() || "_.[]'\" ".contains(c);
-        let is_lookup = is_expression
-            && source.len() <= LONGEST_LOOKUP
-            && source.replace("|_charged", "").chars().all(is_of_a_path);
         Ok(Self {
             reads,
             tests,
             sources,
             source,
             rules,
-            is_lookup,
+            shape: Shape::of(text),
             compiled: compiled.map_err(analysis::syntax_error)?,
         })
     }
@@ -138,11 +157,15 @@ impl Template {
 
     /// Its result, if that takes some milliseconds at most. A failure gives nothing too, since it may be for want of fuel.
     pub fn render_if_quick(&self, scope: &Value) -> Option<Value> {
-        if !self.is_lookup && self.bytes_read(scope) > QUICK_BYTES {
-            return None;
-        }
+        let is_narrow = |read: &Read| data::widest(&read.lookup(scope).0) <= QUICK_WIDTH;
+        let limit = match self.shape {
+            Shape::Lookup => VALUE_BYTES,
+            Shape::Short if self.reads.iter().all(is_narrow) => 2 * QUICK_BYTES,
+            Shape::Any if self.bytes_read(scope) <= QUICK_BYTES => 2 * QUICK_BYTES,
+            Shape::Short | Shape::Any => return None,
+        };
         let value = self.evaluate(scope).and_then(environment::defined).ok()?;
-        let normalized = data::normalize(&value, if self.is_lookup { VALUE_BYTES } else { 2 * QUICK_BYTES }).ok()?;
+        let normalized = data::normalize(&value, limit).ok()?;
         Some(self.inherit_missing(normalized, scope))
     }
 
@@ -232,5 +255,32 @@ impl Template {
             let message = format!("`{whole}` is undefined ({hint}); if it may be absent, add `| default(…)`");
             (found > 0).then(|| Failure::new(Code::Template, message))
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_is_surely_quick_is_rendered_at_once() {
+        let rows = data::list((0..100_000).map(|row| format!("row number {row}").into()).collect());
+        let scope = data::record([("text", "é".repeat(2_000_000).into()), ("rows", rows), ("n", 7.into())]);
+        for (text, is_quick) in [
+            ("{{ text }}", true),
+            ("{{ rows[n] }}", true),
+            ("Say {{ rows[n] | upper }} of {{ rows | length }}", true),
+            ("{% for i in range(9) %}{{ n }}{% endfor %}", true),
+            ("{{ text[1:2] }}", false),
+            ("{{ rows | sort | first }}", false),
+            ("{{ range(100000) | list | length }}", false),
+            ("{{ rows[n] | regex_search('7') }}", false),
+            ("{% for i in range(9) %}{{ rows[i] }}{% endfor %}", false),
+            ("{% for i in range(9000) %}{% endfor %}", false),
+        ] {
+            let template = Template::compile(text, Quoting::None, Rules::Current).unwrap();
+            let whole = template.render_watched(&scope, || true).unwrap();
+            assert!(template.render_if_quick(&scope) == is_quick.then_some(whole), "{text}");
+        }
     }
 }
