@@ -1,4 +1,4 @@
--- Lists the commands that the user's ACL forbids. A script that met one of them would stop with half of its writes made.
+-- Lists the commands that the user's ACL forbids. A script that met one would stop with half of its writes made.
 -- KEYS: any key of the namespace
 -- ARGV: commands, each with spaces between its words
 local denied = {}
