@@ -157,7 +157,7 @@ impl Template {
 
     /// Its result, if that takes some milliseconds at most. A failure gives nothing too, since it may be for want of fuel.
     pub fn render_if_quick(&self, scope: &Value) -> Option<Value> {
-        let is_narrow = |read: &Read| data::widest(&read.lookup(scope).0) <= QUICK_WIDTH;
+        let is_narrow = |read: &Read| data::widest(&read.value(scope)) <= QUICK_WIDTH;
         let limit = match self.shape {
             Shape::Lookup => VALUE_BYTES,
             Shape::Short if self.reads.iter().all(is_narrow) => 2 * QUICK_BYTES,
@@ -195,7 +195,7 @@ impl Template {
     }
 
     fn bytes_read(&self, scope: &Value) -> usize {
-        self.reads.iter().map(|read| data::bytes(&read.lookup(scope).0)).fold(0, usize::saturating_add)
+        self.reads.iter().map(|read| data::bytes(&read.value(scope))).fold(0, usize::saturating_add)
     }
 
     /// A list that is made from gathered lists lacks what they lack.

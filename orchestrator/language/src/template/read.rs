@@ -21,6 +21,12 @@ impl Read {
         &self.path[0]
     }
 
+    /// As much of the path as exists. It is undefined for the name of a function.
+    pub(super) fn value(&self, scope: &Value) -> Value {
+        let (reached, found) = self.lookup(scope);
+        if found > 0 { reached } else { Value::UNDEFINED }
+    }
+
     /// Follows the path as far as it goes, and says how many of its parts were found.
     pub(super) fn lookup(&self, scope: &Value) -> (Value, usize) {
         let mut reached = scope.clone();
