@@ -136,9 +136,9 @@ impl Intake {
     ) {
         let mut backoff = Backoff::default();
         loop {
+            let began = tokio::time::Instant::now();
             let error = match self.open().await {
                 Ok(opened) => {
-                    backoff.reset();
                     let (_, channel) = open.insert(opened);
                     match at_once {
                         Some(at_once) => tokio::select! {
@@ -151,6 +151,10 @@ impl Intake {
                 Err(error) => error,
             };
             self.health.set(false);
+            // A connection that opens and is then refused at once, as for a permission, is no fresh start.
+            if began.elapsed() > 2 * POLL {
+                backoff.reset();
+            }
             backoff.after(error).await;
         }
     }
