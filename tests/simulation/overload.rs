@@ -10,7 +10,8 @@ use tokio::time::{Instant, sleep};
 use crate::simulate;
 use crate::world::World;
 
-const CAP: usize = 8;
+const CAP: usize = 3;
+const SECONDS: u32 = 12;
 const ITEM: Duration = Duration::from_millis(200);
 const CHAIN: &str =
     "steps: {a: {sleep: {for: 0s}}, b: {needs: [a], sleep: {for: 0s}}, c: {needs: [b], sleep: {for: 0s}}}";
@@ -28,16 +29,16 @@ fn fan_out(width: usize) -> String {
 
 #[test]
 fn finished_runs_keep_to_nine_tenths_of_capacity_at_any_load() {
-    for (workflow, items, per_second) in [(CHAIN.into(), 3, 15), (CHAIN.into(), 3, 40), (fan_out(5), 5, 25)] {
+    for (workflow, items, per_second) in [(CHAIN.into(), 3, 6), (CHAIN.into(), 3, 15), (fan_out(5), 5, 9)] {
         simulate(1, async || {
             let world = fleet();
-            for _ in 0..15 * per_second {
+            for _ in 0..SECONDS * per_second {
                 world.submit(&workflow, &json!({}), Options::default()).await;
                 sleep(Duration::from_secs(1) / per_second).await;
             }
             let (runs, _) = world.client.runs(None, 10_000).await.unwrap();
             let finished = runs.iter().filter(|run| run.status.state == State::Succeeded).count();
-            let capacity = 15.0 / ITEM.as_secs_f64() * CAP as f64 / f64::from(items);
+            let capacity = f64::from(SECONDS) / ITEM.as_secs_f64() * CAP as f64 / f64::from(items);
             assert!(finished as f64 >= 0.9 * capacity, "{finished} of {capacity} at {per_second} a second");
         });
     }
